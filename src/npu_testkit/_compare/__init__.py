@@ -1,0 +1,1 @@
+"""Values in, verdict and explanation out. Knows no device."""

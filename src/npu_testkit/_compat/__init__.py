@@ -1,0 +1,1 @@
+"""The names of torch_npu, and the import hook that serves them."""

@@ -1,0 +1,1 @@
+"""Choosing the device under test. The only importer of the real torch_npu."""

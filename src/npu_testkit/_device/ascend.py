@@ -1,0 +1,103 @@
+"""The adapter to torch_npu. The simulator offers the same calls, so one class serves both."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+
+from npu_testkit import _chips, _settings
+from npu_testkit._device import loading
+from npu_testkit._device.backend import Backend, OperandBits
+from npu_testkit._errors import DeviceError
+from npu_testkit._layout.ids import Format
+from npu_testkit._run import DeviceInfo, DeviceKind
+
+_USE_SIMULATOR = f"set {_settings.DEVICE_VARIABLE}=sim to use the simulator"
+_FALLBACK = re.compile(r"operator '([^']+)' is not currently supported on the NPU backend and will fall back")
+_FP16_MANTISSA = 10
+
+
+class AscendBackend(Backend):
+    has_formats = True
+
+    def __init__(self, torch_npu: ModuleType, kind: DeviceKind, index: int, reason: str) -> None:
+        self._torch_npu = torch_npu
+        count = torch_npu.npu.device_count()
+        if index >= count:
+            raise DeviceError(
+                f"Card {index} was asked for, but {count} are visible. "
+                f"Check {_settings.CARD_VARIABLE} and {_settings.VISIBLE_CARDS_VARIABLE}."
+            )
+        torch_npu.npu.set_device(index)
+        super().__init__(DeviceInfo(kind, f"npu:{index}", torch_npu.npu.get_device_name(index), reason))
+        self._chip = _chips.identify(self.info.name)
+
+    def operand_bits(self) -> OperandBits:
+        bits = self._chip.family.hf32_bits if self._chip else _FP16_MANTISSA
+        if bits is None:
+            return OperandBits(_FP16_MANTISSA, _FP16_MANTISSA)
+        npu = self._torch_npu.npu
+        return OperandBits(bits if npu.conv.allow_hf32 else None, bits if npu.matmul.allow_hf32 else None)
+
+    def saturates(self) -> bool:
+        return not self._torch_npu.npu.utils.is_support_inf_nan()
+
+    def format_of(self, tensor: torch.Tensor) -> Format:
+        return Format(int(self._torch_npu.get_npu_format(tensor)))
+
+    def cast_format(self, tensor: torch.Tensor, format: Format) -> torch.Tensor:
+        cast: torch.Tensor = self._torch_npu.npu_format_cast(tensor, int(format))
+        return cast
+
+    @contextlib.contextmanager
+    def cpu_fallbacks(self) -> Iterator[list[str]]:
+        operators: list[str] = []
+        caught: list[warnings.WarningMessage] = []
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.filterwarnings("always", message=f".*{_FALLBACK.pattern}")
+                yield operators
+        finally:
+            for warning in caught:
+                if found := _FALLBACK.search(str(warning.message)):
+                    operators.append(found[1])
+                else:
+                    warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+
+
+def start_hardware(index: int, reason: str) -> AscendBackend:
+    if not loading.torch_npu_is_installed():
+        raise DeviceError(
+            f"{reason}, but torch_npu is not installed. Install the release that matches torch {torch.__version__} "
+            f"on a machine with Ascend's CANN runtime, or {_USE_SIMULATOR}."
+        )
+    if error := loading.torch_npu_import_error():
+        raise DeviceError(
+            f"torch_npu is installed but cannot be imported: {type(error).__name__}: {error}\n"
+            "It needs Ascend's CANN runtime (source its set_env.sh) and the matching release of torch. "
+            f"Without a card, uninstall torch_npu or {_USE_SIMULATOR}."
+        ) from error
+    torch_npu = sys.modules["torch_npu"]
+    try:
+        if torch_npu.npu.is_available():
+            return AscendBackend(torch_npu, "hardware", index, reason)
+    except DeviceError:
+        raise
+    except RuntimeError as error:
+        raise DeviceError(f"torch_npu cannot start card {index}: {error}\nMend that, or {_USE_SIMULATOR}.") from error
+    raise DeviceError(
+        f"torch_npu is installed but finds no card. Check the driver (npu-smi info) and "
+        f"{_settings.VISIBLE_CARDS_VARIABLE}, or {_USE_SIMULATOR}."
+    )
+
+
+def start_simulator(index: int, reason: str) -> AscendBackend:
+    startup = importlib.import_module("npu_testkit._sim.startup")
+    return AscendBackend(startup.start()["torch_npu"], "simulated", index, reason)

@@ -1,0 +1,69 @@
+"""Importing torch and torch_npu safely.
+
+torch imports an installed torch_npu by itself. Without Ascend's runtime that fails, and torch cannot be imported again
+in the process. So the library imports torch with that step off, and takes it separately.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.machinery
+import os
+import sys
+
+from npu_testkit import _settings
+from npu_testkit._errors import DeviceError
+
+AUTOLOAD_VARIABLE = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+
+
+def torch_npu_is_installed() -> bool:
+    # Not find_spec, which would also see the torch_npu that compat.install() serves, and a bare folder of that name.
+    spec = importlib.machinery.PathFinder.find_spec("torch_npu")
+    if spec is not None and spec.origin is not None:
+        return True
+    finders = (finder for finder in sys.meta_path if not type(finder).__module__.startswith("npu_testkit."))
+    specs = (finder.find_spec("torch_npu", None) for finder in finders if hasattr(finder, "find_spec"))
+    return any(spec is not None and spec.origin is not None for spec in specs)
+
+
+def wants_ascend_hardware() -> bool:
+    choice = _settings.device_choice()
+    return choice.startswith("npu") or (choice == "auto" and torch_npu_is_installed())
+
+
+def keep_torch_npu_out_of_simulated_runs() -> None:
+    """Stop a later `import torch` from loading torch_npu, if the simulator was asked for by name."""
+    if _settings.read(_settings.DEVICE_VARIABLE) == "sim" and "torch" not in sys.modules and torch_npu_is_installed():
+        os.environ[AUTOLOAD_VARIABLE] = "0"
+
+
+@functools.cache
+def torch_npu_import_error() -> Exception | None:
+    """Import the real torch_npu, once; return what went wrong."""
+    try:
+        importlib.import_module("torch_npu")
+    except Exception as error:
+        return error
+    return None
+
+
+def import_torch() -> None:
+    """Import torch, even beside a broken torch_npu. A working one is loaded too, as torch would have done."""
+    if "torch" in sys.modules:
+        return
+    if not torch_npu_is_installed():
+        importlib.import_module("torch")
+        return
+    if "torch._C" in sys.modules:
+        raise DeviceError(
+            "An earlier `import torch` failed, most likely while loading torch_npu, and cannot be repeated in this "
+            f"process. Set {AUTOLOAD_VARIABLE}=0 before Python starts, or uninstall torch_npu."
+        )
+    before = os.environ.get(AUTOLOAD_VARIABLE)
+    os.environ[AUTOLOAD_VARIABLE] = "0"
+    importlib.import_module("torch")
+    # The variable stays off unless torch_npu works, so that child processes can import torch too.
+    if before in (None, "1") and wants_ascend_hardware() and torch_npu_import_error() is None:
+        del os.environ[AUTOLOAD_VARIABLE]

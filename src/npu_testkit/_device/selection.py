@@ -1,0 +1,75 @@
+"""Choosing and starting the device under test."""
+
+from __future__ import annotations
+
+import sys
+import threading
+
+import torch
+
+from npu_testkit import _run, _settings
+from npu_testkit._device import ascend, loading
+from npu_testkit._device.backend import Backend
+from npu_testkit._errors import DeviceError
+
+_backend: Backend | None = None
+_starting = threading.RLock()
+
+
+def backend() -> Backend:
+    """Return the device under test, starting it on first use."""
+    global _backend
+    if _backend is None:
+        with _starting:
+            if _backend is None:
+                started = _start(_settings.device_choice())
+                _backend, _run.device_info = started, started.info
+                if _run.announce_device and (notice := _run.simulation_notice()):
+                    print(f"npu-testkit: {notice}", file=sys.stderr)
+    return _backend
+
+
+def started_backend() -> Backend | None:
+    """Return the device under test if it has started, without starting it."""
+    return _backend
+
+
+def device() -> torch.device:
+    """Return the device under test, starting it on first use.
+
+    `NPU_TESTKIT_DEVICE` chooses it. The default is the NPU if torch_npu is installed, else the simulator.
+
+    Raises:
+        DeviceError: The chosen device cannot be used. There is never a quiet fall-back to another.
+        ValueError: A variable has a value that is not valid.
+    """
+    return backend().device
+
+
+def _start(choice: str) -> Backend:
+    reason = f"{_settings.DEVICE_VARIABLE}={choice}"
+    if choice == "auto":
+        installed = loading.torch_npu_is_installed()
+        choice, reason = ("npu", "torch_npu is installed") if installed else ("sim", "torch_npu is not installed")
+    kind, _, index = choice.partition(":")
+    if kind == "sim":
+        return ascend.start_simulator(_settings.card() or 0, reason)
+    if kind == "npu":
+        return ascend.start_hardware(int(index) if index else _settings.card() or 0, reason)
+    return _start_other(choice, reason)
+
+
+def _start_other(choice: str, reason: str) -> Backend:
+    try:
+        placed = torch.zeros(1, device=choice).device
+        module = torch.get_device_module(placed.type)
+        if placed.index and hasattr(module, "set_device"):
+            module.set_device(placed)
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        raise DeviceError(
+            f"{reason}, but torch cannot use that device: {cause}\n"
+            f"Set {_settings.DEVICE_VARIABLE}=sim to use the simulator."
+        ) from error
+    name = module.get_device_name(placed) if hasattr(module, "get_device_name") else placed.type
+    return Backend(_run.DeviceInfo("other", str(placed), name, reason))

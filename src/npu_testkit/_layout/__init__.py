@@ -1,0 +1,1 @@
+"""Ascend storage formats as pure functions."""

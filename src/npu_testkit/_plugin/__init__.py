@@ -1,0 +1,1 @@
+"""The pytest plugin. Imports torch only once a run asks for it."""

@@ -1,0 +1,1 @@
+"""The hooks that pytest loads through the entry point."""

@@ -1,0 +1,1 @@
+"""TestCase and the decorators that tests are written with."""

@@ -1,0 +1,1 @@
+"""The simulated npu device. The only user of private torch APIs."""
