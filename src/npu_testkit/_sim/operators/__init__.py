@@ -1,0 +1,1 @@
+"""What the simulated device computes for the operators that have no CPU kernel, written from their maths."""

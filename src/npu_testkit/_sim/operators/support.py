@@ -1,0 +1,77 @@
+"""Small pieces that most operator bodies need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+_Value = TypeVar("_Value")
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """Return the tensor in the precision that the device computes in."""
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def plus(tensor: Tensor, term: Tensor | None) -> Tensor:
+    return tensor if term is None else tensor + wide(term)
+
+
+def times(tensor: Tensor, factor: Tensor | None) -> Tensor:
+    return tensor if factor is None else tensor * wide(factor)
+
+
+def require(condition: object, message: str) -> None:
+    """Refuse input that a card refuses too. torch_npu reports such input as RuntimeError."""
+    if not condition:
+        raise RuntimeError(message)
+
+
+def given(name: str, value: _Value | None) -> _Value:
+    """Return an optional argument that the other arguments have made necessary."""
+    if value is None:
+        raise RuntimeError(f"{name} is required with these arguments")
+    return value
+
+
+def one_of(name: str, value: object, choices: Collection[object]) -> None:
+    require(value in choices, f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}")
+
+
+def same_dtype(**tensors: Tensor | None) -> None:
+    dtypes = {name: tensor.dtype for name, tensor in tensors.items() if tensor is not None}
+    listed = ", ".join(f"{name} is {dtype}" for name, dtype in dtypes.items())
+    require(len(set(dtypes.values())) <= 1, f"the dtypes must be equal, but {listed}")
+
+
+def has_rank(name: str, tensor: Tensor, *ranks: int) -> None:
+    wanted = " or ".join(map(str, ranks))
+    require(tensor.dim() in ranks, f"{name} must have {wanted} dimensions, but has shape {list(tensor.shape)}")
+
+
+def not_modelled(what: str) -> NotImplementedError:
+    return NotImplementedError(f"the simulator does not model {what}")
+
+
+def refuse(**options: object) -> None:
+    """Raise for the first of these unmodelled options that is in use, which is neither None nor False."""
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise not_modelled(f"the option {name}")
+
+
+def pull_back(function: Callable[..., Tensor], inputs: Sequence[Tensor], gradient: Tensor) -> tuple[Tensor, ...]:
+    """Return the gradients of `function(*inputs)` in full precision, whatever the autograd mode."""
+    with torch.inference_mode(False), torch.enable_grad():
+        leaves = [wide(tensor.detach()).clone().requires_grad_() for tensor in inputs]
+        output = function(*leaves)
+        return torch.autograd.grad(output, leaves, gradient.to(output.dtype, copy=True))
+
+
+def write_out(out: Tensor, result: Tensor) -> Tensor:
+    """Deliver a result through an `out=` argument."""
+    require(out.dtype == result.dtype, f"out must have dtype {result.dtype}, but has {out.dtype}")
+    return out.resize_(result.shape).copy_(result)
