@@ -1,0 +1,1 @@
+"""Recording a reference once and replaying it anywhere."""
