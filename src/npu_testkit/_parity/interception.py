@@ -1,0 +1,41 @@
+"""Seeing each operator that a run calls, forward and backward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class Interceptor(TorchDispatchMode):
+    """A context in which every operator goes through `call`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # else the first operator imports torch's compiler, which takes seconds
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return self.call(func, args, kwargs or {})
+
+    def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+def base_name(operator: Any) -> str:
+    """Return "add" for `aten.add.Tensor`, and "add_" for its in-place form."""
+    return str(operator.overloadpacket.__name__)
+
+
+def writes(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+def map_operands(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """Apply a function to the tensors in an operator's arguments or results."""
+    if isinstance(value, (list, tuple)):
+        return type(value)([map_operands(function, item) for item in value])
+    return function(value) if isinstance(value, torch.Tensor) else value

@@ -1,0 +1,28 @@
+"""Seeded random upstream gradients. All ones would hide a backward that reads the wrong position, or returns zeros."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Sequence
+
+import torch
+
+# Drawing costs more than a cheap operator does, so a large gradient repeats. No stride or block shares a prime period.
+_PERIOD = 65521
+
+
+def seeded_generator(seed: int, name: str) -> torch.Generator:
+    """Return a CPU generator that depends on the seed and the name alone."""
+    return torch.Generator().manual_seed(zlib.crc32(f"{seed}:{name}".encode()))
+
+
+def upstream_gradient(shape: Sequence[int], dtype: torch.dtype, seed: int, name: str) -> torch.Tensor:
+    """Return normal values on the CPU, rounded to `dtype`. No global random stream is touched."""
+    count = math.prod(shape)
+    drawn = torch.complex64 if dtype.is_complex else torch.float32
+    values = torch.randn(min(count, _PERIOD), generator=seeded_generator(seed, name), dtype=drawn, device="cpu")
+    values = values.to(dtype)
+    if count > _PERIOD:
+        values = torch.cat([values] * (count // _PERIOD) + [values[: count % _PERIOD]])
+    return values.view(tuple(shape))
