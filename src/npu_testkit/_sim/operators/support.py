@@ -16,6 +16,12 @@ def wide(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
+def rounded(result: Tensor, like: Tensor) -> Tensor:
+    """Round a result to its input's dtype."""
+    require(like.is_floating_point(), f"expected a tensor of floats, but got {like.dtype}")
+    return result.to(like.dtype)
+
+
 def plus(tensor: Tensor, term: Tensor | None) -> Tensor:
     return tensor if term is None else tensor + wide(term)
 

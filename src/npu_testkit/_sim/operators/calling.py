@@ -1,0 +1,118 @@
+"""Running a stand-in's body for a call with device tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from npu_testkit._sim.operators.catalogue import Operator
+from npu_testkit._sim.operators.support import not_modelled, write_out
+
+
+class _NoDerivative(torch.autograd.Function):
+    """Ties a result to the inputs that need a gradient, so that asking for one is an error and not a silent None."""
+
+    @staticmethod
+    def forward(context: Any, name: str, result: Tensor, *inputs: Tensor) -> Tensor:
+        context.operator = name
+        return result.clone()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> None:
+        raise RuntimeError(f"derivative for npu::{context.operator} is not implemented, on a card or in the simulator")
+
+
+def _tensors(tree: object) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _named(operator: Operator, names: Iterable[str] | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> set[int]:
+    """Return the ids of the tensors that were passed for some parameters."""
+    if not names:
+        return set()
+    arguments = inspect.signature(operator.body).bind(*args, **kwargs).arguments
+    return {id(tensor) for tensor in _tensors([arguments.get(name) for name in names])}
+
+
+def _common_device(name: str, tensors: list[Tensor]) -> torch.device:
+    device = next((tensor.device for tensor in tensors if tensor.device.type == "npu"), None)
+    if device is None:
+        if tensors:
+            raise RuntimeError(f"Expected NPU tensor, but torch_npu.{name} got one on {tensors[0].device}")
+        return torch.device("npu")
+    for tensor in tensors:
+        if tensor.device != device and not (tensor.is_cpu and tensor.dim() == 0):
+            raise RuntimeError(
+                "Expected all tensors to be on the same device, but found at least two devices, "
+                f"{device} and {tensor.device}! (in torch_npu.{name})"
+            )
+    return device
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().resolve_conj().resolve_neg().flatten().contiguous().view(torch.uint8)
+
+
+def _was_changed(host: Tensor, original: Tensor) -> bool:
+    # The version counter alone would miss writes through numpy or `.data`, and inference tensors have none.
+    if not host.is_inference() and host._version:
+        return True
+    return not torch.equal(_bytes(host), _bytes(original.detach().cpu()))
+
+
+def _run_on_host(
+    operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor], device: torch.device
+) -> Any:
+    originals = {id(tensor): tensor for tensor in tensors}
+    hosts = {key: tensor.to("cpu", copy=True) for key, tensor in originals.items()}
+    host_args, host_kwargs = pytree.tree_map_only(Tensor, lambda tensor: hosts[id(tensor)], (args, kwargs))
+    with contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+        result = operator.body(*host_args, **host_kwargs)
+
+    if operator.mutates is None:
+        changed = {key for key, host in hosts.items() if _was_changed(host, originals[key])}
+    else:
+        changed = _named(operator, operator.mutates, args, kwargs)
+    returned = {id(hosts[key]): originals[key].copy_(hosts[key]) for key in changed}
+
+    def to_device(tensor: Tensor) -> Tensor:
+        return returned[id(tensor)] if id(tensor) in returned else tensor.contiguous().to(device)
+
+    return pytree.tree_map_only(Tensor, to_device, result)
+
+
+def _barrier(name: str, tensors: list[Tensor]) -> Callable[[Tensor], Tensor]:
+    def tie(result: Tensor) -> Tensor:
+        if not result.is_floating_point() or any(result is tensor for tensor in tensors):
+            return result
+        tied: Tensor = _NoDerivative.apply(name, result, *tensors)
+        return tied
+
+    return tie
+
+
+def call(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    """Call an operator as `torch_npu` would."""
+    for option in kwargs:  # torch passes a keyword only if it differs from its default
+        if option in operator.unmodelled:
+            raise not_modelled(f"the option {option} of {operator.name}")
+    tensors = _tensors((args, kwargs))
+    exempt = _named(operator, operator.host_arguments, args, kwargs)
+    device = _common_device(operator.name, [tensor for tensor in tensors if id(tensor) not in exempt])
+    out = kwargs.pop("out", None) if operator.has_out else None
+
+    recording = torch.is_grad_enabled()
+    with torch.set_grad_enabled(recording and operator.differentiable), torch._C._DisableAutocast():
+        if operator.on_device:
+            result = operator.body(*args, **kwargs)
+        else:
+            result = _run_on_host(operator, args, kwargs, tensors, device)
+    if recording and not operator.differentiable and any(tensor.requires_grad for tensor in tensors):
+        result = pytree.tree_map_only(Tensor, _barrier(operator.name, tensors), result)
+    return result if out is None else write_out(out, result)

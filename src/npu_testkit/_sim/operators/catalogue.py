@@ -1,0 +1,80 @@
+"""The table of built-in stand-ins."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from npu_testkit._sim.operators import schemas
+
+_Body = TypeVar("_Body", bound=Callable[..., Any])
+
+_TOPICS = ("activations",)
+_table: dict[str, Operator] = {}
+
+
+@dataclass(frozen=True)
+class Operator:
+    """A body, and how to call it.
+
+    Attributes:
+        differentiable: The original has a gradient. Otherwise a backward pass through it raises.
+        mutates: The arguments that the body writes to, or None to find them by comparing.
+        on_device: The body is made of aten operators and runs on the device itself, with its precision rules.
+        host_arguments: Tensor arguments that the original accepts on the CPU.
+        unmodelled: Keyword options that raise when they are used, each with its part of the schema.
+        has_out: The result may be delivered through `out=`.
+        signatures: Gives the schema of each overload, without the name. With none, torch does not see the call.
+    """
+
+    name: str
+    body: Callable[..., Any]
+    differentiable: bool = False
+    mutates: tuple[str, ...] | None = ()
+    on_device: bool = False
+    host_arguments: tuple[str, ...] = ()
+    unmodelled: Mapping[str, str] = field(default_factory=dict)
+    has_out: bool = False
+    signatures: Callable[[], Mapping[str, str]] = dict
+
+
+def operator(
+    *aliases: str,
+    differentiable: bool = False,
+    mutates: tuple[str, ...] = (),
+    on_device: bool = False,
+    host_arguments: tuple[str, ...] = (),
+    unmodelled: str = "",
+    has_out: bool = False,
+    has_schema: bool = True,
+) -> Callable[[_Body], _Body]:
+    """List a function as the stand-in of its own name and of any aliases. `unmodelled` is in schema notation."""
+
+    def register(body: _Body) -> _Body:
+        options = {part.split()[1].split("=")[0]: part for part in unmodelled.split(", ") if part}
+        signatures = functools.partial(schemas.infer, body, mutates, [*options.values()], has_out)
+        for name in (body.__name__, *aliases):
+            _table[name] = Operator(
+                name,
+                body,
+                differentiable,
+                mutates,
+                on_device,
+                host_arguments,
+                options,
+                has_out,
+                signatures if has_schema else dict,
+            )
+        return body
+
+    return register
+
+
+@functools.cache
+def built_in() -> Mapping[str, Operator]:
+    for topic in _TOPICS:
+        importlib.import_module(f"{__package__}.{topic}")
+    return _table

@@ -1,0 +1,203 @@
+"""Serving `torch_npu.X` and `torch.ops.npu.X` from stand-ins, the built-in ones and the user's.
+
+An operator is defined when it is first asked for, so that starting the device does not pay for all of them.
+"""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import importlib
+import re
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+import torch
+
+from npu_testkit._sim.operators import calling, catalogue, dtypes, schemas
+from npu_testkit._sim.operators.catalogue import Operator
+
+_Body = TypeVar("_Body", bound=Callable[..., Any])
+
+_NAME = re.compile(r"[A-Za-z_]\w*|[A-Za-z_]\w*::[A-Za-z_]\w*(\.\w+)?")
+_FORMAT_OPERATORS = {"npu_format_cast", "npu_format_cast_", "get_npu_format", "empty_with_format", "get_storage_size"}
+
+_users: dict[str, Operator] = {}
+_libraries: list[torch.library.Library] = []  # a definition lasts as long as its library
+_lock = threading.RLock()
+
+
+@overload
+def stand_in(
+    target: _Body, /, *, name: str | None = None, schema: str | None = None, differentiable: bool = True
+) -> _Body: ...
+@overload
+def stand_in(
+    target: str | None = None, /, *, name: str | None = None, schema: str | None = None, differentiable: bool = True
+) -> Callable[[_Body], _Body]: ...
+def stand_in(
+    target: Callable[..., Any] | str | None = None,
+    /,
+    *,
+    name: str | None = None,
+    schema: str | None = None,
+    differentiable: bool = True,
+) -> Any:
+    """Give the simulator a CPU body for an operator.
+
+    The body receives CPU tensors in the caller's dtypes. Its results, and its changes to its arguments, go back to
+    the device. It may be registered before or after the device starts, and replaces any earlier body of that name.
+    On hardware it is never used.
+
+    Example:
+        >>> @nt.sim.stand_in
+        ... def npu_double(x):
+        ...     return x * 2
+
+    Args:
+        target: The body, or the operator's name.
+        name: The operator's name, by default the body's. A plain name becomes `torch_npu.<name>` and
+            `torch.ops.npu.<name>`. A name such as "aten::foo.out" or "mylib::op" gives a device kernel to an operator
+            that torch already knows, and whose gradient torch already defines.
+        schema: The signature of a `torch_npu` operator in torch's notation, such as "(Tensor x, int n=1) -> Tensor".
+            With it, torch checks the arguments and fills in defaults.
+        differentiable: Whether a `torch_npu` operator has a gradient, which autograd then derives from the body.
+
+    Returns:
+        The body, unchanged; or a decorator if no body was given.
+
+    Raises:
+        TypeError: The body cannot be called, or an option has the wrong type.
+        ValueError: The name or the schema is malformed.
+    """
+    if isinstance(target, str):
+        if name is not None:
+            raise TypeError(f"stand_in got two names, {target!r} and {name!r}")
+        target, name = None, target
+    for option, value in (("name", name), ("schema", schema)):
+        if not isinstance(value, str | None):
+            raise TypeError(f"{option} must be a string, not {type(value).__name__}")
+
+    def register(body: _Body) -> _Body:
+        if not callable(body):
+            raise TypeError(f"stand_in takes a function or an operator's name, not {type(body).__name__}")
+        key = _checked_name(getattr(body, "__name__", "") if name is None else name)
+        if "::" in key and (schema is not None or not differentiable):
+            raise ValueError(f"{key} takes its schema and gradient from torch; leave out schema and differentiable")
+        signatures = {} if schema is None else {"": schemas.checked(key, schema)}
+        operator = Operator(key, body, differentiable=differentiable, mutates=None, signatures=lambda: signatures)
+        with _lock:
+            if isinstance(torch.ops.npu, _Namespace):
+                _activate(operator)
+            _users[key] = operator
+        return body
+
+    return register if target is None else register(target)
+
+
+def _checked_name(text: str) -> str:
+    name = re.sub(r"^(npu::|torch_npu\.|torch\.ops\.npu\.)", "", text)
+    if not _NAME.fullmatch(name):
+        raise ValueError(f"{text!r} is no operator's name; pass one such as name='npu_foo' or name='mylib::foo'")
+    if name in _FORMAT_OPERATORS:
+        raise ValueError(f"{name} works on the simulator's own storage, so a CPU body cannot replace it")
+    return name
+
+
+def _activate(operator: Operator) -> None:
+    if "::" in operator.name:
+        # The dispatcher needs a newer torch than `stand_in` does.
+        dispatch = importlib.import_module("npu_testkit._sim.dispatch")
+        dispatch.register_host_body(operator.name.removesuffix(".default"), operator.body)
+    else:
+        vars(torch.ops.npu).pop(operator.name, None)
+
+
+def _is_defined(name: str) -> bool:
+    return bool(torch._C._jit_get_schemas_for_operator(f"npu::{name}"))
+
+
+def _define(operator: Operator) -> Callable[..., Any]:
+    """Return the operator as torch serves it, or as a plain function if it has no schema."""
+    signatures = operator.signatures()
+    if not signatures:
+        function: Any = functools.partial(calling.call, operator)
+        function.default = function
+        return functools.update_wrapper(function, operator.body, updated=())
+    # Removing a definition would leave dangling handles in torch, so a replacement is defined elsewhere.
+    namespace = f"npu_stand_in_{len(_libraries)}" if _is_defined(operator.name) else "npu"
+    library = torch.library.Library(namespace, "FRAGMENT")
+    _libraries.append(library)
+    for overload_name, signature in signatures.items():
+        name = f"{operator.name}.{overload_name}" if overload_name else operator.name
+        library.define(name + signature)
+        kernel: Callable[..., Any] = functools.partial(calling.call, operator)
+        if operator is _users.get(operator.name):  # whose own defaults need not be the schema's
+            kernel = schemas.with_defaults(kernel, signature)
+        library.impl(name, kernel, "CompositeImplicitAutograd")
+    packet: Callable[..., Any] = torch._ops._OpNamespace.__getattr__(getattr(torch.ops, namespace), operator.name)
+    return packet
+
+
+def _find(name: str) -> Operator | None:
+    return _users.get(name) or (None if name.startswith("__") else catalogue.built_in().get(name))
+
+
+class _Namespace(torch._ops._OpNamespace):
+    """What `torch.ops.npu` is once the simulator has started."""
+
+    def __getattr__(self, name: str) -> Any:
+        with _lock:
+            if name not in _FORMAT_OPERATORS and (operator := _find(name)):
+                return vars(self).get(name) or vars(self).setdefault(name, _define(operator))
+        if not _is_defined(name):
+            raise missing(name)
+        return super().__getattr__(name)
+
+
+def install() -> None:
+    """Make `torch.ops.npu.X` exist, and put the stand-ins that were registered early into effect."""
+    with _lock:
+        torch.ops.npu.__class__ = _Namespace
+        for operator in _users.values():
+            _activate(operator)
+
+
+@functools.cache
+def _forwarder(name: str) -> Callable[..., Any]:
+    """Return a function that stays valid when its stand-in is replaced."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return getattr(torch.ops.npu, name)(*args, **kwargs)
+
+    forward.__name__ = forward.__qualname__ = name
+    forward.__module__ = "torch_npu"
+    return forward
+
+
+def lookup(name: str) -> Callable[..., Any] | int | None:
+    """Return `torch_npu.<name>` if it is an operator with a stand-in or one of the dtype constants."""
+    if name in dtypes.CONSTANTS:
+        return dtypes.CONSTANTS[name]
+    return _forwarder(name) if _find(name) else None
+
+
+def names() -> list[str]:
+    """Return every name that `lookup` serves."""
+    return sorted({*dtypes.CONSTANTS, *catalogue.built_in(), *(name for name in _users if "::" not in name)})
+
+
+def missing(name: str) -> Exception:
+    """Return the error for a name that the simulated torch_npu lacks."""
+    if name.startswith("__"):
+        return AttributeError(f"the simulated torch_npu has no attribute {name!r}")
+    similar = difflib.get_close_matches(name, names(), n=1, cutoff=0.9)
+    return AttributeError(
+        f"the simulated torch_npu has no {name!r}{f' (it has {similar[0]!r})' if similar else ''}. "
+        "If that is an operator, give it a CPU body:\n\n"
+        "    import npu_testkit as nt\n\n"
+        "    @nt.sim.stand_in\n"
+        f"    def {name}(x, ...):\n"
+        "        return ...  # plain torch code on CPU tensors"
+    )
