@@ -25,6 +25,7 @@ _FORMAT_OPERATORS = {"npu_format_cast", "npu_format_cast_", "get_npu_format", "e
 
 _users: dict[str, Operator] = {}
 _libraries: list[torch.library.Library] = []  # a definition lasts as long as its library
+_being_defined: set[str] = set()  # torch looks a name up while it defines it
 _lock = threading.RLock()
 
 
@@ -136,7 +137,7 @@ def _define(operator: Operator) -> Callable[..., Any]:
         if operator is _users.get(operator.name):  # whose own defaults need not be the schema's
             kernel = schemas.with_defaults(kernel, signature)
         library.impl(name, kernel, "CompositeImplicitAutograd")
-    packet: Callable[..., Any] = torch._ops._OpNamespace.__getattr__(getattr(torch.ops, namespace), operator.name)
+    packet: Callable[..., Any] = getattr(getattr(torch.ops, namespace), operator.name)
     return packet
 
 
@@ -149,11 +150,19 @@ class _Namespace(torch._ops._OpNamespace):
 
     def __getattr__(self, name: str) -> Any:
         with _lock:
-            if name not in _FORMAT_OPERATORS and (operator := _find(name)):
-                return vars(self).get(name) or vars(self).setdefault(name, _define(operator))
-        if not _is_defined(name):
-            raise missing(name)
-        return super().__getattr__(name)
+            if name in _FORMAT_OPERATORS or name in _being_defined:
+                return super().__getattr__(name)
+            if (operator := _find(name)) is None:
+                if not _is_defined(name):
+                    raise missing(name)
+                return super().__getattr__(name)
+            if name not in vars(self):
+                _being_defined.add(name)
+                try:
+                    setattr(self, name, _define(operator))
+                finally:
+                    _being_defined.remove(name)
+            return vars(self)[name]
 
 
 def install() -> None:
