@@ -4,32 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import re
+import os
 import sys
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 
 import torch
 
 from npu_testkit import _chips, _settings
-from npu_testkit._device import loading
+from npu_testkit._device import fallbacks, loading
 from npu_testkit._device.backend import Backend, OperandBits
 from npu_testkit._errors import DeviceError
 from npu_testkit._layout.ids import Format
 from npu_testkit._run import DeviceInfo, DeviceKind
 
 _USE_SIMULATOR = f"set {_settings.DEVICE_VARIABLE}=sim to use the simulator"
-_FALLBACK = re.compile(r"operator '([^']+)' is not currently supported on the NPU backend and will fall back")
 _FP16_MANTISSA = 10
 
 
 class AscendBackend(Backend):
     has_formats = True
 
-    def __init__(self, torch_npu: ModuleType, kind: DeviceKind, index: int, reason: str) -> None:
+    def __init__(self, torch_npu: ModuleType, kind: DeviceKind, index: int | None, reason: str) -> None:
         self._torch_npu = torch_npu
         count = torch_npu.npu.device_count()
+        if index is None:
+            index = loading.worker_slot % count
+            if loading.worker_slot and count > 1:  # for child processes, and for code that reads the variable itself
+                os.environ[_settings.CARD_VARIABLE] = str(index)
         if index >= count:
             raise DeviceError(
                 f"Card {index} was asked for, but {count} are visible. "
@@ -49,6 +51,13 @@ class AscendBackend(Backend):
     def saturates(self) -> bool:
         return not self._torch_npu.npu.utils.is_support_inf_nan()
 
+    def cann_version(self, module: str = "CANN") -> str:
+        return str(self._torch_npu.npu.utils.get_cann_version(module))
+
+    def has_cann(self, version: str, module: str = "CANN") -> bool:
+        """Tell whether CANN, or one of its modules, is at least this version."""
+        return bool(self._torch_npu.npu.utils._is_gte_cann_version(version, module))
+
     def format_of(self, tensor: torch.Tensor) -> Format:
         return Format(int(self._torch_npu.get_npu_format(tensor)))
 
@@ -58,21 +67,12 @@ class AscendBackend(Backend):
 
     @contextlib.contextmanager
     def cpu_fallbacks(self) -> Iterator[list[str]]:
-        operators: list[str] = []
-        caught: list[warnings.WarningMessage] = []
-        try:
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.filterwarnings("always", message=f".*{_FALLBACK.pattern}")
-                yield operators
-        finally:
-            for warning in caught:
-                if found := _FALLBACK.search(str(warning.message)):
-                    operators.append(found[1])
-                else:
-                    warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+        with fallbacks.watch() as operators:
+            yield operators
 
 
-def start_hardware(index: int, reason: str) -> AscendBackend:
+def load_torch_npu(reason: str) -> ModuleType:
+    """Return the real torch_npu, without claiming a card."""
     if not loading.torch_npu_is_installed():
         raise DeviceError(
             f"{reason}, but torch_npu is not installed. Install the release that matches torch {torch.__version__} "
@@ -84,20 +84,36 @@ def start_hardware(index: int, reason: str) -> AscendBackend:
             "It needs Ascend's CANN runtime (source its set_env.sh) and the matching release of torch. "
             f"Without a card, uninstall torch_npu or {_USE_SIMULATOR}."
         ) from error
-    torch_npu = sys.modules["torch_npu"]
+    return sys.modules["torch_npu"]
+
+
+def start_hardware(index: int | None, reason: str) -> AscendBackend:
+    torch_npu = load_torch_npu(reason)
     try:
         if torch_npu.npu.is_available():
             return AscendBackend(torch_npu, "hardware", index, reason)
     except DeviceError:
         raise
     except RuntimeError as error:
-        raise DeviceError(f"torch_npu cannot start card {index}: {error}\nMend that, or {_USE_SIMULATOR}.") from error
+        raise DeviceError(f"torch_npu cannot start the card: {error}\nMend that, or {_USE_SIMULATOR}.") from error
     raise DeviceError(
         f"torch_npu is installed but finds no card. Check the driver (npu-smi info) and "
         f"{_settings.VISIBLE_CARDS_VARIABLE}, or {_USE_SIMULATOR}."
     )
 
 
-def start_simulator(index: int, reason: str) -> AscendBackend:
-    startup = importlib.import_module("npu_testkit._sim.startup")
-    return AscendBackend(startup.start()["torch_npu"], "simulated", index, reason)
+def simulated_modules() -> Mapping[str, ModuleType]:
+    """Start the simulator, and return its torch_npu modules by name."""
+    if loading.real_torch_npu_is_loaded():
+        raise DeviceError(
+            "The simulator cannot start, because the real torch_npu is already loaded and owns the name npu. Set "
+            f"{_settings.DEVICE_VARIABLE}=sim and import npu_testkit before torch, "
+            f"or set {loading.AUTOLOAD_VARIABLE}=0."
+        )
+    modules: Mapping[str, ModuleType] = importlib.import_module("npu_testkit._sim.startup").start()
+    return modules
+
+
+def start_simulator(reason: str) -> AscendBackend:
+    """Start the simulator's one card. The variables that choose among real cards do not apply to it."""
+    return AscendBackend(simulated_modules()["torch_npu"], "simulated", 0, reason)

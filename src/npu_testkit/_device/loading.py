@@ -16,6 +16,14 @@ from npu_testkit import _settings
 from npu_testkit._errors import DeviceError
 
 AUTOLOAD_VARIABLE = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+FAILED_IMPORT_ADVICE = (
+    "`import torch` failed and cannot be repeated in this process. It loads the installed torch_npu, which needs "
+    "Ascend's CANN runtime (source its set_env.sh). Without a card, uninstall torch_npu, or set "
+    f"{_settings.DEVICE_VARIABLE}=sim and import npu_testkit before torch, or set {AUTOLOAD_VARIABLE}=0."
+)
+
+worker_slot = 0
+"""This process's place among the test workers on its machine. Unless a card is named, it picks the card."""
 
 
 def torch_npu_is_installed() -> bool:
@@ -26,6 +34,15 @@ def torch_npu_is_installed() -> bool:
     finders = (finder for finder in sys.meta_path if not type(finder).__module__.startswith("npu_testkit."))
     specs = (finder.find_spec("torch_npu", None) for finder in finders if hasattr(finder, "find_spec"))
     return any(spec is not None and spec.origin is not None for spec in specs)
+
+
+def real_torch_npu_is_loaded() -> bool:
+    spec = getattr(sys.modules.get("torch_npu"), "__spec__", None)
+    return spec is not None and spec.origin is not None and hasattr(sys.modules.get("torch"), "npu")
+
+
+def torch_import_failed() -> bool:
+    return "torch._C" in sys.modules and "torch" not in sys.modules
 
 
 def wants_ascend_hardware() -> bool:
@@ -56,11 +73,8 @@ def import_torch() -> None:
     if not torch_npu_is_installed():
         importlib.import_module("torch")
         return
-    if "torch._C" in sys.modules:
-        raise DeviceError(
-            "An earlier `import torch` failed, most likely while loading torch_npu, and cannot be repeated in this "
-            f"process. Set {AUTOLOAD_VARIABLE}=0 before Python starts, or uninstall torch_npu."
-        )
+    if torch_import_failed():
+        raise DeviceError(FAILED_IMPORT_ADVICE)
     before = os.environ.get(AUTOLOAD_VARIABLE)
     os.environ[AUTOLOAD_VARIABLE] = "0"
     importlib.import_module("torch")

@@ -1,0 +1,46 @@
+"""The command line. It loads torch only once it knows that it needs it."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import runpy
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from npu_testkit._device import loading
+from npu_testkit._errors import DeviceError
+from npu_testkit._version import __version__
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m npu_testkit",
+        usage="%(prog)s FILE [args ...]\n       %(prog)s doctor",
+        description="Run a file written for torch_npu. NPU_TESTKIT_DEVICE chooses the device.",
+    )
+    parser.add_argument("--version", action="version", version=f"npu-testkit {__version__}")
+    parser.add_argument("file", metavar="FILE", help="a Python file; or doctor, to print versions and run a self-check")
+    # Everything after the file belongs to the file, even "--help" and "--".
+    file, rest = parser.parse_args(arguments[:1]).file, arguments[1:]
+    if file == "doctor":
+        if rest:
+            parser.error("doctor takes no arguments")
+        return int(importlib.import_module("npu_testkit._cli.doctor").main())
+    path = Path(file)
+    if not path.is_file():
+        parser.error(
+            f"{file} is a folder; use pytest --npu-compat for it" if path.is_dir() else f"no such file: {file}"
+        )
+    try:
+        loading.import_torch()
+        importlib.import_module("npu_testkit._compat.importer").install()
+    except (DeviceError, ValueError) as error:
+        print(f"npu-testkit: {error}", file=sys.stderr)
+        return 1
+    sys.argv = [file, *rest]
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = str(path.resolve().parent)  # as `python FILE` would have it
+    runpy.run_path(file, run_name="__main__")
+    return 0

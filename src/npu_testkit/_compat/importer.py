@@ -1,0 +1,104 @@
+"""Serving torch_npu's modules from this library, in this process only."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.abc
+import importlib.util
+import sys
+from collections.abc import Mapping, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+
+from npu_testkit._device import ascend, loading
+from npu_testkit._device.selection import backend
+
+_TESTING = "torch_npu.testing"
+_REPLACED = {
+    f"{_TESTING}.{name}": f"npu_testkit._compat.{name}"
+    for name in ("testcase", "common_utils", "decorator", "common_distributed")
+}
+
+
+def install() -> None:
+    """Serve `torch_npu.testing` from this library, and under the simulator the rest of `torch_npu` too.
+
+    Call it before the first `import torch_npu`. It lasts for this process, writes nothing to disk, and can be repeated.
+    On hardware it replaces four modules of `torch_npu.testing`, leaves everything else alone, and claims no card.
+
+    Raises:
+        DeviceError: The chosen device cannot be used.
+    """
+    if any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        return
+    if loading.wants_ascend_hardware():
+        ascend.load_torch_npu("Hardware was asked for")
+        sys.meta_path.insert(0, _Finder(beside_real=True))
+        for name in _REPLACED:
+            if sys.modules.pop(name, None):
+                importlib.import_module(name)
+        return
+    modules = ascend.simulated_modules() if backend().info.kind == "simulated" else {"torch_npu": _bare_torch_npu()}
+    finder = _Finder(beside_real=False)
+    _serve(modules, finder)
+    sys.meta_path.insert(0, finder)
+
+
+def _serve(modules: Mapping[str, ModuleType], finder: _Finder) -> None:
+    for name in [name for name in sys.modules if name.partition(".")[0] == "torch_npu"]:
+        del sys.modules[name]  # a failed import of the real one leaves some behind
+    for name, module in modules.items():
+        # Each is a package, so that an import of a missing submodule reaches the finder and its explanation.
+        vars(module).update(__spec__=ModuleSpec(name, finder, is_package=True), __path__=[], __loader__=finder)
+        sys.modules[name] = module
+
+
+def _bare_torch_npu() -> ModuleType:
+    def refuse(name: str) -> object:
+        raise AttributeError(f"torch_npu.{name} needs an Ascend device, but the one under test is {backend().device}")
+
+    module = ModuleType("torch_npu")
+    vars(module)["__getattr__"] = refuse
+    return module
+
+
+class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self, *, beside_real: bool) -> None:
+        self._beside_real = beside_real
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if not name.startswith("torch_npu."):
+            return None
+        if name in _REPLACED:
+            return ModuleSpec(name, self, loader_state=PathFinder.find_spec(name, path))
+        if name == _TESTING:
+            return None if PathFinder.find_spec(name, path) else ModuleSpec(name, self, is_package=True)
+        # Code that probes with importlib.util.find_spec expects None; only an import gets the explanation.
+        if self._beside_real or sys._getframe(2).f_code.co_name == "find_spec":
+            return None
+        raise ModuleNotFoundError(
+            f"No module named {name!r}: this torch_npu is served by npu-testkit, which does not model that module. "
+            "It needs the real torch_npu and Ascend hardware.",
+            name=name,
+        )
+
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__name__ not in _REPLACED:
+            return
+        ours = importlib.import_module(_REPLACED[module.__name__])
+        real_spec = module.__spec__ and module.__spec__.loader_state
+
+        @functools.cache
+        def load_real() -> ModuleType:
+            real = importlib.util.module_from_spec(real_spec)
+            real_spec.loader.exec_module(real)
+            return real
+
+        def missing(name: str) -> object:
+            if real_spec is None or name.startswith("__"):
+                raise AttributeError(f"npu-testkit's {module.__name__} has no {name!r}")
+            return getattr(load_real(), name)
+
+        vars(module).update({name: getattr(ours, name) for name in ours.__all__}, __getattr__=missing)
+        vars(module).update(__all__=list(ours.__all__), __doc__=ours.__doc__)

@@ -1,0 +1,59 @@
+"""The table of tests that prove less than they seem to."""
+
+from __future__ import annotations
+
+import collections
+import warnings
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from npu_testkit._errors import WeakCheckWarning
+from npu_testkit._plugin.hidden import hidden_tests
+
+_OUTPUT = "npu_testkit_hidden"
+
+
+class Audit:
+    def __init__(self) -> None:
+        self._hidden: set[tuple[str, str]] = set()
+        self._hollow: dict[str, list[str]] = collections.defaultdict(list)
+        self._warned: dict[str, list[str]] = collections.defaultdict(list)
+
+    def add_weaknesses(self, test: str, weaknesses: list[str]) -> None:
+        if weaknesses:
+            self._hollow[test] += weaknesses
+
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        if isinstance(collector, pytest.Module):
+            file = collector.nodeid or Path(collector.path).name
+            self._hidden.update((f"{file}::{name}", where) for name, where in hidden_tests(collector.path))
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, nodeid: str) -> None:
+        # Verdicts arrive whatever the warning filters say. This adds the weak checks that have no verdict behind them.
+        if issubclass(warning_message.category, WeakCheckWarning):
+            self._warned[nodeid or warning_message.filename].append(str(warning_message.message))
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if (output := getattr(session.config, "workeroutput", None)) is not None:
+            output[_OUTPUT] = sorted(self._hidden)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._hidden.update(map(tuple, getattr(node, "workeroutput", {}).get(_OUTPUT, ())))
+
+    def table(self) -> list[str]:
+        hollow = {**self._warned, **self._hollow}
+        rows = [("hollow", test, _summarize(reasons)) for test, reasons in sorted(hollow.items())]
+        rows += [("hidden", test, where) for test, where in sorted(self._hidden)]
+        total = f"{len(hollow)} with a hollow pass, {len(self._hidden)} hidden by a later definition"
+        if not rows:
+            return [total]
+        width = max(len(test) for _, test, _ in rows)
+        return [*(f"{kind:7}  {test:{width}}  {why}" for kind, test, why in [("finding", "test", "why"), *rows]), total]
+
+
+def _summarize(reasons: list[str]) -> str:
+    first = " ".join(reasons[0].split())
+    return first if len(reasons) == 1 else f"{first} (and {len(reasons) - 1} more)"

@@ -1,0 +1,111 @@
+"""The end of a run: the closing line, the audit and the HTML report, merged over all workers."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import importlib
+import json
+import sys
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from npu_testkit import _run
+from npu_testkit._device import loading
+from npu_testkit._plugin.audit import Audit
+from npu_testkit._plugin.options import Options
+from npu_testkit._plugin.watch import FACTS, Facts
+
+
+class Summary:
+    def __init__(self, options: Options, audit: Audit | None) -> None:
+        self._options = options
+        self._audit = audit
+        self._in_use = options.any_given
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._skipped: set[str] = set()
+        self._devices: set[_run.DeviceInfo] = set()
+        self._checks: list[dict[str, Any]] = []
+        self._notes: list[str] = []
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._counts["skipped"] += report.skipped
+        broken = report.failed and "Failed to load the backend extension: torch_npu" in report.longreprtext
+        if broken and not self._notes:
+            self._in_use = True
+            self._notes.append(f"{loading.FAILED_IMPORT_ADVICE} Under pytest, --npu-device=sim is enough.")
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when != "teardown":
+            is_subtest = hasattr(report, "context")
+            if report.skipped and not is_subtest and not hasattr(report, "wasxfail"):
+                self._skipped.add(report.nodeid)
+            return
+        self._in_use |= hasattr(report, FACTS)
+        facts = Facts(**json.loads(getattr(report, FACTS, "{}")))
+        device = _run.DeviceInfo(**facts.device) if facts.device else None
+        if device:
+            self._devices.add(device)
+        if report.nodeid in self._skipped:
+            self._skipped.remove(report.nodeid)
+            self._counts["skipped"] += 1
+        else:
+            self._counts[device.kind if device and facts.used_device else "unused"] += 1
+        self._checks += [{"test": report.nodeid, "record": record} for record in facts.records]
+        if self._audit:
+            self._audit.add_weaknesses(report.nodeid, facts.weaknesses)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        config = session.config
+        if config.option.collectonly:
+            self._in_use = False
+        elif self._options.report:
+            self._write_report(session)
+        terminal = config.pluginmanager.get_plugin("terminalreporter")
+        if terminal is None:
+            sys.stderr.writelines(f"{line}\n" for line in self._closing_lines())
+        elif config.getoption("no_summary", False) or session.exitstatus == pytest.ExitCode.INTERNAL_ERROR:
+            self._print(terminal)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, object, object]:
+        result = yield
+        self._print(terminalreporter)
+        return result
+
+    def _print(self, terminal: Any) -> None:
+        if self._audit:
+            terminal.section("npu-testkit audit")
+            for line in self._audit.table():
+                terminal.write_line(line)
+        for line in self._closing_lines():
+            terminal.write_line(line)
+
+    def _write_report(self, session: pytest.Session) -> None:
+        path = self._options.report
+        assert path is not None
+        checks = sorted(self._checks, key=lambda check: check["test"])  # workers finish in any order
+        devices = [dataclasses.asdict(device) for device in sorted(self._devices, key=dataclasses.astuple)]
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            importlib.import_module("npu_testkit._report.page").write(path, checks, devices=devices)
+        except OSError as error:
+            self._notes.append(f"cannot write the report to {path}: {error}")
+            session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+        else:
+            self._notes.append(f"report written to {path}")
+
+    def _closing_lines(self) -> list[str]:
+        if not self._in_use:
+            return []
+        counts = self._counts
+        parts = [f"{counts['hardware']} ran on hardware", f"{counts['simulated']} simulated"]
+        parts.append(f"{counts['skipped']} skipped")
+        if counts["other"]:
+            parts.append(f"{counts['other']} on another device")
+        if counts["unused"]:
+            parts.append(f"{counts['unused']} did not use the device")
+        devices = sorted({device.describe() for device in self._devices})
+        return [f"npu-testkit: {line}" for line in (*self._notes, *devices, ", ".join(parts))]

@@ -1,0 +1,146 @@
+"""Watching each test in the process that runs it. What it learns travels on the test's last report."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import sys
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from npu_testkit import _run, _settings
+from npu_testkit._device import loading
+from npu_testkit._errors import DeviceError
+from npu_testkit._plugin.options import Options
+from npu_testkit._runners.wrapping import CONDITIONS
+
+if TYPE_CHECKING:
+    from npu_testkit._device.backend import Backend
+
+FACTS = "npu_testkit_facts"
+"""The report's attribute. xdist sends a report's attributes to the controller, from any machine."""
+
+
+@dataclasses.dataclass
+class Facts:
+    device: dict[str, Any] | None = None
+    used_device: bool = False
+    weaknesses: list[str] = dataclasses.field(default_factory=list)
+    records: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+
+class Watcher:
+    def __init__(self, options: Options, uses_library: Callable[[pytest.Item], bool], *, is_worker: bool) -> None:
+        self._options = options
+        self._uses_library = uses_library
+        self._card_pending = is_worker
+        self._facts = Facts()
+        self._allocations: int | None = 0
+
+    def observe(self, result: Any) -> None:
+        if self._options.audit and (result.passed or _settings.strict()):
+            self._facts.weaknesses += [weakness.text for weakness in getattr(result, "weaknesses", ())]
+        if self._options.report:
+            self._facts.records.append(result._record())
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, object, object]:
+        self._facts = Facts()
+        if self._card_pending and self._uses_library(item):
+            self._card_pending = False
+            with contextlib.suppress(DeviceError):  # a test that needs the device will meet the error itself
+                claim_card()
+        self._allocations = _allocations()
+        return (yield from _synchronized())
+
+    @pytest.hookimpl(specname="pytest_runtest_setup")
+    def pytest_try_conditions(self, item: pytest.Item) -> None:
+        """Skip before the fixtures, which may need what is missing, but after pytest's own skip marks."""
+        for owner in (getattr(item, "cls", None), getattr(item, "function", None)):
+            for condition in getattr(owner, "__dict__", {}).get(CONDITIONS, ()):
+                if reason := condition():
+                    raise pytest.skip.Exception(reason, _use_item_location=True)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
+        result = yield
+        if fixturedef.scope != "function":  # what a shared fixture allocates is not the first test's doing
+            self._allocations = _allocations()
+        return result
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
+        requests = _requests()
+        try:
+            return (yield from _synchronized())
+        finally:
+            allocations = _allocations()
+            asked = _requests() != requests or "npu_device" in getattr(item, "fixturenames", ())
+            # Asking for a card is not running on it, so on hardware only the allocator's count is believed.
+            on_hardware = _run.device_info is not None and _run.device_info.kind == "hardware"
+            allocated = allocations is not None and allocations != (self._allocations or 0)
+            self._facts.used_device = allocated or (asked and (allocations is None or not on_hardware))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self) -> Generator[None, object, object]:
+        return (yield from _synchronized())
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if report.failed and (notice := _run.simulation_notice()) and notice not in report.longreprtext:
+            if hasattr(report.longrepr, "addsection"):
+                report.longrepr.addsection("npu-testkit", notice)
+            else:
+                report.sections.append(("npu-testkit", notice))
+        if report.when == "teardown" and (_run.device_info or self._uses_library(item)):
+            self._facts.device = dataclasses.asdict(_run.device_info) if _run.device_info else None
+            setattr(report, FACTS, json.dumps(vars(self._facts)))
+        return report
+
+
+def claim_card() -> None:
+    """Select this process's card now, so that a plain `.npu()` lands on it too."""
+    if loading.wants_ascend_hardware():
+        loading.import_torch()
+        from npu_testkit._device.selection import backend
+
+        backend()
+
+
+def _started_backend() -> Backend | None:
+    if _run.device_info is None:
+        return None
+    from npu_testkit._device.selection import started_backend
+
+    return started_backend()
+
+
+def _requests() -> int:
+    return int(getattr(sys.modules.get("npu_testkit._device.selection"), "requests", 0))
+
+
+def _allocations() -> int | None:
+    """Return how many allocations the device has made so far, or None if it does not say."""
+    device = _started_backend()
+    if device is None:
+        return None
+    try:
+        return int(
+            sys.modules["torch"].get_device_module(device.device.type).memory_stats()["allocation.all.allocated"]
+        )
+    except (AttributeError, KeyError, RuntimeError):
+        return None
+
+
+def _synchronized() -> Generator[None, object, object]:
+    """Run a phase of a test, then wait for the device, so that an error in queued work is charged to this test."""
+    __tracebackhide__ = True
+    try:
+        return (yield)
+    finally:
+        if device := _started_backend():
+            device.synchronize()
