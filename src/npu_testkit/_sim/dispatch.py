@@ -1,0 +1,141 @@
+"""Registering the device's kernels with torch's dispatcher."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from npu_testkit import _settings
+from npu_testkit._sim import copies, kernel, memory, sparse, state, storages
+from npu_testkit._sim.kernel import Body
+from npu_testkit._sim.signature import Signature, find_operator
+
+DENSE, SPARSE = "PrivateUse1", "SparsePrivateUse1"
+_COMPOSITE_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+# The composite kernels of these only edit metadata, or call other operators and must see the device's tensors.
+_LEFT_TO_TORCH = frozenset(
+    """_assert_tensor_metadata _has_same_storage_numel _lazy_clone _new_zeros_with_same_feature_meta _pack_padded_sequence
+    _pin_memory _reshape_copy _resize_output_ _unsafe_view as_strided_ copy dense_dim detach_ is_coalesced is_pinned
+    is_same_size lift sparse_dim squeeze_ t_ transpose_ unsafe_split unsafe_split_with_sizes unsqueeze_
+    convolution_overrideable convolution_backward_overrideable""".split()
+)
+_METADATA_ONLY = frozenset({"_reshape_alias", "is_set_to", "unfold", "view", "view_as_complex", "view_as_real"})
+
+_libraries: dict[str, torch.library.Library] = {}
+_kernels: dict[str, Body] = {}
+_registered: set[str] = set()
+
+
+def library(namespace: str) -> torch.library.Library:
+    """Return the library for a namespace's kernels, which last as long as it does."""
+    if namespace not in _libraries:
+        _libraries[namespace] = torch.library.Library(namespace, "IMPL")
+    return _libraries[namespace]
+
+
+def register(qualified_name: str, key: str, function: Body) -> None:
+    # Library.impl inspects the stack and the schema, which would take most of the start-up time.
+    library(qualified_name.partition("::")[0]).m.impl(qualified_name, key, function, False)  # type: ignore[union-attr]
+
+
+def _register_lazily(qualified_name: str, build: Callable[[Signature], Body], keys: tuple[str, ...] = (DENSE,)) -> None:
+    """Register a kernel that is built on its first call: a process uses few of the two thousand."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        built = _kernels.get(qualified_name)
+        if built is None:
+            built = _kernels[qualified_name] = build(Signature(find_operator(qualified_name)))
+        return built(*args, **kwargs)
+
+    _registered.add(qualified_name)
+    for key in keys:
+        register(qualified_name, key, call)
+
+
+def register_host_body(qualified_name: str, body: Body) -> None:
+    """Make a function on CPU tensors the device's kernel for an operator, in place of any that it has."""
+    if qualified_name not in _registered:
+        _register_lazily(qualified_name, kernel.for_cpu_operator)
+    _kernels[qualified_name] = kernel.for_host_body(Signature(find_operator(qualified_name)), body)
+
+
+def _bare_name(qualified_name: str) -> str:
+    return qualified_name.partition("::")[2].partition(".")[0]
+
+
+def _operators_with(*keys: str) -> set[str]:
+    found = (torch._C._dispatch_get_registrations_for_dispatch_key(key) for key in keys)  # type: ignore[arg-type]
+    return {name for names in found for name in names if name.startswith("aten::")}
+
+
+def _returns_view(qualified_name: str) -> bool:
+    name, _, overload = qualified_name.partition(".")
+    results = torch._C._get_schema(name, overload).returns
+    alias = results[0].alias_info if results else None
+    return alias is not None and not alias.is_write
+
+
+def _redispatch(keys: torch._C.DispatchKeySet) -> Callable[[Signature], Body]:
+    return lambda signature: functools.partial(signature.operator._handle.redispatch_boxed, keys)
+
+
+@functools.cache
+def _fallback_kernel(operator: torch._ops.OpOverload[..., Any]) -> Body:
+    name = operator.name()
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU"):
+        raise NotImplementedError(
+            f"The operator '{name}' has no kernel on the simulated npu, and none on the CPU to borrow. "
+            f"Give it one: decorate a function on CPU tensors with @npu_testkit.sim.stand_in({name!r})."
+        )
+    if _settings.read("TORCH_NPU_FALLBACK_CPU_DISABLE") == "1":
+        raise NotImplementedError(f"The operator '{name}' is not currently supported on the NPU backend.")
+    return kernel.for_host_body(Signature(operator), operator)
+
+
+def _fall_back(operator: torch._ops.OpOverload[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run an extension's CPU-only operator, with the warning that torch_npu gives."""
+    run = _fallback_kernel(operator)
+    warnings.warn(
+        f"CAUTION: The operator '{operator.name()}' is not currently supported on the NPU backend "
+        "and will fall back to run on the CPU.",
+        stacklevel=state.caller()[1],
+    )
+    return run(*args, **kwargs)
+
+
+def install(bodies: dict[str, Body]) -> None:
+    """Register a kernel for every operator that the CPU has, and the `bodies` of those that only Ascend has."""
+    dense, coo = _operators_with("CPU"), _operators_with("SparseCPU")
+    composite = _operators_with(*_COMPOSITE_KEYS) - dense
+    for name, special in copies.KERNELS.items():
+        _register_lazily(name, lambda _, special=special: special)  # type: ignore[misc]
+    for name in ("aten::_to_copy", "aten::copy_"):
+        register(name, SPARSE, copies.KERNELS[name])
+    for name, body in bodies.items():
+        _register_lazily(f"aten::{name}", functools.partial(kernel.for_host_body, body=body))
+    for name in sorted((dense | composite) - _registered):
+        bare = _bare_name(name)
+        if bare in _METADATA_ONLY:
+            _register_lazily(name, _redispatch(memory.CPU_KEYS))
+        elif name in dense or not (bare in _LEFT_TO_TORCH or bare.startswith("_foreach_") or _returns_view(name)):
+            _register_lazily(name, kernel.for_cpu_operator)
+    for name in sorted(coo - copies.KERNELS.keys()):
+        register(name, SPARSE, _sparse_kernel(name))
+    register("aten::_pin_memory", "CPU", storages.pin_memory)
+    register("aten::is_pinned", "CPU", storages.is_pinned)
+    library("_").fallback(_fall_back, DENSE)
+
+
+def _sparse_kernel(qualified_name: str) -> Body:
+    @functools.cache
+    def build() -> Body:
+        signature = Signature(find_operator(qualified_name))
+        if signature.name in sparse.STRUCTURAL:
+            return _redispatch(sparse.COO_KEYS)(signature)
+        return kernel.for_cpu_operator(signature, dense=False)
+
+    return lambda *args, **kwargs: build()(*args, **kwargs)

@@ -1,0 +1,115 @@
+"""torch_npu's format functions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from npu_testkit._layout.ids import BASE_OF, NZ_BLOCK_WIDTHS, PLAIN, Format
+from npu_testkit._sim import formats, memory, placement, state
+
+__all__ = ["empty_with_format", "get_npu_format", "get_storage_size", "npu_format_cast", "npu_format_cast_"]
+
+_OPTIONS = "*, int? customize_dtype=None, int? input_dtype=None"
+_SCHEMAS = (
+    f"npu_format_cast(Tensor self, int acl_format, {_OPTIONS}) -> Tensor",
+    f"npu_format_cast.Tensor(Tensor self, Tensor dst, {_OPTIONS}) -> Tensor",
+    f"npu_format_cast_.acl_format(Tensor(a!) self, int acl_format, {_OPTIONS}) -> Tensor(a!)",
+    f"npu_format_cast_(Tensor(a!) self, Tensor src, {_OPTIONS}) -> Tensor(a!)",
+    "get_npu_format(Tensor self) -> int",
+    "get_storage_size(Tensor self) -> int",
+    "empty_with_format(int[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, "
+    "bool? pin_memory=None, int acl_format=2, int? base_addr_aligned_kb=None) -> Tensor",
+)
+_library = torch.library.Library("npu", "FRAGMENT")
+
+
+def _memory(tensor: torch.Tensor) -> memory.Memory:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
+    if tensor.device != memory.DEVICE:
+        raise RuntimeError("Expected NPU tensor, please check whether the input tensor device is correct.")
+    return memory.memory_of(tensor.untyped_storage())
+
+
+def _known(number: int) -> Format:
+    if number not in BASE_OF:
+        raise RuntimeError(f"unknown format type:{number:d}")
+    return Format(number)
+
+
+class _Recast(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, request: Format) -> torch.Tensor:
+        return formats.recast(tensor, request)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradients[0], None
+
+
+def get_npu_format(tensor: torch.Tensor) -> Format:
+    return _memory(tensor).format
+
+
+def get_storage_size(tensor: torch.Tensor) -> int:
+    """Return the number of elements in the padded storage."""
+    return _memory(tensor).host.nbytes() // tensor.dtype.itemsize
+
+
+def npu_format_cast(
+    self: torch.Tensor, acl_format: int | torch.Tensor, *, customize_dtype: Any = None, input_dtype: Any = None
+) -> torch.Tensor:
+    if customize_dtype is not None or input_dtype is not None:
+        raise NotImplementedError("the simulator does not model npu_format_cast's customize_dtype and input_dtype")
+    held = _memory(self)
+    current = held.format
+    request = get_npu_format(acl_format) if isinstance(acl_format, torch.Tensor) else _known(acl_format)
+    if request == current:
+        return self
+    if request in PLAIN and current in PLAIN:
+        held.label = request  # no data moves, so every view of the storage changes label
+        return self
+    if current not in PLAIN and request not in PLAIN and BASE_OF[current] != BASE_OF[request]:
+        raise RuntimeError(f"unsupported cast from {current} to {request}")
+    if not state.chip.family.internal_formats and (request == Format.FRACTAL_NZ or request in NZ_BLOCK_WIDTHS):
+        request = Format.FRACTAL_NZ  # this chip takes NZ weights whatever the switch says
+    else:
+        request = formats.permitted(request)
+    return _Recast.apply(self, request)  # type: ignore[no-any-return]
+
+
+def npu_format_cast_(self: torch.Tensor, acl_format: int | torch.Tensor, **options: Any) -> torch.Tensor:
+    """Give `self` a format; or, given a tensor, give `self` that tensor's values."""
+    if isinstance(acl_format, torch.Tensor):
+        return self.copy_(npu_format_cast(acl_format, get_npu_format(acl_format), **options))
+    cast = npu_format_cast(self.detach(), acl_format, **options)
+    return memory.point(self, cast.untyped_storage(), memory.geometry_of(cast))
+
+
+def empty_with_format(
+    size: Sequence[int],
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | str | None = None,
+    pin_memory: bool | None = None,
+    acl_format: int = Format.ND,
+    base_addr_aligned_kb: int | None = None,
+) -> torch.Tensor:
+    if layout not in (None, torch.strided) or pin_memory or base_addr_aligned_kb is not None:
+        raise NotImplementedError("the simulator does not model layout, pin_memory and base_addr_aligned_kb")
+    if device is None or torch.device(device).type != memory.DEVICE.type:
+        raise RuntimeError(f"empty_with_format needs an NPU device, not {device}")
+    placement.require_card(torch.device(device))
+    format = formats.allocated(_known(acl_format), len(size))
+    return formats.adopt_as(torch.empty(size, dtype=dtype, device=memory.HOST), format)
+
+
+def install() -> None:
+    for schema in _SCHEMAS:
+        name = schema.partition("(")[0]
+        _library.define(schema)
+        _library.impl(name, globals()[name.partition(".")[0]], "CompositeImplicitAutograd")

@@ -1,0 +1,100 @@
+"""Which storage format a tensor gets, and putting it there."""
+
+from __future__ import annotations
+
+import torch
+
+from npu_testkit._layout.ids import BASE_OF, PLAIN, Format
+from npu_testkit._sim import memory, state
+from npu_testkit._sim.memory import Blocks, Memory
+from npu_testkit._sim.signature import Arguments, Signature
+from npu_testkit._sim.transfer import Transfer, tensors_in
+
+
+def format_of(tensor: torch.Tensor) -> Format:
+    return memory.memory_of(tensor.untyped_storage()).format
+
+
+def permitted(request: Format) -> Format:
+    """Swap an internal format for its base where the switch forbids it."""
+    if request in PLAIN or state.switches.allow_internal_format:
+        return request
+    state.warn_once(
+        "Cannot create tensor with internal format while allow_internal_format=False, "
+        "tensor will be created with base format."
+    )
+    return BASE_OF[request]
+
+
+def allocated(request: Format, rank: int) -> Format:
+    """Return the format that a new storage of this rank gets when `request` is asked for."""
+    base = BASE_OF[request]
+    if base == Format.ND and request != Format.ND and rank < 2:
+        state.warn_once("Cannot create tensor with NZ format while dim < 2, tensor will be created with ND format.")
+        return Format.ND
+    if rank == 0:
+        return Format.ND
+    if request in (Format.ND, Format.NCHW):
+        return Format.NCHW if rank == 4 else Format.ND
+    if request == Format.NCDHW:
+        return memory.default_format(rank)
+    if (request == Format.NHWC and rank != 4) or (base == Format.NCDHW and rank < 5):
+        raise RuntimeError(f"dim ({rank}) cannot convert to {request}")
+    return request
+
+
+def store(logical: torch.UntypedStorage, geometry: memory.Geometry, format: Format) -> torch.UntypedStorage:
+    """Return a device storage that takes over the bytes of a row-major host tensor, in the format."""
+    blocks = None if format in PLAIN else Blocks.of(format, geometry[1], geometry[0])
+    held = Memory(blocks.pack(logical) if blocks else logical, geometry)
+    held.label, held.blocks = format, blocks
+    return memory.device_storage(held)
+
+
+def adopt_as(host: torch.Tensor, format: Format) -> torch.Tensor:
+    host = host.resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
+    geometry = memory.geometry_of(host)
+    return memory.device_view(store(host.untyped_storage(), geometry, format), geometry)
+
+
+def _holds_row_major_tensor(held: Memory, dtype: torch.dtype) -> bool:
+    born_dtype, sizes, strides, offset = held.geometry
+    size = held.blocks.logical_bytes if held.blocks else held.host.nbytes()
+    contiguous = torch._prims_common.make_contiguous_strides_for(tuple(sizes))
+    row_major = all(size == 1 or a == b for size, a, b in zip(sizes, strides, contiguous, strict=True))
+    return born_dtype == dtype and offset == 0 and row_major and size == memory.bytes_needed(held.geometry)
+
+
+def recast(tensor: torch.Tensor, request: Format) -> torch.Tensor:
+    """Return a view like `tensor` of a copy of its whole storage, in the format allocated for `request`."""
+    held = memory.memory_of(tensor.untyped_storage())
+    if not _holds_row_major_tensor(held, tensor.dtype) or tensor.is_conj() or tensor.is_neg():
+        return adopt_as(Transfer().read(tensor), allocated(request, tensor.dim()))
+    format = allocated(request, len(held.geometry[1]))
+    logical = held.blocks.unpack(held.host) if held.blocks else held.host.clone()
+    return memory.device_view(store(logical, held.geometry, format), memory.geometry_of(tensor))
+
+
+def inherited(signature: Signature, arguments: Arguments) -> Format | None:
+    """Return the format that a result takes from the operands, when one is internal or JIT compilation is on."""
+    copies_layout = signature.name == "clone" or signature.name.endswith("_like")
+    if not (signature.pointwise or copies_layout):
+        return None
+    operands = tensors_in(*map(arguments.get, signature.inputs))
+    formats = [format_of(t) for t in operands if t.dim() and not t.is_cpu and t.layout == torch.strided]
+    if not formats:
+        return None
+    if not copies_layout and not state.chip.family.internal_formats:
+        raise RuntimeError(
+            f"{signature.name}: elementwise operators on {state.chip.name} do not support internal format"
+        )
+    if signature.name == "clone" and not operands[0].is_contiguous():
+        return None
+    return permitted(formats[0])
+
+
+def adopt_inheriting(host: torch.Tensor, format: Format) -> torch.Tensor:
+    # A view may have a rank that its storage's format does not fit.
+    rank, base = host.dim(), BASE_OF[format]
+    fits = {Format.NHWC: rank == 4, Format.NCDHW: rank == 5, Format.ND: rank >= 2, Format.NCHW: rank <= 4}[base]
+    return adopt_as(host, allocated(format, rank)) if fits else memory.adopt(host)

@@ -1,0 +1,124 @@
+"""The one kernel behind nearly every operator: alias the arguments on the host, compute there, hand the results back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from npu_testkit._sim import formats, leniency, memory, placement, precision, randomness, state
+from npu_testkit._sim.signature import Arguments, Signature, Step
+from npu_testkit._sim.transfer import Transfer, map_tensors, tensors_in
+
+Body = Callable[..., Any]
+
+_HOST_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+
+
+def for_cpu_operator(signature: Signature, *, dense: bool = True) -> Body:
+    """Return a device kernel that computes with the operator's CPU kernel, by Ascend's rules."""
+    step = _call(signature, signature.operator._op)
+    step = randomness.draw_from_device_stream(signature, step)
+    step = precision.compute_halves_in_fp32(signature, step)
+    step = precision.shorten_matrix_operands(signature, step)
+    step = leniency.accept_what_ascend_accepts(signature, step)
+    general = on_device(signature, step)
+    has_rules = signature.random or precision.uses_cube_unit(signature) or "device" in signature.names
+    may_reshape = signature.written and not (signature.pointwise and signature.written == ["self"])
+    return general if has_rules or may_reshape or not dense else _with_shortcut(signature, general)
+
+
+def for_host_body(signature: Signature, body: Body) -> Body:
+    """Return a device kernel that computes with a Python function on CPU tensors."""
+    step = randomness.draw_from_device_stream(signature, _call(signature, body))
+
+    def run(arguments: Arguments) -> Any:
+        written = tensors_in(*map(arguments.get, signature.written))
+        # The body may return an input, or a tensor that it keeps.
+        return map_tensors(lambda t: t if any(t is w for w in written) else t.detach().clone(), step(arguments))
+
+    return on_device(signature, run)
+
+
+def on_device(signature: Signature, step: Step) -> Body:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(args, kwargs)
+        placement.require_one_device(signature, given)
+        arguments, transfer = dict(given), Transfer()
+        stays = placement.result_is_on_device(arguments)
+        if stays:
+            placement.refuse_channels_last(signature, given)
+        for name in signature.tensors:
+            if name in arguments:
+                alias = transfer.write if name in signature.written else transfer.read
+                arguments[name] = map_tensors(alias, arguments[name])
+        inherits = stays and (transfer.met_internal_format or state.switches.jit_compile)
+        format = formats.inherited(signature, given) if inherits else None
+        try:
+            with torch._C._ExcludeDispatchKeyGuard(_HOST_AUTOCAST):
+                result = step(arguments)
+        finally:
+            transfer.finish()
+        if not stays:
+            return result
+        if inherits:
+            placement.refuse_complex_under_jit(tensors_in(result))
+        if format is not None and not signature.written and isinstance(result, torch.Tensor) and not result.is_sparse:
+            return formats.adopt_inheriting(result, format)
+        return map_tensors(transfer.to_device, result)
+
+    return kernel
+
+
+def _call(signature: Signature, body: Body) -> Step:
+    def run(arguments: Arguments) -> Any:
+        if not signature.takes_numbers:
+            # torch hands a Python kernel the number that it had wrapped in a tensor.
+            numbers = [name for name in signature.tensors if isinstance(arguments.get(name), int | float | complex)]
+            if numbers:
+                arguments = arguments | {name: _as_scalar_tensor(arguments[name], arguments) for name in numbers}
+        return signature.call(body, arguments)
+
+    return run
+
+
+def _as_scalar_tensor(number: complex, arguments: Arguments) -> torch.Tensor:
+    others = [tensor for tensor in tensors_in(*arguments.values()) if tensor.dtype != torch.bool]
+    dtype = torch.result_type(others[0], number) if others else None
+    return torch.tensor(number, dtype=dtype, device=memory.HOST)
+
+
+def _with_shortcut(signature: Signature, general: Body) -> Body:
+    """Skip the general machinery for plain tensors to which no rule applies; it costs more than a small operator."""
+    positions = [index for index, name in enumerate(signature.positional) if name in signature.tensors]
+    if len(positions) != len(signature.tensors):
+        return general
+    operator, in_place, switches = signature.operator._op, bool(signature.written), state.switches
+    host_autocast = torch.is_autocast_enabled
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        if switches.jit_compile or "memory_format" in kwargs or host_autocast("cpu"):
+            return general(*args, **kwargs)
+        hosts = list(args)
+        try:
+            for position in positions:
+                value = args[position] if position < len(args) else None
+                if isinstance(value, torch.Tensor):
+                    alias = hosts[position] = memory.plain_alias(value)
+                    if alias is None or alias.dtype in precision.HALVES:
+                        break
+                elif isinstance(value, list):
+                    break
+            else:
+                result = operator(*hosts, **kwargs)
+                if in_place:
+                    return args[0]
+                if type(result) is torch.Tensor and result.layout is torch.strided and not result.is_quantized:
+                    return memory.adopt(result)
+                return map_tensors(Transfer().to_device, result)
+        except (RuntimeError, IndexError):
+            pass  # Ascend may accept what the CPU refused; if not, the general kernel raises it again
+        return general(*args, **kwargs)
+
+    return kernel

@@ -1,0 +1,177 @@
+"""Device tensors whose bytes live in host storages, and the way between the two."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from npu_testkit._layout import blocking
+from npu_testkit._layout.ids import BASE_OF, Format
+from npu_testkit._sim import usage
+
+Geometry = tuple[torch.dtype, Sequence[int], Sequence[int], Any]
+"""A tensor's dtype, sizes, strides and storage offset."""
+
+DEVICE = torch.device("npu", 0)
+HOST = torch.device("cpu")
+CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+_DEFAULT_FORMAT_BY_RANK = {4: Format.NCHW, 5: Format.NCDHW}
+_storage_over: Any = torch._C._construct_storage_from_data_pointer
+_bare_tensor = torch._C._acc.create_empty_tensor
+# The CPU's kernel only edits metadata, so it serves device tensors too.
+_set_storage = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The row-major tensor that a storage holds in an internal format. Strides and offsets address that tensor."""
+
+    format: Format
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, format: Format, shape: Sequence[int], dtype: torch.dtype) -> Blocks:
+        # torch_npu keeps the format on a tensor of too high a rank; fold the extra axes so that no value is lost.
+        rank = {Format.NCHW: 4, Format.NCDHW: 5}.get(BASE_OF[format], len(shape))
+        folded = (*shape[: rank - 1], math.prod(shape[rank - 1 :])) if len(shape) > rank else tuple(shape)
+        return cls(format, folded, dtype)
+
+    @property
+    def logical_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def unpack(self, stored: torch.UntypedStorage) -> torch.UntypedStorage:
+        return blocking.unpack(flat(stored, self.dtype), self.format, self.shape).untyped_storage()
+
+    def pack(self, logical: torch.UntypedStorage) -> torch.UntypedStorage:
+        values = flat(logical, self.dtype)[: math.prod(self.shape)].view(self.shape)
+        return blocking.pack(values, self.format).untyped_storage()
+
+
+class Memory:
+    """What stands behind one device storage. It is an attribute of that storage, so it lives as long as any view.
+
+    Attributes:
+        host: The bytes.
+        geometry: That of the tensor for which the storage was allocated.
+        alias: That tensor on the host, kept because making it again costs more than a small operator.
+        label: The storage format, once it differs from the default for the rank.
+        blocks: Set when the format is an internal one.
+    """
+
+    __slots__ = ("__weakref__", "alias", "blocks", "geometry", "host", "label")
+
+    def __init__(self, host: torch.UntypedStorage, geometry: Geometry, alias: torch.Tensor | None = None) -> None:
+        self.host = host
+        self.geometry = geometry
+        self.alias = alias
+        self.label: Format | None = None
+        self.blocks: Blocks | None = None
+
+    @property
+    def format(self) -> Format:
+        return default_format(len(self.geometry[1])) if self.label is None else self.label
+
+    def reset(self, host: torch.UntypedStorage, geometry: Geometry) -> None:
+        self.host, self.geometry, self.alias, self.label, self.blocks = host, geometry, None, None, None
+
+
+def default_format(rank: int) -> Format:
+    return _DEFAULT_FORMAT_BY_RANK.get(rank, Format.ND)
+
+
+def geometry_of(tensor: torch.Tensor) -> Geometry:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def byte_geometry(size: int) -> Geometry:
+    return torch.uint8, (size,), (1,), 0
+
+
+def bytes_needed(geometry: Geometry) -> int:
+    dtype, sizes, strides, offset = geometry
+    if 0 in sizes:
+        return 0
+    last = offset + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    return int((last + 1) * dtype.itemsize)
+
+
+def host_view(storage: torch.UntypedStorage, geometry: Geometry) -> torch.Tensor:
+    dtype, sizes, strides, offset = geometry
+    if bytes_needed(geometry) > storage.nbytes():
+        raise RuntimeError(f"a tensor of shape {list(sizes)} does not fit its storage of {storage.nbytes()} bytes")
+    return torch.empty(0, dtype=dtype, device=HOST).set_(storage, offset, sizes, strides)
+
+
+def flat(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tensor:
+    return host_view(storage, (dtype, (storage.nbytes() // dtype.itemsize,), (1,), 0))
+
+
+def memory_of(storage: torch.UntypedStorage) -> Memory:
+    memory: Memory | None = getattr(storage, "_npu_memory", None)
+    if memory is None:
+        # torch made this storage over bytes of ours, by DLPack or by slicing, and keeps them alive for it.
+        size = storage.nbytes()
+        memory = Memory(_storage_over(storage.data_ptr(), HOST, size), byte_geometry(size))
+        storage._npu_memory = memory  # type: ignore[attr-defined]
+    return memory
+
+
+def device_storage(memory: Memory) -> torch.UntypedStorage:
+    """Return a new device storage for the memory, and count it as allocated."""
+    size = memory.host.nbytes()
+    storage = _storage_over(memory.host.data_ptr(), DEVICE, size)
+    storage._npu_memory = memory
+    usage.record(memory, size)
+    return storage  # type: ignore[no-any-return]
+
+
+def point(tensor: torch.Tensor, storage: torch.UntypedStorage, geometry: Geometry) -> torch.Tensor:
+    _set_storage(CPU_KEYS, tensor, storage, geometry[3], geometry[1], geometry[2])
+    return tensor
+
+
+def device_view(storage: torch.UntypedStorage, geometry: Geometry) -> torch.Tensor:
+    return point(_bare_tensor((), geometry[0]), storage, geometry)
+
+
+def adopt(host: torch.Tensor) -> torch.Tensor:
+    """Return a device tensor that takes over a host tensor's bytes. Nothing else may use the host tensor after."""
+    if host.is_conj() or host.is_neg():
+        host = host.resolve_conj().resolve_neg()
+    geometry = host.dtype, host.shape, host.stride(), host.storage_offset()
+    return device_view(device_storage(Memory(host.untyped_storage(), geometry, host)), geometry)
+
+
+def follow_host(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """Return a device storage that covers the host bytes after they have moved: the same one where torch allows."""
+    memory = memory_of(storage)
+    if (storage.data_ptr(), storage.nbytes()) == (memory.host.data_ptr(), memory.host.nbytes()):
+        return storage
+    moved = device_storage(memory)
+    if not hasattr(storage, "_swap_data_ptr_"):
+        return moved
+    # A swap needs equal sizes or one empty side.
+    storage._swap_data_ptr_(_storage_over(0, DEVICE, 0))
+    storage._swap_data_ptr_(moved)
+    return storage
+
+
+def plain_alias(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return a device tensor's host alias the quick way, or None if it needs a `Transfer`."""
+    memory = getattr(tensor.untyped_storage(), "_npu_memory", None)
+    if memory is None or tensor.is_conj() or tensor.is_neg():
+        return None
+    alias: torch.Tensor | None = memory.alias
+    if alias is None:
+        return None
+    geometry = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+    if geometry == memory.geometry:
+        return alias
+    return alias.as_strided(*geometry[1:]) if geometry[0] is memory.geometry[0] else None

@@ -1,0 +1,1 @@
+"""The pieces of the simulated `torch.npu`. Each lists in `__all__` what it contributes."""

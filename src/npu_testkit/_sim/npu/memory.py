@@ -1,0 +1,84 @@
+"""Memory counters."""
+
+from __future__ import annotations
+
+from npu_testkit._sim import usage
+from npu_testkit._sim.npu.cards import DeviceLike, get_device_properties, set_device
+
+__all__ = [
+    "empty_cache",
+    "max_memory_allocated",
+    "max_memory_cached",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory_allocated",
+    "memory_cached",
+    "memory_reserved",
+    "memory_stats",
+    "memory_summary",
+    "reset_accumulated_memory_stats",
+    "reset_max_memory_allocated",
+    "reset_max_memory_cached",
+    "reset_peak_memory_stats",
+]
+
+
+def _counters(device: DeviceLike) -> dict[str, usage.Counter]:
+    set_device(device)
+    return {
+        "active_bytes": usage.allocated(),
+        "allocated_bytes": usage.allocated(),
+        "allocation": usage.blocks(),
+        "reserved_bytes": usage.reserved(),
+    }
+
+
+def memory_stats(device: DeviceLike = None) -> dict[str, int]:
+    return {
+        f"{kind}.all.{figure}": getattr(counter, figure)
+        for kind, counter in _counters(device).items()
+        for figure in ("allocated", "current", "freed", "peak")
+    }
+
+
+def memory_summary(device: DeviceLike = None, abbreviated: bool = False) -> str:
+    return "\n".join(["Simulated npu memory", *(f"{name:32}{size:>16}" for name, size in memory_stats(device).items())])
+
+
+def memory_allocated(device: DeviceLike = None) -> int:
+    return _counters(device)["allocated_bytes"].current
+
+
+def max_memory_allocated(device: DeviceLike = None) -> int:
+    return _counters(device)["allocated_bytes"].peak
+
+
+def memory_reserved(device: DeviceLike = None) -> int:
+    return _counters(device)["reserved_bytes"].current
+
+
+def max_memory_reserved(device: DeviceLike = None) -> int:
+    return _counters(device)["reserved_bytes"].peak
+
+
+def reset_peak_memory_stats(device: DeviceLike = None) -> None:
+    for counter in _counters(device).values():
+        counter.peak = counter.current
+
+
+def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:
+    for counter in _counters(device).values():
+        counter.allocated, counter.before_reset = 0, counter.current
+
+
+def empty_cache() -> None:
+    usage.reserved().current = memory_allocated()
+
+
+def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
+    total = get_device_properties(device).total_memory
+    return total - memory_reserved(device), total
+
+
+memory_cached, max_memory_cached = memory_reserved, max_memory_reserved
+reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats

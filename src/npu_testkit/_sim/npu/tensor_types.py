@@ -1,0 +1,31 @@
+"""The legacy constructors: torch.npu.FloatTensor and its kin."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from npu_testkit._sim import memory
+
+
+class _TensorType(type):
+    dtype: torch.dtype
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch.Tensor) and (instance.device, instance.dtype) == (memory.DEVICE, cls.dtype)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return torch.empty(0, dtype=cls.dtype, device=memory.DEVICE).new(*args, **kwargs)  # type: ignore[no-any-return]
+
+
+def _tensor_type(kind: str) -> _TensorType:
+    namespace = {"dtype": getattr(torch, f"{kind}Tensor").dtype, "__module__": "torch.npu"}
+    # Tensor.type() goes by the class's own name, so that has to be the qualified one.
+    return _TensorType(f"torch.npu.{kind}Tensor", (), namespace)
+
+
+TYPES = {
+    f"{kind}Tensor": _tensor_type(kind)
+    for kind in ("Bool", "Byte", "Char", "Short", "Int", "Long", "Half", "BFloat16", "Float", "Double")
+}

@@ -1,0 +1,162 @@
+"""Ascend's arithmetic: 16-bit floats computed in fp32, shortened matrix operands, and each chip's limits."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from npu_testkit._layout.rounding import round_mantissa
+from npu_testkit._sim import state
+from npu_testkit._sim.signature import Arguments, Signature, Step
+from npu_testkit._sim.transfer import map_tensors, tensors_in
+
+HALVES = frozenset({torch.float16, torch.bfloat16})
+
+# These move, select or compare values, or depend on the dtype itself: fp32 would be a waste or a different operator.
+_KEEP_DTYPE = frozenset(
+    """_amp_foreach_non_finite_check_and_unscale _local_scalar_dense _assert_async _unique _unique2 _to_dense
+    _to_sparse argmax argmin bucketize cat clone complex constant_pad_nd copy embedding eq equal fill flip frexp gather
+    ge gt index index_copy index_fill index_select isin isinf isnan isneginf isposinf le lt masked_fill masked_scatter
+    masked_select nan_to_num ne nextafter nonzero random repeat resize roll searchsorted stack take tril triu uniform
+    unique_consecutive unique_dim where zero""".split()
+)
+# After their first result these return statistics, which stay in fp32.
+_STATISTICS_FOLLOW = frozenset(
+    """native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training _batch_norm_with_update
+    _batch_norm_no_update native_layer_norm native_group_norm _weight_norm_interface
+    _scaled_dot_product_flash_attention_for_cpu""".split()
+)
+# For operators that mix 16-bit data with fp32 parameters or statistics: the argument whose dtype each result takes.
+_RESULT_DTYPES_FROM = {
+    **dict.fromkeys(_STATISTICS_FOLLOW, ()),
+    "native_batch_norm_backward": ("input", "weight", "weight"),
+    "batch_norm_backward": ("input", "weight", "weight"),
+    "native_layer_norm_backward": ("input", "weight", "bias"),
+    "native_group_norm_backward": ("input", "weight", "weight"),
+    "_weight_norm_interface_backward": ("saved_v", "saved_g"),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": ("query", "key", "value"),
+}
+_CONVOLUTIONS = frozenset(
+    """convolution _convolution convolution_backward conv_tbc _slow_conv2d_forward _slow_conv2d_backward
+    slow_conv3d_forward slow_conv_dilated2d slow_conv_dilated3d slow_conv_transpose2d slow_conv_transpose3d""".split()
+)
+_MATMULS = frozenset({"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "_addmm_activation"})
+_FP16_LIMIT = torch.finfo(torch.float16).max
+
+
+def narrow(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Round to a 16-bit dtype, saturating where the chip does."""
+    narrowed = values.to(dtype)
+    if dtype == torch.float16 and state.switches.saturate and not narrowed.is_sparse and not narrowed.isfinite().all():
+        state.switches.overflowed = True
+        return narrowed.nan_to_num(0, _FP16_LIMIT, -_FP16_LIMIT)
+    return narrowed
+
+
+def refuse(signature: Signature, dtype_name: str) -> RuntimeError:
+    return RuntimeError(f"{signature.name} is not implemented for {dtype_name} on the simulated {state.chip.name}")
+
+
+def compute_halves_in_fp32(signature: Signature, step: Step) -> Step:
+    """Widen 16-bit inputs, run the operator, and round its results once."""
+    if signature.family in _KEEP_DTYPE or "device" in signature.names or signature.name.endswith("_copy"):
+        return step
+
+    def run(arguments: Arguments) -> Any:
+        floats = [t for t in tensors_in(*map(arguments.get, signature.inputs)) if t.is_floating_point()]
+        dtypes = {tensor.dtype for tensor in floats}
+        if not dtypes & HALVES:
+            return step(arguments)
+        if torch.bfloat16 in dtypes and not state.chip.family.bf16:
+            raise refuse(signature, "DT_BFLOAT16")
+        if signature.family in _RESULT_DTYPES_FROM:
+            return run_widened(signature, step, arguments, floats[0].dtype)
+        if signature.pointwise:  # a 0-dim operand takes no part in type promotion
+            dtypes = {tensor.dtype for tensor in floats if tensor.dim()} or dtypes
+        dtype = dtypes.pop()
+        outs = tensors_in(*map(arguments.get, signature.outs))
+        asked = {arguments.get("dtype"), *(out.dtype for out in outs if out.is_floating_point() or out.is_complex())}
+        if dtypes or dtype not in HALVES or not asked <= {None, dtype}:
+            return step(arguments)
+        return run_widened(signature, step, arguments, dtype)
+
+    return run
+
+
+def run_widened(signature: Signature, step: Step, arguments: Arguments, dtype: torch.dtype) -> Any:
+    """Run with every 16-bit tensor in fp32; give fp32 results the `dtype`."""
+    widened: dict[int, torch.Tensor] = {}
+
+    def widen(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dtype in HALVES and id(tensor) not in widened:
+            widened[id(tensor)] = tensor.float()
+        return widened.get(id(tensor), tensor)
+
+    wide = {
+        name: torch.float32 if isinstance(value, torch.dtype) and value in HALVES else map_tensors(widen, value)
+        for name, value in arguments.items()
+    }
+    result = step(wide)
+    originals = {}
+    for tensor in tensors_in(*map(arguments.get, signature.written)):
+        computed = widened.get(id(tensor), tensor)
+        originals[id(computed)] = tensor
+        if computed is not tensor:
+            if computed.shape != tensor.shape:
+                tensor.resize_(computed.shape)
+            tensor.copy_(narrow(computed, tensor.dtype))
+
+    def finish(value: Any, target: torch.dtype) -> Any:
+        def finish_tensor(tensor: torch.Tensor) -> torch.Tensor:
+            if id(tensor) in originals:
+                return originals[id(tensor)]
+            return narrow(tensor, target) if tensor.dtype == torch.float32 else tensor
+
+        return map_tensors(finish_tensor, value)
+
+    if signature.family in _STATISTICS_FOLLOW:
+        return finish(result[0], dtype), *finish(result[1:], torch.float32)
+    if sources := _RESULT_DTYPES_FROM.get(signature.family):
+        dtypes = [dtype if arguments.get(name) is None else arguments[name].dtype for name in sources]
+        return tuple(finish(value, target) for value, target in zip(result, dtypes, strict=True))
+    return finish(result, dtype)
+
+
+def _shorten(tensor: torch.Tensor, hf32: bool) -> torch.Tensor:
+    if tensor.dtype != torch.float32 or tensor.is_sparse:
+        return tensor
+    switches, bits = state.switches, state.chip.family.hf32_bits
+    mode = switches.options.get("ACL_PRECISION_MODE")
+    to_fp16 = bits is None if mode is None else mode == "allow_fp32_to_fp16"
+    if switches.cube_math_type is not None:
+        to_fp16, hf32 = switches.cube_math_type in (1, 2), switches.cube_math_type in (1, 3)
+    if hf32 and bits is not None:
+        return round_mantissa(tensor, bits)
+    return narrow(tensor, torch.float16).float() if to_fp16 else tensor
+
+
+def uses_cube_unit(signature: Signature) -> bool:
+    return signature.family in _CONVOLUTIONS or signature.family in _MATMULS
+
+
+def shorten_matrix_operands(signature: Signature, step: Step) -> Step:
+    """Round the fp32 operands of a convolution or matrix product as the cube unit does. Addends stay whole."""
+    if not uses_cube_unit(signature):
+        return step
+    convolution = signature.family in _CONVOLUTIONS
+    operands = [name for name in signature.inputs if name != "bias"] if convolution else signature.inputs[-2:]
+
+    def run(arguments: Arguments) -> Any:
+        if not convolution and arguments[operands[0]].dtype == torch.float64:
+            raise refuse(signature, "DT_DOUBLE")
+        hf32 = state.switches.conv_hf32 if convolution else state.switches.matmul_hf32
+        result = step(arguments | {name: _shorten(arguments[name], hf32) for name in operands})
+        if signature.name == "convolution_backward" and result[2] is not None and not signature.outs:
+            # The bias gradient is a plain sum, which never enters the cube unit.
+            gradient = arguments["grad_output"]
+            total = gradient.transpose(0, 1).flatten(1).sum(1, dtype=torch.promote_types(gradient.dtype, torch.float32))
+            return *result[:2], total.to(result[2].dtype)
+        return result
+
+    return run

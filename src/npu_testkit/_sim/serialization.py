@@ -1,0 +1,38 @@
+"""Saving tensors in internal formats: as plain values that any torch can load, with a note of the format."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from npu_testkit._layout.ids import Format
+from npu_testkit._sim import formats, memory
+
+
+def install() -> None:
+    reduce = torch.Tensor._reduce_ex_internal
+    read_notes, apply_notes = torch._utils.get_tensor_metadata, torch._utils.set_tensor_metadata
+
+    @functools.wraps(reduce)
+    def reduce_unpacked(tensor: torch.Tensor, protocol: int) -> Any:
+        if type(tensor) is torch.Tensor and tensor.device == memory.DEVICE and tensor.layout == torch.strided:
+            if blocks := memory.memory_of(tensor.untyped_storage()).blocks:
+                tensor = formats.recast(tensor, Format.ND).requires_grad_(tensor.requires_grad)
+                tensor._saved_format = blocks.format  # type: ignore[attr-defined]
+        return reduce(tensor, protocol)
+
+    def notes_with_format(tensor: torch.Tensor) -> dict[str, bool]:
+        notes: dict[str, bool] = read_notes(tensor)
+        return notes | {tensor._saved_format.name: True} if hasattr(tensor, "_saved_format") else notes
+
+    def restore_format(tensor: torch.Tensor, notes: dict[str, bool]) -> None:
+        apply_notes(tensor, notes)
+        for name in notes.keys() & Format.__members__.keys():
+            if tensor.device == memory.DEVICE:
+                tensor.data = formats.recast(tensor, formats.permitted(Format[name]))
+
+    torch.Tensor._reduce_ex_internal = reduce_unpacked  # type: ignore[assignment,method-assign]
+    torch._utils.get_tensor_metadata = notes_with_format
+    torch._utils.set_tensor_metadata = restore_format  # type: ignore[assignment]

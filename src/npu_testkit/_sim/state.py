@@ -1,0 +1,51 @@
+"""The simulated card: its chip, and the switches that torch.npu sets."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from dataclasses import dataclass, field
+from types import FrameType
+
+from npu_testkit import _chips, _settings
+
+chip = _chips.simulated_chip()
+
+
+def _saturates() -> bool:
+    if chip.family.saturates or _settings.read("INF_NAN_MODE_FORCE_DISABLE") != "1":
+        return chip.family.saturates
+    return chip.family.internal_formats  # the 950, which has none, is also the chip that cannot saturate
+
+
+@dataclass
+class Switches:
+    allow_internal_format: bool = chip.family.internal_formats
+    jit_compile: bool = chip.family.jit_by_default
+    conv_hf32: bool = True
+    matmul_hf32: bool = False
+    cube_math_type: int | None = None
+    matmul_in_nd: bool = True
+    compatible_impl: bool = _settings.read("TORCH_NPU_USE_COMPATIBLE_IMPL") == "1"
+    saturate: bool = field(default_factory=_saturates)
+    overflowed: bool = False
+    options: dict[str, str] = field(default_factory=dict)
+
+
+switches = Switches()
+_warned: set[str] = set()
+
+
+def caller() -> tuple[FrameType, int]:
+    """Return the nearest frame outside the simulator, and its stack level as seen from this function's caller."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("npu_testkit._sim", "torch._ops")):
+        frame, level = frame.f_back, level + 1
+    return frame, level
+
+
+def warn_once(message: str) -> None:
+    """Warn once per process, as torch_npu does."""
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, stacklevel=caller()[1])

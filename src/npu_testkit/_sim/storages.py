@@ -1,0 +1,92 @@
+"""Storage methods that would reach for an allocator, which a Python backend cannot register, and crash the process."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from npu_testkit._sim import memory, placement
+from npu_testkit._sim.memory import Memory
+
+_Base: Any = torch._C.StorageBase  # type: ignore[attr-defined]
+_pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+
+def _on_device(host: torch.UntypedStorage) -> torch.UntypedStorage:
+    return memory.device_storage(Memory(host, memory.byte_geometry(host.nbytes())))
+
+
+def _construct(cls: type, *args: Any, **kwargs: Any) -> Any:
+    device = kwargs.get("device")
+    if device is None or torch.device(device).type != memory.DEVICE.type:
+        return _Base.__new__(cls, *args, **kwargs)
+    placement.require_card(torch.device(device))
+    return _on_device(_Base.__new__(cls, *args, **kwargs | {"device": memory.HOST}))
+
+
+def resize(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
+    held = memory.memory_of(storage)
+    host = held.host.resize_(size)
+    if size != storage.nbytes():
+        held.reset(host, memory.byte_geometry(size))
+    return memory.follow_host(storage)
+
+
+def _resize_in_place(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
+    if not hasattr(storage, "_swap_data_ptr_") and size != storage.nbytes():
+        raise NotImplementedError(f"with torch {torch.__version__} the simulator cannot resize a storage in place")
+    return resize(storage, size)
+
+
+def _clone(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    held = memory.memory_of(storage)
+    copy = Memory(held.host.clone(), held.geometry)
+    copy.label, copy.blocks = held.label, held.blocks
+    return memory.device_storage(copy)
+
+
+def _through_host(name: str) -> Callable[..., Any]:
+    def method(storage: torch.UntypedStorage, *args: Any) -> Any:
+        host = memory.memory_of(storage).host
+        result = getattr(host, name)(*args)
+        return storage if result is host else result
+
+    return method
+
+
+_DEVICE_METHODS: dict[str, Callable[..., Any]] = {
+    "new": lambda storage: _on_device(torch.UntypedStorage()),
+    "clone": _clone,
+    "resize_": _resize_in_place,
+    **{name: _through_host(name) for name in ("resizable", "_byteswap", "_write_file", "_set_from_file")},
+}
+
+
+def _divert(name: str, for_device: Callable[..., Any]) -> None:
+    original = getattr(torch.UntypedStorage, name)
+
+    @functools.wraps(original)
+    def method(storage: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+        return (for_device if storage.device == memory.DEVICE else original)(storage, *args, **kwargs)
+
+    setattr(torch.UntypedStorage, name, method)
+
+
+def pin_memory(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+    pinned = tensor.clone()
+    _pinned.add(pinned.untyped_storage())
+    return pinned
+
+
+def is_pinned(tensor: torch.Tensor, device: torch.device | None = None) -> bool:
+    return tensor.untyped_storage() in _pinned
+
+
+def install() -> None:
+    torch.UntypedStorage.__new__ = staticmethod(_construct)  # type: ignore[assignment,method-assign]
+    for name, method in _DEVICE_METHODS.items():
+        _divert(name, method)

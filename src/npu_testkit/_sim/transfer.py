@@ -1,0 +1,103 @@
+"""One operator's tensors on their way to the host and back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from npu_testkit._sim import memory, sparse
+from npu_testkit._sim.memory import Memory
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """Apply a function to an operator's argument or result: a tensor, a sequence of them, or anything else."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, list | tuple) and value and not isinstance(value[0], int):
+        mapped = [map_tensors(function, item) for item in value]
+        return mapped if isinstance(value, list) else tuple(mapped)
+    return value
+
+
+def tensors_in(*values: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    for value in values:
+        map_tensors(found.append, value)
+    return found
+
+
+class Transfer:
+    """Gives host aliases for device tensors, and afterwards carries what was done to them back."""
+
+    def __init__(self) -> None:
+        # Views of one blocked storage share one unpacked copy, so that they still alias each other.
+        self._unpacked: dict[Memory, torch.UntypedStorage] = {}
+        self._written: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    @property
+    def met_internal_format(self) -> bool:
+        return bool(self._unpacked)
+
+    def read(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_cpu:
+            return tensor
+        if tensor.layout != torch.strided:
+            return sparse.to_host(tensor, self.read)
+        alias = memory.plain_alias(tensor)
+        return self._new_alias(tensor) if alias is None else alias
+
+    def write(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_cpu:
+            return tensor
+        alias = self._new_alias(tensor) if tensor.layout == torch.strided else self.read(tensor)
+        self._written.append((tensor, alias))
+        return alias
+
+    def finish(self) -> None:
+        for tensor, alias in self._written:
+            if tensor.layout == torch.strided:
+                self._carry_back(tensor, alias)
+            else:
+                sparse.assign(tensor, sparse.to_device(alias))
+
+    def to_device(self, result: torch.Tensor) -> torch.Tensor:
+        for tensor, alias in self._written:
+            if result is alias:
+                return tensor
+        if result.is_quantized or result.is_nested:
+            raise NotImplementedError("the simulated npu holds neither quantized nor nested tensors")
+        return memory.adopt(result) if result.layout == torch.strided else sparse.to_device(result)
+
+    def _new_alias(self, tensor: torch.Tensor) -> torch.Tensor:
+        held, geometry = memory.memory_of(tensor.untyped_storage()), memory.geometry_of(tensor)
+        storage = held.host
+        if held.blocks and memory.bytes_needed(geometry) <= held.blocks.logical_bytes:
+            if held not in self._unpacked:
+                self._unpacked[held] = held.blocks.unpack(held.host)
+            storage = self._unpacked[held]
+        alias = memory.host_view(storage, geometry)
+        if tensor.is_conj():
+            torch._C._set_conj(alias, True)
+        if tensor.is_neg():
+            torch._C._set_neg(alias, True)
+        return alias
+
+    def _carry_back(self, tensor: torch.Tensor, alias: torch.Tensor) -> None:
+        storage, host, geometry = tensor.untyped_storage(), alias.untyped_storage(), memory.geometry_of(alias)
+        held = memory.memory_of(storage)
+        if held.blocks and host is self._unpacked.get(held):
+            if host.nbytes() == held.blocks.logical_bytes:
+                held.host.copy_(held.blocks.pack(host))
+            else:
+                held.reset(host, geometry)
+        elif host is not held.host:
+            storage = memory.device_storage(Memory(host, geometry))
+        elif host.nbytes() != storage.nbytes():
+            held.reset(host, geometry)
+        storage = memory.follow_host(storage)
+        if storage is not tensor.untyped_storage() or geometry != memory.geometry_of(tensor):
+            memory.point(tensor, storage, geometry)
+        if alias.is_conj() != tensor.is_conj():
+            torch._C._set_conj(tensor, alias.is_conj())
