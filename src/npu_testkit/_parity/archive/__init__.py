@@ -1,0 +1,1 @@
+"""Nested values in safetensors files, which load without running code."""

@@ -1,0 +1,128 @@
+"""A function's source, in a form that ignores layout, comments and the Python version, and the names that it reads."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import functools
+import itertools
+import linecache
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType
+
+# `calls.append(1)` as a statement writes to `calls` and takes nothing from it.
+_WRITERS = {"append", "add", "extend", "update", "insert", "clear", "write", "put"}
+_Function = ast.FunctionDef | ast.Lambda
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str
+    reads: tuple[tuple[str, ...], ...]
+    """Names with the attributes taken from them: ("config", "scale"). Local names are among them."""
+    global_names: frozenset[str]
+
+
+def read_source(code: CodeType) -> Source:
+    return _read_source(code, code.co_filename)  # equal code objects can come from different files
+
+
+@functools.cache
+def _read_source(code: CodeType, filename: str) -> Source:
+    steps = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
+    global_names = frozenset(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    node = _definition(code, filename)
+    if node is None:
+        # Typed at a prompt, or edited since it was loaded. Bytecode is exact, but holds for one Python version.
+        stored = {step.argval for step in steps if step.opname in ("STORE_DEREF", "STORE_GLOBAL")}
+        loads = (pair for pair in itertools.pairwise(steps) if pair[0].opname in ("LOAD_DEREF", "LOAD_GLOBAL"))
+        names = {load.argval for load, following in loads if str(following.argval) not in _WRITERS} - stored
+        names |= {"self", "cls"} & set(code.co_varnames)
+        return Source(_bytecode(code), tuple((name,) for name in sorted(names)), global_names)
+    body: list[ast.AST] = [node.body] if isinstance(node, ast.Lambda) else list(node.body)
+    if isinstance(node, ast.FunctionDef) and ast.get_docstring(node) is not None:
+        del body[0]
+    reads = {chain for statement in body for chain in _reads(statement)}
+    return Source(_spell([node.args, body]), tuple(sorted(reads)), global_names)
+
+
+def _definition(code: CodeType, filename: str) -> _Function | None:
+    linecache.checkcache(filename)
+    tree, compiled = _parse("".join(linecache.getlines(filename)))
+    place = (code.co_name, code.co_firstlineno)
+    nodes = [node for node in ast.walk(tree) if isinstance(node, _Function) and _place(node) == place]
+    twins = {_bytecode(twin) for twin in _nested(compiled) if (twin.co_name, twin.co_firstlineno) == place}
+    rewritten = any("@pytest_ar" in inner.co_names for inner in _nested(code))  # pytest rewrites assert statements
+    return nodes[0] if len(nodes) == 1 and (rewritten or _bytecode(code) in twins) else None
+
+
+@functools.lru_cache(maxsize=16)
+def _parse(text: str) -> tuple[ast.Module, CodeType]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Python gave them when it loaded the file
+            return ast.parse(text), compile(text, "<source>", "exec", dont_inherit=True)
+    except SyntaxError:
+        return _parse("")
+
+
+def _place(node: _Function) -> tuple[str, int]:
+    if isinstance(node, ast.Lambda):
+        return "<lambda>", node.lineno
+    return node.name, min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _bytecode(code: CodeType) -> str:
+    def spell(constant: object) -> str:
+        if isinstance(constant, CodeType):
+            return _bytecode(constant)
+        return repr(sorted(map(repr, constant))) if isinstance(constant, frozenset) else repr(constant)
+
+    return repr((code.co_code, code.co_names, code.co_varnames, code.co_freevars, [*map(spell, code.co_consts)]))
+
+
+def _spell(node: object) -> str:
+    """Like `ast.dump`, whose text changes between versions as empty fields come and go."""
+    if isinstance(node, ast.Constant):
+        return ascii(node.value)
+    if isinstance(node, ast.JoinedStr):
+        parts = [part for part in node.values if not (isinstance(part, ast.Constant) and part.value == "")]
+        return f"f{_spell(parts)}"
+    if isinstance(node, ast.AST):
+        fields = sorted((name, value) for name, value in ast.iter_fields(node) if value not in (None, []))
+        return f"{type(node).__name__}({','.join(f'{name}={_spell(value)}' for name, value in fields)})"
+    return f"[{','.join(map(_spell, node))}]" if isinstance(node, list) else ascii(node)
+
+
+def _reads(node: ast.AST) -> Iterator[tuple[str, ...]]:
+    if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
+        if isinstance(call.func, ast.Attribute) and call.func.attr in _WRITERS and _chain(call.func.value):
+            for argument in (*call.args, *call.keywords):
+                yield from _reads(argument)
+            return
+    elif isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load) and _chain(node.value):
+        yield from _reads(node.slice)
+        return
+    elif isinstance(node, ast.Name | ast.Attribute) and (chain := _chain(node)):
+        if isinstance(node.ctx, ast.Load):
+            yield chain
+        return
+    for child in ast.iter_child_nodes(node):
+        yield from _reads(child)
+
+
+def _chain(node: ast.AST) -> tuple[str, ...]:
+    if isinstance(node, ast.Name):
+        return (node.id,)
+    if isinstance(node, ast.Attribute) and (start := _chain(node.value)):
+        return (*start, node.attr)
+    return ()
