@@ -37,7 +37,7 @@ def gelu(x: Tensor, approximate: str) -> Tensor:
     return functional.gelu(x, approximate=approximate)
 
 
-@operator("fast_gelu", differentiable=True)
+@operator("npu_fast_gelu", "fast_gelu", differentiable=True)
 def npu_fast_gelu(self: Tensor) -> Tensor:
     return rounded(fast_gelu(wide(self)), self)
 
@@ -71,9 +71,9 @@ def npu_silu(self: Tensor) -> Tensor:
     return rounded(functional.silu(wide(self)), self)
 
 
-@operator(differentiable=True, mutates=("self",))
+@operator(mutates=("self",))
 def npu_silu_(self: Tensor) -> Tensor:
-    return self.copy_(npu_silu(self.clone()))
+    return self.copy_(npu_silu(self))
 
 
 @operator(differentiable=True)

@@ -12,7 +12,10 @@ from npu_testkit._sim.operators import schemas
 
 _Body = TypeVar("_Body", bound=Callable[..., Any])
 
-_TOPICS = ("activations",)
+_TOPICS = (
+    "activations attention_inference attention_training boxes dropout experts losses norms optimizers packing "
+    "products quantized_products quantizing rearranging regions rotary"
+)
 _table: dict[str, Operator] = {}
 
 
@@ -42,7 +45,7 @@ class Operator:
 
 
 def operator(
-    *aliases: str,
+    *names: str,
     differentiable: bool = False,
     mutates: tuple[str, ...] = (),
     on_device: bool = False,
@@ -51,12 +54,12 @@ def operator(
     has_out: bool = False,
     has_schema: bool = True,
 ) -> Callable[[_Body], _Body]:
-    """List a function as the stand-in of its own name and of any aliases. `unmodelled` is in schema notation."""
+    """List a function as the stand-in for some names, by default its own. `unmodelled` is in schema notation."""
 
     def register(body: _Body) -> _Body:
         options = {part.split()[1].split("=")[0]: part for part in unmodelled.split(", ") if part}
         signatures = functools.partial(schemas.infer, body, mutates, [*options.values()], has_out)
-        for name in (body.__name__, *aliases):
+        for name in names or [body.__name__]:
             _table[name] = Operator(
                 name,
                 body,
@@ -75,6 +78,6 @@ def operator(
 
 @functools.cache
 def built_in() -> Mapping[str, Operator]:
-    for topic in _TOPICS:
+    for topic in _TOPICS.split():
         importlib.import_module(f"{__package__}.{topic}")
     return _table

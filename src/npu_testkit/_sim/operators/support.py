@@ -58,6 +58,16 @@ def has_rank(name: str, tensor: Tensor, *ranks: int) -> None:
     require(tensor.dim() in ranks, f"{name} must have {wanted} dimensions, but has shape {list(tensor.shape)}")
 
 
+def running_to_sizes(ends: Sequence[int], total: int, name: str) -> list[int]:
+    """Turn running totals into sizes. They may stop short of `total`."""
+    sizes = [end - start for start, end in zip([0, *ends], ends, strict=False)]
+    require(
+        min(sizes, default=0) >= 0 and sum(sizes) <= total,
+        f"{name} must give running totals that never fall and end at {total} at most, not {list(ends)}",
+    )
+    return sizes
+
+
 def not_modelled(what: str) -> NotImplementedError:
     return NotImplementedError(f"the simulator does not model {what}")
 

@@ -1,0 +1,315 @@
+"""Attention without a gradient, over padded, packed or paged keys and values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from npu_testkit._sim.operators import attending
+from npu_testkit._sim.operators.attending import UNLIMITED, Masking
+from npu_testkit._sim.operators.catalogue import operator
+from npu_testkit._sim.operators.support import given, has_rank, one_of, refuse, require, rounded, same_dtype, wide
+
+_LAYOUTS = (
+    *("BSH", "BSND", "BNSD", "TND", "NTD", "BNSD_BSND", "BSND_BNSD", "BSH_BNSD", "TND_NTD", "NTD_TND"),
+    *("BSH_NBSD", "BSND_NBSD", "BNSD_NBSD"),
+)
+
+
+def _tensors(names: str) -> str:
+    return "".join(f"Tensor? {name}=None, " for name in names.split())
+
+
+def _lengths(name: str, lengths: Sequence[int], limits: Sequence[int]) -> list[int]:
+    """One length serves every sequence, and spare ones are dropped."""
+    chosen = (list(lengths) * len(limits) if len(lengths) == 1 else list(lengths))[: len(limits)]
+    require(
+        len(chosen) == len(limits) and all(0 <= length <= limit for length, limit in zip(chosen, limits, strict=True)),
+        f"{name} must give {len(limits)} lengths of at most {max(limits, default=0)}, not {list(lengths)}",
+    )
+    return chosen
+
+
+def _sequences(name: str, tensor: Tensor, layout: str, heads: int, lengths: Sequence[int] | None) -> list[Tensor]:
+    parts = attending.split(name, tensor, layout, heads, lengths)
+    if "T" in layout or not lengths:
+        return parts
+    chosen = _lengths(f"the lengths of {name}", lengths, [part.shape[1] for part in parts])
+    return [part[:, :length] for part, length in zip(parts, chosen, strict=True)]
+
+
+def _pages(
+    name: str, cache: Tensor, heads: int, table: Tensor, lengths: Sequence[int], block_size: int
+) -> list[Tensor]:
+    """Collect sequences from a cache of [block, token, heads * size], [block, head, token, size] or its NZ form."""
+    has_rank(name, cache, 3, 4, 5)
+    has_rank("block_table", table, 2)
+    if cache.dim() == 3:
+        cache = cache.unflatten(-1, (heads, -1)).transpose(1, 2)
+    elif cache.dim() == 5:
+        cache = cache.transpose(2, 3).flatten(3)
+    require(
+        cache.shape[1:3] == (heads, block_size),
+        f"{name} has {cache.shape[1]} heads and blocks of {cache.shape[2]}, but {heads} and {block_size} were stated",
+    )
+    chosen = _lengths(f"the lengths of {name}", lengths, [table.shape[1] * block_size] * len(table))
+    return [
+        wide(cache.index_select(0, blocks[: -(-length // block_size)])).transpose(0, 1).flatten(1, 2)[:, :length]
+        for blocks, length in zip(table, chosen, strict=True)
+    ]
+
+
+@operator(
+    unmodelled=_tensors(
+        "dequant_scale1 quant_scale1 dequant_scale2 quant_scale2 quant_offset2 antiquant_scale antiquant_offset "
+        "key_antiquant_scale key_antiquant_offset value_antiquant_scale value_antiquant_offset query_padding_size "
+        "kv_padding_size key_shared_prefix value_shared_prefix key_rope_antiquant_scale"
+    )
+    + "int[]? actual_shared_prefix_len=None, int antiquant_mode=0, int key_antiquant_mode=0, int value_antiquant_mode=0"
+)
+def npu_fused_infer_attention_score(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    pse_shift: Tensor | None = None,
+    atten_mask: Tensor | None = None,
+    actual_seq_lengths: Sequence[int] | None = None,
+    actual_seq_lengths_kv: Sequence[int] | None = None,
+    block_table: Tensor | None = None,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
+    num_heads: int = 1,
+    scale: float = 1.0,
+    pre_tokens: int = UNLIMITED,
+    next_tokens: int = UNLIMITED,
+    input_layout: str = "BSH",
+    num_key_value_heads: int = 0,
+    sparse_mode: int = 0,
+    inner_precise: int = 0,  # only trades speed for precision
+    block_size: int = 0,
+    softmax_lse_flag: bool = False,
+) -> tuple[Tensor, Tensor]:
+    same_dtype(query=query, key=key, value=value, query_rope=query_rope, key_rope=key_rope)
+    one_of("input_layout", input_layout, _LAYOUTS)
+    one_of("sparse_mode", sparse_mode, range(5))
+    require((query_rope is None) == (key_rope is None), "query_rope and key_rope come together")
+    layout, _, output_layout = input_layout.partition("_")
+
+    def of_queries(name: str, tensor: Tensor) -> list[Tensor]:
+        return _sequences(name, tensor, layout, num_heads, actual_seq_lengths)
+
+    def of_keys(name: str, tensor: Tensor) -> list[Tensor]:
+        heads = num_key_value_heads or num_heads
+        if block_table is None:
+            return _sequences(name, tensor, layout, heads, actual_seq_lengths_kv)
+        return _pages(name, tensor, heads, block_table, given("the keys' lengths", actual_seq_lengths_kv), block_size)
+
+    queries, keys, values = of_queries("query", query), of_keys("key", key), of_keys("value", value)
+    require(len(queries) == len(keys) == len(values), "query, key and value must hold as many sequences")
+    if query_rope is not None and key_rope is not None:
+        queries = [torch.cat(pair, -1) for pair in zip(queries, of_queries("query_rope", query_rope), strict=True)]
+        keys = [torch.cat(pair, -1) for pair in zip(keys, of_keys("key_rope", key_rope), strict=True)]
+
+    tokens = attending.token_count(query, layout)
+    masking = Masking(atten_mask, sparse_mode, pre_tokens, next_tokens)
+    if tokens == 1 and "T" not in layout and query_rope is None and atten_mask is not None:
+        # Decoding has a kernel of its own, which knows no sparse mode and reads one row of the mask per sequence.
+        require(
+            len(atten_mask) in (1, len(queries)), f"one query takes a mask per sequence, not {list(atten_mask.shape)}"
+        )
+        masking = Masking(atten_mask.unsqueeze(1) if atten_mask.dim() == 2 else atten_mask, 1)
+    if pse_shift is not None:
+        has_rank("pse_shift", pse_shift, 4)
+
+    outputs, log_sums = [], []
+    for entry, (rows, columns, payload) in enumerate(zip(queries, keys, values, strict=True)):
+        place = entry, rows.shape[1], columns.shape[1]
+        bias = None if pse_shift is None else attending.of_entry("pse_shift", pse_shift, *place)
+        weights, largest, total = attending.softmax(
+            attending.logits(rows, columns, scale, bias, masking.hidden(*place))
+        )
+        outputs.append(weights @ attending.for_each_query_head(payload, num_heads))
+        log_sums.append(largest + total.log())
+    log_sum = (
+        attending.join(log_sums, "TND" if "T" in layout else "BNSD", tokens) if softmax_lse_flag else torch.zeros(1)
+    )
+    return rounded(attending.join(outputs, output_layout or layout, tokens), query), log_sum.float()
+
+
+@operator(
+    unmodelled=_tensors(
+        "dequant_scale_query dequant_scale_key dequant_offset_key dequant_scale_value dequant_offset_value "
+        "dequant_scale_key_rope quant_scale_out quant_offset_out quant_scale_p learnable_sink"
+    )
+    + "int query_quant_mode=0, int key_quant_mode=0, int value_quant_mode=0, int? query_dtype=None, "
+    "int? key_dtype=None, int? value_dtype=None, int? query_rope_dtype=None, int? key_rope_dtype=None, "
+    "int? key_shared_prefix_dtype=None, int? value_shared_prefix_dtype=None, int? dequant_scale_query_dtype=None, "
+    "int? dequant_scale_key_dtype=None, int? dequant_scale_value_dtype=None, int? dequant_scale_key_rope_dtype=None, "
+    "int? out_dtype=None"
+)
+def npu_fused_infer_attention_score_v2(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
+    pse_shift: Tensor | None = None,
+    atten_mask: Tensor | None = None,
+    actual_seq_qlen: Sequence[int] | None = None,
+    actual_seq_kvlen: Sequence[int] | None = None,
+    block_table: Tensor | None = None,
+    num_query_heads: int = 1,
+    num_key_value_heads: int = 0,
+    softmax_scale: float = 1.0,
+    pre_tokens: int = UNLIMITED,
+    next_tokens: int = UNLIMITED,
+    input_layout: str = "BSH",
+    sparse_mode: int = 0,
+    block_size: int = 0,
+    inner_precise: int = 0,
+    return_softmax_lse: bool = False,
+) -> tuple[Tensor, Tensor]:
+    return npu_fused_infer_attention_score(
+        query, key, value, pse_shift=pse_shift, atten_mask=atten_mask, actual_seq_lengths=actual_seq_qlen,
+        actual_seq_lengths_kv=actual_seq_kvlen, block_table=block_table, query_rope=query_rope, key_rope=key_rope,
+        num_heads=num_query_heads, scale=softmax_scale, pre_tokens=pre_tokens, next_tokens=next_tokens,
+        input_layout=input_layout, num_key_value_heads=num_key_value_heads, sparse_mode=sparse_mode,
+        inner_precise=inner_precise, block_size=block_size, softmax_lse_flag=return_softmax_lse,
+    )  # fmt: skip
+
+
+@operator(unmodelled=_tensors("padding_mask deq_scale1 quant_scale1 deq_scale2 quant_scale2 quant_offset2"))
+def npu_prompt_flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    atten_mask: Tensor | None = None,
+    pse_shift: Tensor | None = None,
+    actual_seq_lengths: Sequence[int] | None = None,
+    num_heads: int = 1,
+    scale_value: float = 1.0,
+    pre_tokens: int = UNLIMITED,
+    next_tokens: int = 0,
+    input_layout: str = "BSH",
+    num_key_value_heads: int = 0,
+    actual_seq_lengths_kv: Sequence[int] | None = None,
+    sparse_mode: int = 0,
+) -> Tensor:
+    return npu_fused_infer_attention_score(
+        query, key, value, pse_shift=pse_shift, atten_mask=atten_mask, actual_seq_lengths=actual_seq_lengths,
+        actual_seq_lengths_kv=actual_seq_lengths_kv, num_heads=num_heads, scale=scale_value, pre_tokens=pre_tokens,
+        next_tokens=next_tokens, input_layout=input_layout, num_key_value_heads=num_key_value_heads,
+        sparse_mode=sparse_mode,
+    )[0]  # fmt: skip
+
+
+@operator(
+    unmodelled=_tensors(
+        "padding_mask antiquant_scale antiquant_offset dequant_scale1 quant_scale1 dequant_scale2 quant_scale2 "
+        "quant_offset2 kv_padding_size"
+    )
+)
+def npu_incre_flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    atten_mask: Tensor | None = None,
+    pse_shift: Tensor | None = None,
+    actual_seq_lengths: Sequence[int] | None = None,
+    block_table: Tensor | None = None,
+    num_heads: int = 1,
+    scale_value: float = 1.0,
+    input_layout: str = "BSH",
+    num_key_value_heads: int = 0,
+    block_size: int = 0,
+    inner_precise: int = 1,
+) -> Tensor:
+    one_of("input_layout", input_layout, ("BSH", "BSND", "BNSD"))
+    require(attending.token_count(query, input_layout) == 1, "each sequence must have exactly one query")
+    return npu_fused_infer_attention_score(
+        query, key, value, pse_shift=pse_shift, atten_mask=atten_mask, actual_seq_lengths_kv=actual_seq_lengths,
+        block_table=block_table, num_heads=num_heads, scale=scale_value, input_layout=input_layout,
+        num_key_value_heads=num_key_value_heads, inner_precise=inner_precise, block_size=block_size,
+    )[0]  # fmt: skip
+
+
+@operator(mutates=("out",), host_arguments=("context_lens",))
+def _npu_paged_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    num_kv_heads: int,
+    num_heads: int,
+    scale_value: float,
+    block_table: Tensor,
+    context_lens: Tensor,
+    out: Tensor,
+    *,
+    workspace: Tensor | None = None,  # scratch memory
+) -> None:
+    refuse(**{"a cache other than [block, token, head, size]": key_cache.shape[2:] != (num_kv_heads, query.shape[-1])})
+    output = npu_incre_flash_attention(
+        query.unsqueeze(1), key_cache.flatten(2), value_cache.flatten(2), actual_seq_lengths=context_lens.tolist(),
+        block_table=block_table, num_heads=num_heads, scale_value=scale_value, input_layout="BSND",
+        num_key_value_heads=num_kv_heads, block_size=key_cache.shape[1],
+    )  # fmt: skip
+    out.copy_(output.reshape(out.shape))
+
+
+@operator(mutates=("out",), host_arguments=("seq_len",))
+def _npu_flash_attention_unpad(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    seq_len: Tensor,
+    scale_value: float,
+    num_heads: int,
+    num_kv_heads: int,
+    out: Tensor,
+) -> None:
+    ends = seq_len.cumsum(0).tolist()
+    output, _ = npu_fused_infer_attention_score(
+        query, key, value, actual_seq_lengths=ends, actual_seq_lengths_kv=ends, num_heads=num_heads, scale=scale_value,
+        input_layout="TND", num_key_value_heads=num_kv_heads,
+    )  # fmt: skip
+    out.copy_(output.reshape(out.shape))
+
+
+def _store(name: str, tokens: Tensor, cache: Tensor, slots: Tensor, *, blocked: bool) -> None:
+    """Write tokens into a cache of [block, token, head, size], or if blocked of [block, column // C0, token, C0]."""
+    same_dtype(**{name: tokens, f"{name}_cache": cache})
+    has_rank(f"{name}_cache", cache, 4)
+    by_token = cache.transpose(1, 2) if blocked else cache
+    used = slots >= 0
+    places = slots[used].long()
+    by_token[places // by_token.shape[1], places % by_token.shape[1]] = tokens[used].reshape(-1, *by_token.shape[2:])
+
+
+@operator(mutates=("key_cache", "value_cache"))
+def _npu_reshape_and_cache(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_indices: Tensor
+) -> None:
+    blocked = key_cache.shape[2:] != key.shape[1:]
+    _store("key", key, key_cache, slot_indices, blocked=blocked)
+    _store("value", value, value_cache, slot_indices, blocked=blocked)
+
+
+@operator(mutates=("key_cache", "value_cache"), unmodelled=_tensors("compress_lens compress_seq_offsets seq_lens"))
+def npu_scatter_pa_kv_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    *,
+    cache_mode: str = "PA_NZ",
+) -> None:
+    one_of("cache_mode", cache_mode, ("PA_NZ", "Norm"))
+    _store("key", key, key_cache, slot_mapping, blocked=cache_mode == "PA_NZ")
+    _store("value", value, value_cache, slot_mapping, blocked=cache_mode == "PA_NZ")
