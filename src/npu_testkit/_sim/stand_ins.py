@@ -1,13 +1,13 @@
 """Serving `torch_npu.X` and `torch.ops.npu.X` from stand-ins, the built-in ones and the user's.
 
 An operator is defined when it is first asked for, so that starting the device does not pay for all of them.
+The rest of the simulator is imported late, since `stand_in` is also used where no simulator may or can start.
 """
 
 from __future__ import annotations
 
 import difflib
 import functools
-import importlib
 import re
 import threading
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from npu_testkit._sim.operators import calling, catalogue, dtypes, schemas
+from npu_testkit._sim.operators import catalogue, dtypes, schemas
 from npu_testkit._sim.operators.catalogue import Operator
 
 _Body = TypeVar("_Body", bound=Callable[..., Any])
@@ -70,7 +70,7 @@ def stand_in(
 
     Raises:
         TypeError: The body cannot be called, or an option has the wrong type.
-        ValueError: The name or the schema is malformed.
+        ValueError: The name or the schema is malformed, or torch does not know an operator named with "::".
     """
     if isinstance(target, str):
         if name is not None:
@@ -103,13 +103,19 @@ def _checked_name(text: str) -> str:
         raise ValueError(f"{text!r} is no operator's name; pass one such as name='npu_foo' or name='mylib::foo'")
     if name in _FORMAT_OPERATORS:
         raise ValueError(f"{name} works on the simulator's own storage, so a CPU body cannot replace it")
+    if "::" in name:
+        qualified, _, overload_name = name.removesuffix(".default").partition(".")
+        known = [schema.overload_name for schema in torch._C._jit_get_schemas_for_operator(qualified)]
+        if overload_name not in known:
+            hint = f"its overloads are {', '.join(each or 'default' for each in known)}" if known else "define it first"
+            raise ValueError(f"torch knows no operator {name}; {hint}")
     return name
 
 
 def _activate(operator: Operator) -> None:
     if "::" in operator.name:
-        # The dispatcher needs a newer torch than `stand_in` does.
-        dispatch = importlib.import_module("npu_testkit._sim.dispatch")
+        from npu_testkit._sim import dispatch
+
         dispatch.register_host_body(operator.name.removesuffix(".default"), operator.body)
     else:
         vars(torch.ops.npu).pop(operator.name, None)
@@ -121,6 +127,8 @@ def _is_defined(name: str) -> bool:
 
 def _define(operator: Operator) -> Callable[..., Any]:
     """Return the operator as torch serves it, or as a plain function if it has no schema."""
+    from npu_testkit._sim.operators import calling
+
     signatures = operator.signatures()
     if not signatures:
         function: Any = functools.partial(calling.call, operator)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from npu_testkit._sim import precision, state
 from npu_testkit._sim.operators.catalogue import Operator
 from npu_testkit._sim.operators.support import not_modelled, write_out
 
@@ -55,6 +56,18 @@ def _common_device(name: str, tensors: list[Tensor]) -> torch.device:
     return device
 
 
+def _require_dtypes(name: str, tensors: Iterable[Tensor]) -> None:
+    family = state.chip.family
+    for dtype in {tensor.dtype for tensor in tensors}:
+        is_fp8 = dtype.is_floating_point and dtype.itemsize == 1
+        if (dtype == torch.bfloat16 and not family.bf16) or (is_fp8 and not family.fp8):
+            raise RuntimeError(f"torch_npu.{name} is not implemented for {dtype} on the simulated {state.chip.name}")
+
+
+def _saturated(tensor: Tensor) -> Tensor:
+    return precision.narrow(tensor, torch.float16) if tensor.dtype == torch.float16 else tensor
+
+
 def _bytes(tensor: Tensor) -> Tensor:
     return tensor.detach().resolve_conj().resolve_neg().flatten().contiguous().view(torch.uint8)
 
@@ -69,20 +82,22 @@ def _was_changed(host: Tensor, original: Tensor) -> bool:
 def _run_on_host(
     operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor], device: torch.device
 ) -> Any:
+    _require_dtypes(operator.name, tensors)
     originals = {id(tensor): tensor for tensor in tensors}
     hosts = {key: tensor.to("cpu", copy=True) for key, tensor in originals.items()}
     host_args, host_kwargs = pytree.tree_map_only(Tensor, lambda tensor: hosts[id(tensor)], (args, kwargs))
     with contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
         result = operator.body(*host_args, **host_kwargs)
+    _require_dtypes(operator.name, _tensors(result))
 
     if operator.mutates is None:
         changed = {key for key, host in hosts.items() if _was_changed(host, originals[key])}
     else:
         changed = _named(operator, operator.mutates, args, kwargs)
-    returned = {id(hosts[key]): originals[key].copy_(hosts[key]) for key in changed}
+    returned = {id(hosts[key]): originals[key].copy_(_saturated(hosts[key])) for key in changed}
 
     def to_device(tensor: Tensor) -> Tensor:
-        return returned[id(tensor)] if id(tensor) in returned else tensor.contiguous().to(device)
+        return returned[id(tensor)] if id(tensor) in returned else _saturated(tensor).contiguous().to(device)
 
     return pytree.tree_map_only(Tensor, to_device, result)
 

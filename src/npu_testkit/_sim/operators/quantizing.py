@@ -141,6 +141,40 @@ def npu_dynamic_quant_asymmetric(
 
 
 @operator()
+def npu_ifmr(
+    data: Tensor,
+    data_min: Tensor,
+    data_max: Tensor,
+    cumsum: Tensor,
+    min_percentile: float,
+    max_percentile: float,
+    search_start: float,
+    search_end: float,
+    search_step: float,
+    with_offset: bool,
+) -> tuple[Tensor, Tensor]:
+    """Search for the int8 scale and offset that lose least, starting from percentiles of a cumulative histogram."""
+    values, shares = data.float().flatten(), cumsum / data.numel()
+    low, high = (
+        torch.lerp(data_min.float(), data_max.float(), (shares < share).float().mean())
+        for share in (1 - min_percentile, max_percentile)
+    )
+    stretches = torch.arange(search_start, search_end, search_step, dtype=torch.float32)
+    if with_offset:
+        scales = (high.clamp(min=0) * stretches - low.clamp(max=0)) / 255
+    else:
+        scales = high.abs().maximum(low.abs()) * stretches / 127
+    scales = scales.where(scales >= torch.finfo(torch.float32).eps, 1)
+    offsets = -128 - (low.clamp(max=0) / scales).round() if with_offset else torch.zeros_like(scales)
+    losses = [
+        ((quantize(values / scale + offset) - offset) * scale - values).square().sum()
+        for scale, offset in zip(scales, offsets, strict=True)
+    ]
+    best = torch.stack(losses).argmin(keepdim=True, dim=0)
+    return scales[best], offsets[best]
+
+
+@operator()
 def npu_rms_norm_quant(
     x: Tensor,
     gamma: Tensor,
