@@ -1,0 +1,159 @@
+"""The doors to comparing: `compare`, `assert_close`, and what the library's other checks build on."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import sys
+import warnings
+from types import FrameType
+
+from npu_testkit import _run, _settings
+from npu_testkit._compare import message
+from npu_testkit._compare.engine import Engine
+from npu_testkit._compare.linear import AllClose, Default
+from npu_testkit._compare.pairs import Pairing
+from npu_testkit._compare.result import Comparison
+from npu_testkit._compare.standard import Standard, tolerance
+from npu_testkit._errors import MismatchError, WeakCheckWarning
+
+__unittest = True  # unittest leaves this module's frames out of its tracebacks
+
+_NAMES = ("actual", "expected")
+_DEFAULT = Default()
+
+
+def compare(
+    actual: object,
+    expected: object,
+    *,
+    standard: Standard | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    baseline: object = None,
+) -> Comparison:
+    """Compare two values as `assert_close` does, and return the outcome without raising or warning.
+
+    Raises:
+        TypeError: An argument is of a kind that cannot be used.
+        ValueError: The arguments contradict each other, a tensor has no data, or a container holds itself.
+    """
+    engine = Engine(choose_standard(standard, rtol, atol), Pairing(_NAMES), audit=True)
+    return _settle(Comparison(engine.run(actual, expected, baseline)), None, None)
+
+
+def assert_close(
+    actual: object,
+    expected: object,
+    *,
+    standard: Standard | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    baseline: object = None,
+    msg: str | None = None,
+) -> None:
+    """Assert that two values agree as well as their precision allows.
+
+    Integers and bools must be equal, NaN equals NaN, and shapes never broadcast.
+
+    Args:
+        actual: A tensor on any device, an ndarray, a number, or lists, tuples, dicts and dataclasses of them.
+            Its dtype sets the tolerance.
+        expected: The reference, in the same structure. Its floats may be wider.
+        standard: A rule from `npu_testkit.standards`. The default follows the scale of `expected`.
+        rtol: With `atol`, short for `standard=standards.allclose(rtol, atol)`. Give both or neither.
+        atol: See `rtol`.
+        baseline: A trusted result at the precision of `actual`, in the structure of `expected`. Floats that miss the
+            standard still pass if their error is within four times the baseline's.
+        msg: Text to put at the start of a failure.
+
+    Raises:
+        MismatchError: The values differ, or the pass is hollow in a strict run.
+        TypeError: An argument is of a kind that cannot be used.
+        ValueError: The arguments contradict each other, a tensor has no data, or a container holds itself.
+
+    Warns:
+        WeakCheckWarning: The check passed, but would have passed wrong data too.
+    """
+    __tracebackhide__ = True
+    engine = Engine(choose_standard(standard, rtol, atol), Pairing(_NAMES), audit=True)
+    conclude(Comparison(engine.run(actual, expected, baseline), "assert_close"), msg)
+
+
+def evaluate(
+    actual: object,
+    expected: object,
+    *,
+    standard: Standard | None = None,
+    baseline: object = None,
+    path: str = "",
+    names: tuple[str, str] = _NAMES,
+) -> Comparison:
+    """Compare quietly, for an engine that gives its own verdict: nobody is told, and no pass is called hollow."""
+    return Comparison(Engine(choose_standard(standard), Pairing(names)).run(actual, expected, baseline, path))
+
+
+def choose_standard(standard: object, rtol: float | None = None, atol: float | None = None) -> Standard:
+    """Return the standard that a user's arguments ask for."""
+    if rtol is not None or atol is not None:
+        if standard is not None:
+            raise ValueError("give either standard, or rtol and atol, not both")
+        return AllClose(*tolerances(rtol, atol))
+    if inspect.isfunction(standard) and standard.__module__ == "npu_testkit.standards":
+        standard = standard()
+    if standard is None:
+        return _DEFAULT
+    if not isinstance(standard, Standard):
+        raise TypeError(f"standard must come from npu_testkit.standards, such as standards.exact(), not {standard!r}")
+    return standard
+
+
+def tolerances(rtol: float | None, atol: float | None) -> tuple[float, float]:
+    if rtol is None or atol is None:
+        given, missing = ("atol", "rtol") if rtol is None else ("rtol", "atol")
+        raise ValueError(f"{given} was given without {missing}; give both (either may be 0) or neither")
+    return tolerance(rtol, "rtol"), tolerance(atol, "atol")
+
+
+def conclude(comparison: Comparison, msg: object = None, *, strict: bool | None = None) -> None:
+    """End an assertion: tell the observers, then raise if it failed, or warn if its pass is hollow."""
+    __tracebackhide__ = True
+    comparison = _settle(comparison, msg, strict)
+    if not comparison.passed:
+        raise MismatchError(str(comparison), comparison)
+    if lines := message.weakness_lines(comparison.leaves):
+        heading = ": ".join(part for part in (comparison.message, comparison.title or "the check") if part)
+        warnings.warn(f"{heading} passed, but " + "\n".join(lines), WeakCheckWarning, stacklevel=_caller()[1])
+
+
+def _settle(comparison: Comparison, msg: object, strict: bool | None) -> Comparison:
+    hollow = bool(comparison.weaknesses)
+    if not (hollow or _run.observers) and comparison.passed:
+        return comparison
+    leaves = comparison.leaves
+    if hollow and (strict or _settings.strict()):
+        problem = "the pass is hollow, which strict mode refuses"
+        leaves = tuple(
+            dataclasses.replace(leaf, passed=False, problem=problem) if leaf.weaknesses else leaf for leaf in leaves
+        )
+    frame, _ = _caller()
+    comparison = dataclasses.replace(
+        comparison,
+        leaves=leaves,
+        message=comparison.message if msg is None else str(msg) or None,
+        location=f"{frame.f_code.co_filename}:{frame.f_lineno}",
+    )
+    _run.notify(comparison)
+    return comparison
+
+
+def _caller() -> tuple[FrameType, int]:
+    """Return the nearest frame outside the library, and its stack level as seen from the function that asks."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and is_library_frame(frame):
+        frame, level = frame.f_back, level + 1
+    return frame, level
+
+
+def is_library_frame(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("npu_testkit.")

@@ -1,0 +1,205 @@
+"""One view of tensors, ndarrays and numbers, read in chunks so that memory does not grow with their size."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import torch
+
+from npu_testkit._compare import dtypes
+from npu_testkit._compare.dtypes import DType, Values
+
+CHUNK = 32768
+"""Elements read at a time: a few such arrays stay in the processor's cache."""
+
+_SLAB = 1 << 19  # elements fetched from a device at a time
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+Shape = tuple[int, ...]
+Index = tuple[int | slice, ...]
+
+
+class Array:
+    """Numbers of one dtype, in host memory or on a device.
+
+    Attributes:
+        data: An ndarray of the stored elements, or a tensor that is fetched piece by piece.
+        dtype: What the stored elements mean.
+        literal: Whether they are Python numbers, which have no dtype of their own to insist on.
+        label: The dtype as messages name it.
+    """
+
+    __slots__ = ("data", "dtype", "label", "literal", "shape", "size")
+
+    def __init__(self, data: Values | torch.Tensor, dtype: DType, *, literal: bool = False, label: str = "") -> None:
+        self.data = data
+        self.dtype = dtype
+        self.literal = literal
+        self.label = label or dtype.name
+        self.shape: Shape = tuple(data.shape)
+        self.size = math.prod(self.shape)
+
+    def reshaped(self, shape: Shape) -> Array:
+        return Array(self.data.reshape(shape), self.dtype, literal=self.literal, label=self.label)
+
+    def take(self, positions: Values) -> Values:
+        """Return the values at flat positions."""
+        if isinstance(self.data, np.ndarray):
+            return self.decode(_pick(self.data, positions))
+        order = np.argsort(positions)
+        ascending, parts, start = positions[order], [], 0
+        for index in blocks(self.shape, _SLAB):
+            slab = self.fetch(index)
+            first, last = np.searchsorted(ascending, [start, start + slab.size])
+            parts.append(_pick(slab, ascending[first:last] - start))
+            start += slab.size
+        return self.decode(np.concatenate(parts)[np.argsort(order)])
+
+    def fetch(self, index: Index) -> Values:
+        return self.data[index] if isinstance(self.data, np.ndarray) else _host_view(self.data[index])
+
+    def decode(self, stored: Values) -> Values:
+        if not stored.dtype.isnative:
+            stored = stored.astype(stored.dtype.newbyteorder("="))
+        return dtypes.decode(stored, self.dtype)
+
+    def whole(self) -> Values:
+        """Return all values at once, in their shape."""
+        stored = self.data if isinstance(self.data, np.ndarray) else _host_view(self.data)
+        return self.decode(stored.reshape(-1)).reshape(self.shape)
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, (numbers.Complex, Decimal))
+
+
+def as_array(value: object) -> Array | None:
+    """Return a view of a tensor, an ndarray or a number; None for anything else."""
+    if isinstance(value, torch.Tensor):
+        return _from_tensor(value)
+    if isinstance(value, (np.ndarray, np.generic)):
+        dtype = dtypes.of_numpy(value.dtype)
+        return None if dtype is None else Array(np.asarray(value), dtype)
+    return from_numbers([value], ()) if is_number(value) else None
+
+
+def from_numbers(values: list[Any], shape: Shape) -> Array:
+    """Return Python numbers as an array, in a type that loses none of them."""
+    kinds = set(map(type, values))
+    if kinds == {bool}:
+        data = np.array(values)
+    elif all(issubclass(kind, numbers.Integral) for kind in kinds):
+        try:
+            data = np.array(values, np.int64)
+        except OverflowError:
+            data = np.array([int(value) for value in values], object)
+    elif any(not issubclass(kind, (numbers.Real, Decimal)) for kind in kinds):
+        data = np.array(values, np.complex128)
+    else:
+        data = np.array(values, np.float64)
+    return Array(data.reshape(shape), dtypes.of_numpy(data.dtype) or dtypes.INT64, literal=True)
+
+
+def require_data(tensor: torch.Tensor, path: str) -> None:
+    if tensor.is_meta or (type(tensor) not in _PLAIN_TENSORS and hasattr(tensor, "fake_mode")):
+        place = f" at {path}" if path else ""
+        raise ValueError(f"the tensor{place} is a meta or fake tensor: it has a shape but no data to compare")
+
+
+def _from_tensor(tensor: torch.Tensor) -> Array:
+    tensor = tensor.detach()
+    if tensor.is_quantized:
+        return Array(tensor.dequantize().cpu().numpy(), dtypes.FLOAT32, label=str(tensor.dtype).removeprefix("torch."))
+    if tensor.layout != torch.strided:
+        tensor = tensor.cpu().to_dense()
+    dtype = dtypes.of_torch(tensor.dtype)
+    if dtype is dtypes.FP4:
+        return Array(dtypes.unpack_fp4(_host_view(tensor)), dtype)
+    needs_copy = not tensor.is_cpu or tensor.is_conj() or tensor.is_neg()
+    return Array(tensor if needs_copy and tensor.numel() > _SLAB else _host_view(tensor), dtype)
+
+
+def _host_view(tensor: torch.Tensor) -> Values:
+    tensor = tensor.cpu().resolve_conj().resolve_neg()
+    stored = dtypes.storage_type(tensor.dtype)
+    try:
+        return (tensor if stored is tensor.dtype else tensor.view(stored)).numpy()
+    except RuntimeError as error:
+        raise TypeError(f"cannot read a {type(tensor).__name__}; pass a plain tensor instead ({error})") from error
+
+
+def _pick(data: Values, positions: Values) -> Values:
+    if data.flags.c_contiguous:
+        return data.reshape(-1)[positions]
+    return data[np.unravel_index(positions, data.shape)]
+
+
+def blocks(shape: Shape, limit: int) -> Iterator[Index]:
+    """Yield indices that cover a shape in row-major order, at most `limit` elements each."""
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= limit)
+    rows = limit // math.prod(shape[axis + 1 :])
+    for outer in np.ndindex(shape[:axis]):
+        for start in range(0, shape[axis], rows):
+            yield (*outer, slice(start, start + rows))
+
+
+def stored_chunks(*arrays: Array, any_order: bool = False, limit: int = CHUNK) -> Iterator[list[Values]]:
+    """Yield matching flat runs of arrays of one shape, not yet decoded, in row-major order or in the fastest."""
+    if not arrays[0].size:
+        return
+    on_host = [array.data for array in arrays if isinstance(array.data, np.ndarray)]
+    if len(on_host) == len(arrays):
+        yield from _split(on_host, any_order, limit)
+    else:
+        for index in blocks(arrays[0].shape, _SLAB):
+            yield from _split([array.fetch(index) for array in arrays], any_order, limit)
+
+
+def _split(slabs: list[Values], any_order: bool, limit: int) -> Iterator[list[Values]]:
+    if slabs[0].size <= limit:
+        yield [slab.ravel() for slab in slabs]
+        return
+    if any_order:
+        axes = np.argsort([-abs(stride) for stride in slabs[0].strides], kind="stable")
+        slabs = [slab.transpose(axes) for slab in slabs]
+    if all(slab.flags.c_contiguous for slab in slabs):
+        slabs = [slab.reshape(-1) for slab in slabs]
+    for index in blocks(slabs[0].shape, limit):
+        yield [slab[index].ravel() for slab in slabs]
+
+
+def chunks(*arrays: Array, any_order: bool = False) -> Iterator[list[Values]]:
+    """Yield matching flat runs of the values of arrays of one shape."""
+    for stored in stored_chunks(*arrays, any_order=any_order):
+        yield [array.decode(run) for array, run in zip(arrays, stored, strict=True)]
+
+
+def spread(size: int, count: int) -> Values:
+    """Return up to `count` flat positions, the same each time, that favour no row or column."""
+    if size <= count:
+        return np.arange(size)
+    golden_ratio = (math.sqrt(5) - 1) / 2
+    return ((np.arange(count) * golden_ratio % 1) * size).astype(np.int64)
+
+
+def same_memory(first: object, second: object) -> bool:
+    """Tell whether two tensors or ndarrays are the very same elements."""
+    places = [_place(first), _place(second)]
+    return places[0] is not None and places[0] == places[1]
+
+
+def _place(value: object) -> tuple[object, ...] | None:
+    if isinstance(value, np.ndarray):
+        return "cpu", value.__array_interface__["data"][0], value.strides, value.dtype.name, False, False
+    if not isinstance(value, torch.Tensor):
+        return None
+    if value.layout != torch.strided or not value.data_ptr():
+        return (id(value),)
+    strides = tuple(stride * value.element_size() for stride in value.stride())
+    dtype = str(value.dtype).removeprefix("torch.")
+    return str(value.device), value.data_ptr(), strides, dtype, value.is_conj(), value.is_neg()

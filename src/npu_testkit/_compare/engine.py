@@ -1,0 +1,102 @@
+"""From two structures and a standard to the outcome for each leaf."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from npu_testkit._compare import arrays, baseline, linear, patterns, scale, survey
+from npu_testkit._compare.message import count_of, round_up
+from npu_testkit._compare.pairs import Pair, Pairing
+from npu_testkit._compare.result import LeafComparison, Number, Weakness
+from npu_testkit._compare.standard import Standard, Verdict
+
+
+@dataclasses.dataclass(frozen=True)
+class Engine:
+    """Judges structures.
+
+    Attributes:
+        audit: Whether to look for the reasons that make a pass hollow.
+        measure: Whether to find the share of the limit that a pass used, even at the cost of another pass.
+        explain: Whether to survey a failure.
+    """
+
+    standard: Standard
+    pairing: Pairing
+    audit: bool = False
+    measure: bool = True
+    explain: bool = True
+
+    def run(self, first: object, second: object, baseline: object = None, path: str = "") -> tuple[LeafComparison, ...]:
+        with np.errstate(all="ignore"):
+            found = self.pairing.walk(first, second, baseline, path)
+            return tuple(self._judge(item) if isinstance(item, Pair) else item for item in found)
+
+    def _judge(self, pair: Pair) -> LeafComparison:
+        problem = self.standard._adapt(pair)
+        facts: dict[str, Any] = {
+            "shape": pair.support.shape if pair.support else pair.actual.shape,
+            "dtypes": (pair.actual.label, pair.expected.label),
+            "size": pair.size,
+            "names": pair.names,
+        }
+        if problem or not pair.size:
+            return LeafComparison(pair.path, not problem, problem, **facts)
+        verdict = self.standard._judge(pair) if pair.dtype.inexact else self.standard._judge_integers(pair)
+        if not verdict.passed and pair.baseline and pair.dtype.inexact and not self.standard._needs_baseline:
+            verdict = baseline.second_chance(pair, verdict)
+            facts["by_baseline"] = verdict.passed
+        if not verdict.passed:
+            explanation = _explanation(pair, verdict) if self.explain else {}
+            return LeafComparison(pair.path, False, rule=verdict.rule, notes=verdict.notes, **facts, **explanation)
+        used = verdict.limit_used
+        if used is None and self.measure and verdict.bound:
+            used = survey.largest_share(pair, verdict.bound)
+        weaknesses = verdict.weaknesses + self._weaknesses(pair) if self.audit else ()
+        return LeafComparison(pair.path, True, rule=verdict.rule, limit_used=used, weaknesses=weaknesses, **facts)
+
+    def _weaknesses(self, pair: Pair) -> tuple[Weakness, ...]:
+        if arrays.same_memory(*pair.sources):
+            text = f"a value is compared with itself: {' and '.join(pair.names)} are the same memory"
+            return (Weakness("self_comparison", text),)
+        if self.standard._zeros_would_pass(pair):
+            text = "all zeros would have passed too: the tolerance is too wide for values this small or this sparse"
+            return (Weakness("zeros_would_pass", text),)
+        return ()
+
+
+def _explanation(pair: Pair, verdict: Verdict) -> dict[str, Any]:
+    bound = verdict.bound or linear.default_bound(pair, scale.typical_magnitude(pair.expected))
+    found = survey.survey(pair, bound)
+    mismatched = found.count if verdict.bound else None
+    if not found.count:  # the whole is off though no element is: read the larger errors
+        found = survey.survey(pair, bound, found.worst_share / 4)
+    pattern, reading = patterns.read(found)
+    passing = None
+    if found.all_finite and pair.dtype.inexact:
+        passing = {"rtol": 0, "atol": round_up(found.max_abs_error)}
+    if found.all_finite:
+        passing = bound.passing_tolerance(found.worst_share, found.max_abs_error) or passing
+    return {
+        "problem": verdict.problem or count_of(found.count, pair.size),
+        "mismatched": mismatched,
+        "worst_index": pair.index_of(found.worst_position),
+        "worst_actual": _value_at(pair.actual, found.worst_position),
+        "worst_expected": _value_at(pair.expected, found.worst_position),
+        "limit_used": verdict.limit_used if verdict.problem and verdict.limit_used else found.worst_share,
+        "max_abs_error": found.max_abs_error,
+        "max_rel_error": found.max_rel_error,
+        "passing_tolerance": passing,
+        "pattern": pattern,
+        "reading": reading,
+        "_error_map": found.error_map(),
+        "_histogram": found.histogram(),
+    }
+
+
+def _value_at(array: arrays.Array, position: int) -> Number:
+    value: Number = array.take(np.array([position])).tolist()[0]
+    return value

@@ -1,0 +1,164 @@
+"""The outcome of a comparison, as data. It holds no tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from npu_testkit import _run
+from npu_testkit._compare import message as wording
+
+_RECORDED_LEAVES = 50
+
+Number = bool | int | float | complex
+
+
+class Weakness(NamedTuple):
+    """A reason why a check that passed would also have passed wrong data."""
+
+    kind: str
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class LeafComparison:
+    """What was found for one tensor, number or other value. A figure that was not measured is None.
+
+    Attributes:
+        path: Where the value lies in its containers, such as `[0]['logits']`; empty at the top.
+        passed: The verdict.
+        problem: One line on what is wrong; empty after a pass.
+        shape: The shape of the first side.
+        dtypes: The dtypes of the two sides.
+        size: How many elements were compared.
+        mismatched: How many of them are off.
+        worst_index: The index of the element that is furthest over its allowance.
+        worst_actual: That element on the first side.
+        worst_expected: That element on the second side.
+        limit_used: The share of the limit that was used: 1 is at the limit.
+        max_abs_error: The largest absolute error where both sides are finite.
+        max_rel_error: The largest such error as a share of the second side's value, where that is not zero.
+        passing_tolerance: Keyword arguments with which the check would have passed; None if there are none.
+        rule: The rule that was applied, with its figures.
+        pattern: A name for the pattern in the errors, if there is a clear one.
+        reading: That pattern in words.
+        notes: Further lines of explanation.
+        by_baseline: Whether it missed the standard, and passed because the baseline does no better.
+        weaknesses: Why a pass is hollow; each has a `kind` and a `text`.
+        names: What messages call the two sides.
+    """
+
+    path: str
+    passed: bool
+    problem: str = ""
+    shape: tuple[int, ...] | None = None
+    dtypes: tuple[str, str] | None = None
+    size: int | None = None
+    mismatched: int | None = None
+    worst_index: tuple[int, ...] | None = None
+    worst_actual: Number | None = None
+    worst_expected: Number | None = None
+    limit_used: float | None = None
+    max_abs_error: float | None = None
+    max_rel_error: float | None = None
+    passing_tolerance: dict[str, float] | None = None
+    rule: str = ""
+    pattern: str | None = None
+    reading: str = ""
+    notes: tuple[str, ...] = ()
+    by_baseline: bool = False
+    weaknesses: tuple[Weakness, ...] = ()
+    names: tuple[str, str] = ("actual", "expected")
+    _error_map: dict[str, Any] | None = field(default=None, repr=False)
+    _histogram: dict[str, Any] | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """The outcome of comparing two values. It is true if they agree, and `str()` gives the report.
+
+    Attributes:
+        leaves: The outcome for each tensor, number or other value, in order.
+        title: What made the comparison.
+        notes: Lines about the comparison as a whole.
+        message: The caller's own message.
+        location: The file and line of the call, where that is known.
+    """
+
+    __module__ = "npu_testkit"
+
+    leaves: tuple[LeafComparison, ...]
+    title: str = ""
+    notes: tuple[str, ...] = ()
+    message: str | None = None
+    location: str | None = field(default=None, compare=False)
+    _notice: str | None = field(default_factory=_run.simulation_notice)
+
+    @property
+    def passed(self) -> bool:
+        """Whether every leaf passed."""
+        return all(leaf.passed for leaf in self.leaves)
+
+    @property
+    def failures(self) -> tuple[LeafComparison, ...]:
+        """The leaves that did not pass."""
+        return tuple(leaf for leaf in self.leaves if not leaf.passed)
+
+    @property
+    def weaknesses(self) -> tuple[Weakness, ...]:
+        """The reasons why the pass of some leaf is hollow."""
+        return tuple(weakness for leaf in self.leaves for weakness in leaf.weaknesses)
+
+    @property
+    def limit_used(self) -> float | None:
+        """The largest share of its limit that any leaf used."""
+        return max((leaf.limit_used for leaf in self.leaves if leaf.limit_used is not None), default=None)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        return wording.report(self.leaves, self.title, self.message, self.notes, self._notice)
+
+    def __repr__(self) -> str:
+        return f"<Comparison: {wording.summary(self.leaves)}>"
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write a page that shows where the errors lie. It needs the `report` extra."""
+        importlib.import_module("npu_testkit._report.page").write(path, [{"test": self.title, "record": self._record()}])
+
+    def _record(self) -> dict[str, Any]:
+        """Return the outcome as strict JSON of bounded size."""
+        shown = sorted(self.leaves, key=lambda leaf: (leaf.passed, -(leaf.limit_used or 0)))[:_RECORDED_LEAVES]
+        weaknesses = [{**weakness._asdict(), "path": leaf.path} for leaf in self.leaves for weakness in leaf.weaknesses]
+        record = {
+            "kind": "comparison",
+            "title": self.title,
+            "passed": self.passed,
+            "message": self.message,
+            "text": str(self),
+            "notice": self._notice,
+            "location": self.location,
+            "limit_used": self.limit_used,
+            "weaknesses": weaknesses[:_RECORDED_LEAVES],
+            "leaf_count": len(self.leaves),
+            "leaves": [{f.name.lstrip("_"): getattr(leaf, f.name) for f in dataclasses.fields(leaf)} for leaf in shown],
+        }
+        return {key: _jsonable(value) for key, value in record.items()}
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, Weakness):
+        return value._asdict()
+    if isinstance(value, dict):
+        return {key: _jsonable(item) for key, item in value.items()}
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [_jsonable(item) for item in value]
+    if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)):
+        return str(value)
+    return value

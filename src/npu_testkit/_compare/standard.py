@@ -1,0 +1,135 @@
+"""What every accuracy rule has in common."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from npu_testkit._compare import arrays, elements
+from npu_testkit._compare.arrays import Array
+from npu_testkit._compare.dtypes import Values
+from npu_testkit._compare.pairs import Pair
+from npu_testkit._compare.result import Weakness
+
+_TRIAL_SIZE = 256
+
+
+class Bound(ABC):
+    """A limit on the error of each element of one pair."""
+
+    @abstractmethod
+    def shares(self, actual: Values, expected: Values, baseline: Values | None = None) -> Values:
+        """Return each element's error as a share of its allowance: it is off above 1."""
+
+    def passing_tolerance(self, worst_share: float, largest_error: float) -> dict[str, float] | None:
+        """Return keyword arguments that would have passed every element."""
+        return None
+
+
+@dataclass(slots=True)
+class Verdict:
+    """What a standard makes of one pair.
+
+    Attributes:
+        limit_used: The share of the limit used; None if judging did not measure it.
+        bound: The limit on single elements; None for a rule that has none.
+        problem: What is wrong, if there is more to it than elements over the bound.
+    """
+
+    passed: bool
+    rule: str
+    limit_used: float | None = None
+    bound: Bound | None = None
+    problem: str = ""
+    notes: tuple[str, ...] = ()
+    weaknesses: tuple[Weakness, ...] = ()
+
+
+class Standard(ABC):
+    """An accuracy rule, made by a function of `npu_testkit.standards`. It is not meant to be subclassed."""
+
+    __module__ = "npu_testkit.standards"
+    _needs_baseline = False
+
+    @abstractmethod
+    def _judge(self, pair: Pair) -> Verdict:
+        """Judge floats of one shape."""
+
+    def _judge_integers(self, pair: Pair) -> Verdict:
+        return judge_integers(pair, 0)
+
+    def _adapt(self, pair: Pair) -> str:
+        """Return what keeps two arrays from being compared at all, or nothing."""
+        first, second = pair.actual, pair.expected
+        if first.shape != second.shape:
+            return shape_problem(pair)
+        if first.literal or second.literal or first.label == second.label or second.dtype.holds(first.dtype):
+            return ""
+        reason = f" (only {pair.names[1]} may be the wider float)" if first.dtype.holds(second.dtype) else ""
+        return dtype_problem(pair) + reason
+
+    def _zeros_would_pass(self, pair: Pair) -> bool:
+        """Tell whether zeros would have passed for a non-zero reference. A sample nearly always says no."""
+        judge = self._judge if pair.dtype.inexact else self._judge_integers
+        positions = arrays.spread(pair.size, _TRIAL_SIZE)
+        wanted, baseline = (side and Array(side.take(positions), side.dtype) for side in (pair.expected, pair.baseline))
+        assert wanted
+        if not judge(Pair(_zeros(pair, wanted), wanted, baseline)).passed or is_all_zero(pair.expected):
+            return False
+        return judge(Pair(_zeros(pair, pair.expected), pair.expected, pair.baseline)).passed
+
+
+def _zeros(pair: Pair, like: Array) -> Array:
+    zero = np.float32(0) if pair.dtype.inexact else np.int8(0)
+    return Array(np.broadcast_to(zero, like.shape), pair.dtype)
+
+
+def is_all_zero(array: Array) -> bool:
+    return not any(values.any() for (values,) in arrays.chunks(array, any_order=True))
+
+
+def shape_problem(pair: Pair) -> str:
+    first, second = pair.actual.shape, pair.expected.shape
+    hint = " (transposed?)" if first == second[::-1] or first == (*second[:-2], *second[:-3:-1]) else ""
+    return f"shapes differ: {pair.names[0]} is {first}, {pair.names[1]} is {second}{hint}"
+
+
+def dtype_problem(pair: Pair) -> str:
+    return f"dtypes differ: {pair.names[0]} is {pair.actual.label}, {pair.names[1]} is {pair.expected.label}"
+
+
+@dataclass(frozen=True)
+class _IntegerBound(Bound):
+    allowance: int
+
+    def shares(self, actual: Values, expected: Values, baseline: Values | None = None) -> Values:
+        return elements.share(elements.distance(actual, expected), self.allowance)
+
+
+def judge_integers(pair: Pair, allowance: int) -> Verdict:
+    bound = _IntegerBound(allowance)
+    rule = f"integers may differ by {allowance}" if allowance else "integers and bools must be equal"
+    used = 0.0
+    for actual, expected in arrays.chunks(pair.actual, pair.expected, any_order=True):
+        if actual.dtype != expected.dtype or not np.array_equal(actual, expected):
+            used = max(used, float(bound.shares(actual, expected).max()))
+            if used > 1:
+                break
+    return Verdict(used <= 1, rule, used, bound)
+
+
+def tolerance(value: object, name: str, *, below: float = math.inf) -> float:
+    """Return a user's tolerance as a float, or say what is wrong with it."""
+    if isinstance(value, (torch.Tensor, np.ndarray)) and math.prod(value.shape) == 1:
+        value = value.item()
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__} ({value!r})")
+    if not 0 <= float(value) < below:
+        upper = "finite" if below == math.inf else f"below {below:g}"
+        raise ValueError(f"{name} must be at least 0 and {upper}, not {value!r}")
+    return float(value)
