@@ -130,7 +130,9 @@ class Comparison:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write a page that shows where the errors lie. It needs the `report` extra."""
-        importlib.import_module("npu_testkit._report.page").write(path, [{"test": self.title, "record": self._record()}])
+        importlib.import_module("npu_testkit._report.page").write(
+            path, [{"test": self.title, "record": self._record()}]
+        )
 
     def _record(self) -> dict[str, Any]:
         """Return the outcome as strict JSON of bounded size."""
