@@ -39,3 +39,29 @@ def map_operands(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -
     if isinstance(value, (list, tuple)):
         return type(value)([map_operands(function, item) for item in value])
     return function(value) if isinstance(value, torch.Tensor) else value
+
+
+class Trace(Interceptor):
+    """Records what a run calls, and changes nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operators: set[str] = set()
+        self.devices: set[str] = set()
+        self.constants: set[float] = set()
+        self.views_bits = False
+
+    def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = operator(*args, **kwargs)
+        name = base_name(operator)
+        self.operators.add(f"{operator.namespace}::{name}")
+        map_operands(self._note_device, [args, result])
+        self.views_bits |= name == "view" and isinstance(args[1], torch.dtype)
+        self.constants.update(value for value in (*args, *kwargs.values()) if isinstance(value, (int, float)))
+        if name == "lift_fresh" and result.numel() == 1 and result.is_floating_point():
+            self.constants.add(result.item())
+        return result
+
+    def _note_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        self.devices.add(tensor.device.type)
+        return tensor

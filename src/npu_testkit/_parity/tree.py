@@ -50,20 +50,25 @@ def _children(value: object) -> list[tuple[str, object]]:
     return [(f".{name}", item) for name, item in found.items()]
 
 
-def _walk(value: object, path: str, seen: dict[int, object]) -> Iterator[tuple[str, torch.Tensor]]:
+def _walk(value: object, path: str, seen: dict[int, object]) -> Iterator[tuple[str, object]]:
     if isinstance(value, (int, float, str, type(None))) or id(value) in seen:
         return
     seen[id(value)] = value
-    if isinstance(value, torch.Tensor):
-        yield path, value
-        return
-    for step, child in _children(value):
-        yield from _walk(child, path + step, seen)
+    yield path, value
+    if not isinstance(value, torch.Tensor):
+        for step, child in _children(value):
+            yield from _walk(child, path + step, seen)
 
 
 def tensors(value: object, path: str = "") -> dict[str, torch.Tensor]:
     """Return each distinct tensor that a value holds, by its first path: in containers, modules and other objects."""
-    return dict(_walk(value, path, {}))
+    return {where: item for where, item in _walk(value, path, {}) if isinstance(item, torch.Tensor)}
+
+
+def modules(value: object) -> list[torch.nn.Module]:
+    """Return each distinct module that a value holds, submodules included."""
+    found = (item for _, item in _walk(value, "", {}) if isinstance(item, torch.nn.Module))
+    return list({id(inner): inner for module in found for inner in module.modules()}.values())
 
 
 def leaves(value: object, path: str = "", _above: tuple[int, ...] = ()) -> dict[str, Any]:

@@ -18,11 +18,12 @@ def seeded_generator(seed: int, name: str) -> torch.Generator:
 
 
 def upstream_gradient(shape: Sequence[int], dtype: torch.dtype, seed: int, name: str) -> torch.Tensor:
-    """Return normal values on the CPU, rounded to `dtype`. No global random stream is touched."""
+    """Return values between -2 and 2 on the CPU, rounded to `dtype`. No global random stream is touched."""
     count = math.prod(shape)
     drawn = torch.complex64 if dtype.is_complex else torch.float32
-    values = torch.randn(min(count, _PERIOD), generator=seeded_generator(seed, name), dtype=drawn, device="cpu")
-    values = values.to(dtype)
+    # Not randn, whose last bit depends on the host's vector unit: goldens are looked up by these values.
+    values = torch.rand(min(count, _PERIOD), generator=seeded_generator(seed, name), dtype=drawn, device="cpu")
+    values = values.sub_(0.5 + 0.5j if dtype.is_complex else 0.5).mul_(4).to(dtype)
     if count > _PERIOD:
         values = torch.cat([values] * (count // _PERIOD) + [values[: count % _PERIOD]])
     return values.view(tuple(shape))

@@ -1,0 +1,141 @@
+"""`assert_parity`, and the reading of the options that it shares with the decorators."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from npu_testkit import _settings
+from npu_testkit._compare.api import choose_standard
+from npu_testkit._compare.linear import Default
+from npu_testkit._compare.standard import Standard
+from npu_testkit._parity.case import describe_call
+from npu_testkit._parity.engine import Options, check
+from npu_testkit._parity.golden.errors import MARK
+from npu_testkit._parity.probes.selection import select
+
+__unittest = True
+
+
+def assert_parity(
+    fn: Callable[..., Any],
+    args: Sequence[Any] | torch.Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    reference: Callable[..., Any] | None = None,
+    standard: Standard | None = None,
+    probes: str | Iterable[str] = (),
+    msg: str | None = None,
+    skip_probes: str | Iterable[str] = (),
+    gradients: bool = True,
+    seed: int | None = None,
+    allow_cpu_fallback: bool = False,
+) -> None:
+    """Assert that a function or module gives the same results on the device as on the CPU.
+
+    The reference runs on the CPU in higher precision, and `fn` on the device, each on its own copies. Compared are the
+    outputs with their dtypes, shapes and aliasing, the inputs and buffers after the call, and the gradient of every
+    input and parameter that requires one, under a seeded random upstream gradient. The caller's tensors, modules and
+    random state are left as they were.
+
+    Args:
+        fn: A function, method or module.
+        args: Its positional arguments, with tensors on any device, nested at will. One tensor may stand alone.
+        kwargs: Its keyword arguments.
+        reference: What the CPU runs in place of `fn`, with the same arguments.
+        standard: A rule from `npu_testkit.standards`, in place of the default.
+        probes: "all", or a list from "layouts", "formats", "sizes", "values", "memory" and "repeat". An entry may also
+            be one variant, as a failure names it.
+        msg: Text to put at the start of a failure.
+        skip_probes: Probes or variants to leave out.
+        gradients: False checks the forward pass alone, without autograd.
+        seed: For upstream gradients and probes. The default is the `SEED` variable, or 666.
+        allow_cpu_fallback: Accept operators that torch_npu hands to the CPU.
+
+    Raises:
+        MismatchError: The sides differ, or only the device raises.
+        TypeError: An argument is of a kind that cannot be used.
+        ValueError: There is nothing to compare, the function draws random numbers on the device, or a probe is unknown.
+
+    Warns:
+        WeakCheckWarning: The check passed, but part of it proved nothing.
+    """
+    __tracebackhide__ = True
+    check_functions(fn, reference)
+    if isinstance(args, torch.Tensor):
+        args = (args,)
+    if not isinstance(args, (tuple, list)):
+        raise TypeError(f"args must be a tuple of positional arguments, not {type(args).__name__}")
+    if kwargs is not None and not (isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs)):
+        raise TypeError(f"kwargs must be a dict from names to values, not {kwargs!r}")
+    door = f"assert_parity({_spelling(fn, 'fn')}, args, {'kwargs, ' if kwargs else ''}"
+    door += f"reference={_spelling(reference, 'reference')}, " if reference is not None else ""
+    door += "standard=standard, " * (standard is not None) + "gradients=False, " * (not gradients)
+    options = read_options(door, fn, standard, probes, skip_probes, seed, gradients, allow_cpu_fallback, msg)
+    check_call(fn, reference, tuple(args), dict(kwargs or {}), options)
+
+
+def check_call(
+    fn: Callable[..., Any],
+    reference: Callable[..., Any] | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    options: Options,
+) -> None:
+    __tracebackhide__ = True
+    subject = describe_call(fn, args, kwargs)
+    check(subject, subject if reference is None else describe_call(reference, args, kwargs), options)
+
+
+def check_functions(fn: object, reference: object) -> None:
+    if not callable(fn) or isinstance(fn, type):
+        raise TypeError(f"the thing to check must be a function or a module, not {fn!r}")
+    if reference is not None and (not callable(reference) or isinstance(reference, type)):
+        raise TypeError(f"reference must be a function or a module, not {type(reference).__name__}")
+    if inspect.iscoroutinefunction(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+        raise TypeError(f"{name_of(fn)} is a coroutine or a generator, so calling it would run nothing")
+    if getattr(fn, MARK, False):
+        raise TypeError(f"{name_of(fn)} is a @golden function, which replays and does not run; give it as reference=")
+
+
+def read_options(
+    door: str,
+    fn: object,
+    standard: object,
+    probes: object,
+    skip_probes: object,
+    seed: object,
+    gradients: object,
+    allow_cpu_fallback: object,
+    msg: str | None,
+) -> Options:
+    if seed is not None and (not isinstance(seed, int) or isinstance(seed, bool)):
+        raise TypeError(f"seed must be a whole number, not {seed!r}")
+    if not isinstance(gradients, bool) or not isinstance(allow_cpu_fallback, bool):
+        raise TypeError("gradients and allow_cpu_fallback must be True or False")
+    chosen = choose_standard(standard)
+    return Options(
+        door,
+        name_of(fn),
+        _settings.seed() if seed is None else seed,
+        None if isinstance(chosen, Default) else chosen,
+        select(probes, skip_probes),
+        gradients,
+        allow_cpu_fallback,
+        msg,
+    )
+
+
+def name_of(function: object) -> str:
+    if isinstance(function, functools.partial):
+        return name_of(function.func)
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _spelling(function: object, stand_in: str) -> str:
+    name = getattr(function, "__name__", "")
+    return name if name.isidentifier() and inspect.isfunction(function) else stand_in

@@ -1,0 +1,30 @@
+"""Exact equality, under which a NaN equals itself."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def on_host(tensor: torch.Tensor, *, copy: bool = False) -> torch.Tensor:
+    """Return a tensor's values as an ordinary dense CPU tensor."""
+    values = tensor.detach().to("cpu", copy=copy)
+    if values.is_nested:
+        return torch.nested.to_padded_tensor(values, 0)
+    if values.is_quantized:
+        return values.dequantize()
+    return values.resolve_conj().resolve_neg() if values.layout == torch.strided else values.to_dense()
+
+
+def _as_integers(tensor: torch.Tensor) -> np.ndarray[tuple[int, ...], np.dtype[np.generic]]:
+    values = on_host(tensor)
+    if values.is_complex():
+        values = torch.view_as_real(values)
+    return values.view(_INTEGERS[values.itemsize]).numpy()
+
+
+def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    # numpy compares several times faster than torch.equal.
+    return first.dtype == second.dtype and np.array_equal(_as_integers(first), _as_integers(second))

@@ -1,0 +1,61 @@
+"""Building a tensor on the device as a view into a larger buffer, whose other cells are watched."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from npu_testkit._parity.bits import on_host, same_bits
+from npu_testkit._parity.running import NotApplicableError, Placed
+
+BAND = 128  # elements: more than a vector unit's block, and a multiple of every alignment
+
+_INTEGER_SENTINEL = 0x55
+_LARGE = 3e4  # finite in fp16
+
+
+def sentinel(dtype: torch.dtype, *, finite: bool) -> float:
+    """Return a value that spoils a result. NaN alone will not do: a maximum may drop it, and adding to it is unseen."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return min(_LARGE, torch.finfo(dtype).max) if finite else torch.nan
+    return _INTEGER_SENTINEL
+
+
+def row_major(shape: Sequence[int]) -> list[int]:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return strides[::-1]
+
+
+def embed(
+    values: torch.Tensor,
+    device: torch.device,
+    strides: Sequence[int],
+    offset: int,
+    *,
+    finite: bool = False,
+    room: int = 0,
+) -> Placed:
+    """Lay values out on the device with these strides, among sentinels, in at least `room` cells after the offset."""
+    shape = values.shape
+    span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True)) if values.numel() else 0
+    filling = sentinel(values.dtype, finite=finite)
+    host = torch.full((offset + max(span, room) + BAND,), filling, dtype=values.dtype, device="cpu")
+    host.as_strided(shape, tuple(strides), offset).copy_(values)
+    # One flat transfer and a view, so that the layout does not depend on how the device copies strided tensors.
+    buffer = host.to(device, copy=True)
+    view = buffer.as_strided(shape, tuple(strides), offset).detach()
+    if view.stride() != tuple(strides) or view.storage_offset() != offset:
+        raise NotApplicableError("the layout did not take effect")
+
+    def surroundings_intact() -> bool:
+        after = on_host(buffer)
+        if same_bits(after, host):
+            return True
+        host.as_strided(shape, tuple(strides), offset).copy_(after.as_strided(shape, tuple(strides), offset))
+        return same_bits(after, host)
+
+    return Placed(view, surroundings_intact)

@@ -1,0 +1,170 @@
+"""Trying the variants, and closing in on the smallest shape that fails."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from npu_testkit._compare.api import evaluate
+from npu_testkit._compare.linear import Exact
+from npu_testkit._parity.bits import same_bits
+from npu_testkit._parity.case import Case
+from npu_testkit._parity.contract import failure
+from npu_testkit._parity.interception import Interceptor, base_name
+from npu_testkit._parity.probes.resizing import resize
+from npu_testkit._parity.probes.selection import Selection
+from npu_testkit._parity.probes.variant import Subject, Variant
+from npu_testkit._parity.reference import Reference
+from npu_testkit._parity.running import NEVER_CAUGHT, NotApplicableError, Setting
+from npu_testkit._parity.trial import Outcome, try_on_device
+
+_FAILURES_PER_PROBE = 3
+_SHRINKING_ATTEMPTS = 24
+_SMALLER = (1, 2, 3, 4, 8, 16, 17, 32, 33, 65, 129)
+_HUGE = 2**24
+_SIZED_BY_VALUE = ("bincount", "repeat_interleave")
+
+
+class _RefuseHugeSizes(Interceptor):
+    """Stops a reference that takes a huge integer for a size or a count, before it fills the memory."""
+
+    def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = base_name(operator)
+        if name in (*_SIZED_BY_VALUE, "_local_scalar_dense"):
+            operand = args[0]
+            if operand.dtype in (torch.int32, torch.int64) and operand.numel() and operand.max() >= _HUGE:
+                raise OverflowError(f"{name} would use the integers as sizes")
+        return operator(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Finding:
+    probe: str
+    variant: Variant
+    outcome: Outcome
+
+
+@dataclass
+class Search:
+    """The probing of one check.
+
+    Attributes:
+        plain: The outcome for the plain input, once it is known.
+        passed: By probe, the variants that ran and passed.
+        skipped: By probe and reason, the variants that did not run.
+        cut_short: Some probe stopped early, after several failures.
+    """
+
+    subject: Subject
+    selection: Selection
+    plain: Outcome = field(default_factory=lambda: Outcome(()))
+    findings: list[Finding] = field(default_factory=list)
+    passed: dict[str, list[str]] = field(default_factory=dict)
+    skipped: dict[tuple[str, str], list[str]] = field(default_factory=dict)
+    fallbacks: dict[str, None] = field(default_factory=dict)
+    cut_short: bool = False
+    _latest: tuple[Case, Reference | NotApplicableError] | None = None
+
+    def run_first(self) -> None:
+        if "memory" in self.selection.probes:
+            for variant in self.selection.variants("memory", self.subject):
+                if variant.first:
+                    self._record("memory", variant)
+
+    def run_rest(self) -> None:
+        for probe in self.selection.probes:
+            for variant in self.selection.variants(probe, self.subject):
+                failed = [finding.variant.description for finding in self.findings if finding.probe == probe]
+                if len(failed) >= _FAILURES_PER_PROBE:
+                    self.cut_short = True
+                    break
+                if not variant.first and variant.description not in failed:
+                    self._record(probe, variant)
+
+    def _record(self, probe: str, variant: Variant) -> None:
+        try:
+            outcome = self._try(variant)
+        except NotApplicableError as reason:
+            self.skipped.setdefault((probe, str(reason)), []).append(variant.description)
+            return
+        self.fallbacks.update(dict.fromkeys(outcome.fallbacks))
+        if outcome.passed:
+            self.passed.setdefault(probe, []).append(variant.description)
+        else:
+            self.findings.append(Finding(probe, variant, dataclasses.replace(outcome, run=None, values={})))
+
+    def _try(self, variant: Variant) -> Outcome:
+        if variant.skipped:
+            raise NotApplicableError(variant.skipped)
+        reference = self._reference_for(variant.case)
+        accepted = self.plain.values if variant.case is self.subject.case and self.plain.passed else None
+        outcome = try_on_device(
+            reference, variant.setting, aliasing=variant.aliasing, accepted=accepted, judge=not variant.bitwise
+        )
+        if variant.bitwise and outcome.values:
+            return _compare_bits(outcome, self.plain)
+        if variant.setting.placements and outcome.passed and outcome.run and not outcome.run.placed:
+            raise NotApplicableError(outcome.run.not_placed)
+        if variant.strided and not outcome.passed:
+            # The reference ran on contiguous tensors. With this layout it may refuse, or copy where it gave a view.
+            laid_out = _reference(variant.case, Setting(placements=variant.setting.placements))
+            outcome = try_on_device(laid_out, variant.setting)
+        if variant.control and not outcome.passed and not try_on_device(reference, Setting()).passed:
+            raise NotApplicableError("these values fail in any layout: they are tied or degenerate")
+        return outcome
+
+    def _reference_for(self, case: Case) -> Reference:
+        if case is self.subject.case:
+            return self.subject.reference
+        if self._latest is None or self._latest[0] is not case:
+            try:
+                self._latest = case, _reference(case, Setting(context=_RefuseHugeSizes) if case.huge else Setting())
+            except NotApplicableError as refusal:
+                self._latest = case, refusal
+        if isinstance(self._latest[1], NotApplicableError):
+            raise self._latest[1]
+        return self._latest[1]
+
+    def shrink(self, variant: Variant, outcome: Outcome) -> Case | None:
+        """Return a smaller case that fails in the same way, if a bounded search finds one."""
+        if variant.bitwise or variant.case.is_recorded:
+            return None
+        case, budget = variant.case, _SHRINKING_ATTEMPTS
+        paths = {leaf.path for leaf in outcome.leaves if not leaf.passed}
+        for dimension in self.subject.dimensions:
+            for size in (size for size in _SMALLER if size < dimension.size_in(case)):
+                if not budget:
+                    break
+                budget -= 1
+                smaller = resize(case, {dimension: size})
+                with contextlib.suppress(NotApplicableError, *NEVER_CAUGHT):
+                    found = self._try(dataclasses.replace(variant, case=smaller))
+                    if paths & {leaf.path for leaf in found.leaves if not leaf.passed}:
+                        case = smaller
+                        break
+        return None if case is variant.case else case
+
+
+def _reference(case: Case, setting: Setting) -> Reference:
+    try:
+        return Reference(case, setting)
+    except (*NEVER_CAUGHT, NotApplicableError):
+        raise
+    except Exception as error:
+        raise NotApplicableError(f"the reference refuses it with {type(error).__name__}") from error
+
+
+def _compare_bits(again: Outcome, first: Outcome) -> Outcome:
+    leaves = []
+    for label, value in first.values.items():
+        if label in again.values and not same_bits(again.values[label], value):
+            names = "this run", "the first run"
+            leaf = evaluate(again.values[label], value, standard=Exact(), path=label, names=names).leaves[0]
+            problem = f"not deterministic: {leaf.problem or 'a zero or a NaN has other bits'} from one run to the next"
+            leaves.append(failure((label, problem)) if leaf.passed else dataclasses.replace(leaf, problem=problem))
+    contract = (leaf for leaf in again.leaves if not leaf.passed and leaf.size is None)
+    return dataclasses.replace(again, leaves=(*leaves, *contract))

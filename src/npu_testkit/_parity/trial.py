@@ -1,0 +1,123 @@
+"""One run on the device, judged against the reference."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from npu_testkit._compare.result import LeafComparison
+from npu_testkit._device.selection import backend
+from npu_testkit._parity import agreement, contract
+from npu_testkit._parity.agreement import Leaves
+from npu_testkit._parity.bits import same_bits
+from npu_testkit._parity.reference import Reference, Values, values_of
+from npu_testkit._parity.running import NEVER_CAUGHT, Context, NotApplicableError, Run, Setting
+from npu_testkit._parity.ties import IndexRecorder, TieBreaker
+
+_ERROR_LENGTH = 600
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a trial found.
+
+    Attributes:
+        values: What the device computed.
+        error: What the device raised.
+        fallbacks: The operators that the device handed to the CPU.
+        draws: The device drew from its own random stream.
+    """
+
+    leaves: tuple[LeafComparison, ...]
+    run: Run | None = None
+    values: Values = dataclasses.field(default_factory=dict)
+    error: Exception | None = None
+    fallbacks: tuple[str, ...] = ()
+    draws: bool = False
+
+    @property
+    def passed(self) -> bool:
+        return all(leaf.passed for leaf in self.leaves)
+
+
+def run_on_device(reference: Reference, setting: Setting) -> tuple[Run, list[contract.Problem]]:
+    """Run forward and, if the outputs have the right structure, backward."""
+    run = Run(reference.case, setting, on_device=True)
+    problems = list(contract.structure_problems(run, reference))
+    if not problems and reference.backward_applies:
+        # If the reference gives no gradient at all, the device's must still be found, to be reported.
+        run.backward(reference.upstream or reference.upstream_for(run))
+    return run, problems
+
+
+def try_on_device(
+    reference: Reference, setting: Setting, *, aliasing: bool = True, accepted: Values | None = None, judge: bool = True
+) -> Outcome:
+    """Run and judge. An exception from the device is a failure, since the reference accepted this input.
+
+    Values with the same bits as the `accepted` ones need no second look. Without `judge`, no value gets one.
+    """
+    case = reference.case
+    try:
+        with backend().cpu_fallbacks() as fallbacks:
+            run, problems = run_on_device(reference, setting)
+            actual = {} if problems else values_of(run, reference.changed)
+    except (*NEVER_CAUGHT, NotApplicableError):
+        raise
+    except Exception as error:
+        text = f"the device raised {type(error).__name__}, and the reference did not: {str(error)[:_ERROR_LENGTH]}"
+        return Outcome((contract.failure(("", text)),), error=error)
+    draws = setting.restarts_random and case.random_state.device_drew()
+    leaves: Leaves = {}
+    if not problems:
+        problems += contract.effect_problems(run, reference, aliasing=aliasing)
+        problems += contract.gradient_problems(run, reference)
+        known = accepted or {}
+        new = {
+            label: value for label, value in actual.items() if not (label in known and same_bits(value, known[label]))
+        }
+        leaves = agreement.by_standard(new, reference) if judge else {}
+        if not (draws and reference.draws):
+            leaves = _with_allowances(leaves, actual, reference, setting)
+    found = {path: contract.failure((path, problem)) for path, problem in problems}
+    every = (*found.values(), *(leaf for label, leaf in leaves.items() if label not in found or not leaf.passed))
+    return Outcome(every, run, actual, fallbacks=tuple(fallbacks), draws=draws)
+
+
+def _with_allowances(leaves: Leaves, actual: Values, reference: Reference, setting: Setting) -> Leaves:
+    leaves = agreement.by_baseline(leaves, actual, reference)
+    if all(leaf.passed for leaf in leaves.values()):
+        return leaves
+    breaker = _tie_breaker(actual, reference, setting)
+    if breaker.changed_any:
+
+        @contextlib.contextmanager
+        def following(context: Context = reference.setting.context) -> Iterator[None]:
+            with context(), breaker:
+                yield
+
+        steered = dataclasses.replace(reference.setting, context=following, start=breaker.restart)
+        reference = Reference(reference.case, steered)
+        leaves = agreement.by_baseline(agreement.by_standard(actual, reference), actual, reference)
+    if reference.case.standard is not None:
+        return leaves
+    return agreement.by_spread(leaves, actual, reference, chooses_indices=bool(breaker.choices))
+
+
+def _tie_breaker(actual: Values, reference: Reference, setting: Setting) -> TieBreaker:
+    """Find the choices among tied values that the device made and the reference could have made."""
+    dtypes = [tensor.dtype for tensor in (*reference.case.inputs.values(), *actual.values())]
+    returned = [value for value in actual.values() if value.dtype in (torch.int32, torch.int64)]
+    breaker = TieBreaker(returned, dtypes)
+    reference.rerun(lambda: breaker, wide=True)
+    if any(choice is None for choice in breaker.choices):
+        recorder = IndexRecorder()
+        with contextlib.suppress(Exception):  # without its inner choices, the device just gets no allowance for them
+            run_on_device(reference, dataclasses.replace(setting, context=lambda: recorder))
+        breaker = TieBreaker([*returned, *recorder.indices], dtypes)
+        reference.rerun(lambda: breaker, wide=True)
+    return breaker
