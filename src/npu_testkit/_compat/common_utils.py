@@ -155,11 +155,14 @@ def check_operators_in_prof(
 def get_cycles_per_ms() -> float:
     """Measure how many cycles of `torch.npu._sleep` take a millisecond."""
     module = torch.get_device_module(backend().device.type)
+    sleep = getattr(module, "_sleep", None)
+    if sleep is None:
+        raise RuntimeError(f"{backend().info.describe()} has no _sleep to time; older releases of torch_npu lack it")
     rates = []
     for _ in range(9):
         start, end = module.Event(enable_timing=True), module.Event(enable_timing=True)
         start.record()
-        module._sleep(_SLEEP_CYCLES)
+        sleep(_SLEEP_CYCLES)
         end.record()
         end.synchronize()
         rates.append(_SLEEP_CYCLES / start.elapsed_time(end))

@@ -104,12 +104,6 @@ def start_hardware(index: int | None, reason: str) -> AscendBackend:
 
 def simulated_modules() -> Mapping[str, ModuleType]:
     """Start the simulator, and return its torch_npu modules by name."""
-    if loading.real_torch_npu_is_loaded():
-        raise DeviceError(
-            "The simulator cannot start, because the real torch_npu is already loaded and owns the name npu. Set "
-            f"{_settings.DEVICE_VARIABLE}=sim and import npu_testkit before torch, "
-            f"or set {loading.AUTOLOAD_VARIABLE}=0."
-        )
     modules: Mapping[str, ModuleType] = importlib.import_module("npu_testkit._sim.startup").start()
     return modules
 

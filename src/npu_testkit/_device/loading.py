@@ -36,15 +36,6 @@ def torch_npu_is_installed() -> bool:
     return any(spec is not None and spec.origin is not None for spec in specs)
 
 
-def real_torch_npu_is_loaded() -> bool:
-    spec = getattr(sys.modules.get("torch_npu"), "__spec__", None)
-    return spec is not None and spec.origin is not None and hasattr(sys.modules.get("torch"), "npu")
-
-
-def torch_import_failed() -> bool:
-    return "torch._C" in sys.modules and "torch" not in sys.modules
-
-
 def wants_ascend_hardware() -> bool:
     choice = _settings.device_choice()
     return choice.startswith("npu") or (choice == "auto" and torch_npu_is_installed())
@@ -73,7 +64,7 @@ def import_torch() -> None:
     if not torch_npu_is_installed():
         importlib.import_module("torch")
         return
-    if torch_import_failed():
+    if "torch._C" in sys.modules:
         raise DeviceError(FAILED_IMPORT_ADVICE)
     before = os.environ.get(AUTOLOAD_VARIABLE)
     os.environ[AUTOLOAD_VARIABLE] = "0"

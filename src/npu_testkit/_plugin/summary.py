@@ -29,6 +29,7 @@ class Summary:
         self._devices: set[_run.DeviceInfo] = set()
         self._checks: list[dict[str, Any]] = []
         self._notes: list[str] = []
+        self._printed = False
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._counts["skipped"] += report.skipped
@@ -76,6 +77,9 @@ class Summary:
         return result
 
     def _print(self, terminal: Any) -> None:
+        if self._printed:  # whether --no-summary silences the summary hook depends on pytest's version
+            return
+        self._printed = True
         if self._audit:
             terminal.section("npu-testkit audit")
             for line in self._audit.table():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import enum
 import inspect
@@ -67,13 +66,12 @@ def parse_axis(name: str, values: object) -> list[Choice]:
         choices = [_choice(name, index, value, None) for index, value in enumerate(values)]
     if not choices:
         raise ValueError(f"cases({name}=...) has no values, so the test would never run")
-    seen: collections.Counter[str] = collections.Counter()
-    distinct = []
+    distinct: dict[str, Choice] = {}
     for choice in choices:
-        seen[choice.label] += 1
-        label = choice.label if seen[choice.label] == 1 else f"{choice.label}_{seen[choice.label]}"
-        distinct.append(Choice(label, choice.value, choice.marks))
-    return distinct
+        labels = itertools.chain([choice.label], (f"{choice.label}_{number}" for number in itertools.count(2)))
+        label = next(label for label in labels if label not in distinct)
+        distinct[label] = Choice(label, choice.value, choice.marks)
+    return list(distinct.values())
 
 
 def _choice(name: str, index: int, value: Any, label: str | None) -> Choice:

@@ -1,0 +1,189 @@
+import pytest
+
+import npu_testkit as nt
+from npu_testkit._plugin.hidden import hidden_tests
+from tests.plugin.sessions import run_pytest, write
+
+MIXED = """
+    import pytest, torch
+    import npu_testkit as nt
+
+    DEVICE = nt.device()
+
+    @pytest.fixture(scope="module", autouse=True)
+    def shared():
+        torch.ones(1, device=DEVICE)
+
+    def test_on_the_cpu():
+        nt.assert_close([1.0], [1.0])
+
+    def test_fixture(npu_device): ...
+
+    def test_torch_alone():
+        assert torch.ones(1, device=DEVICE).item() == 2
+
+    @pytest.mark.xfail
+    def test_known(npu_device):
+        assert False
+
+    @pytest.mark.skip
+    def test_marked(): ...
+
+    def test_late_skip(npu_device):
+        pytest.skip()
+
+    class TestIt(nt.TestCase):
+        def test_no_tensor(self):
+            self.assertEqual(1, 1)
+"""
+HOLLOW = """
+    import pytest, torch
+    import npu_testkit as nt
+
+    class TestIt(nt.TestCase):
+        @pytest.mark.filterwarnings("ignore")
+        def test_hollow(self):
+            for _ in range(2):
+                self.assertRtolEqual(torch.ones(3), torch.zeros(3), prec=2)
+
+        def test_sound(self):
+            self.fail()
+
+        def test_sound(self):
+            self.assertRtolEqual(torch.ones(3), torch.ones(3))
+
+        def test_wrong(self):
+            self.assertRtolEqual(torch.ones(3), torch.zeros(3))
+
+    def test_warns():
+        import warnings
+        warnings.warn("proves little", nt.WeakCheckWarning)
+"""
+
+
+@pytest.mark.simulator
+def test_the_closing_line_counts_only_what_used_the_device(tmp_path):
+    outcome = run_pytest(tmp_path, test_it=MIXED, test_other="import pytest; pytest.skip(allow_module_level=True)")
+    assert outcome.closing_line == "npu-testkit: 0 ran on hardware, 3 simulated, 3 skipped, 2 did not use the device"
+    assert outcome.output.count("SIMULATED") == 2  # in the failure, and at the end
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("arguments", [["--no-summary"], ["-pno:terminal"], ["-qq"]])
+def test_a_quiet_run_still_says_that_it_was_simulated(tmp_path, arguments):
+    outcome = run_pytest(tmp_path, *arguments, test_it="def test_it(npu_device): ...")
+    assert outcome.output.count("SIMULATED") == 1
+
+
+def test_collecting_runs_nothing_and_says_nothing(tmp_path):
+    assert "npu-testkit: " not in run_pytest(tmp_path, "--collect-only", "--npu-strict", test_it=MIXED).output
+
+
+@pytest.mark.parametrize("phase", ["setup", "call", "teardown"])
+def test_an_asynchronous_error_is_charged_to_its_test(tmp_path, monkeypatch, phase):
+    source = f"""
+        import pytest
+        import npu_testkit as nt
+        from npu_testkit._device.selection import backend
+
+        def launch(now):
+            backend().queued = now == {phase!r}
+
+        @pytest.fixture
+        def fixture():
+            launch("setup")
+            yield
+            backend().queued = {phase == "teardown"}
+
+        def test_culprit(fixture):
+            launch("call")
+
+        def test_innocent(): ...
+    """
+    device = nt._device.selection.backend()
+
+    def synchronize():
+        if vars(device).pop("queued", False):
+            raise RuntimeError("ACL stream synchronize failed")
+
+    monkeypatch.setattr(device, "synchronize", synchronize)
+    lines = run_pytest(tmp_path, "-rA", test_it=source).output.splitlines()
+    blamed = [line.split()[:2] for line in lines if line.startswith(("FAILED", "ERROR"))]
+    assert blamed == [["FAILED" if phase == "call" else "ERROR", "test_it.py::test_culprit"]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "result"), [([], "1 failed, 3 passed"), (["--npu-strict"], "2 failed, 2 passed")]
+)
+def test_the_audit_is_one_table(tmp_path, arguments, result):
+    output = run_pytest(tmp_path, "--npu-audit", *arguments, test_it=HOLLOW).output
+    rows = [line for line in output.splitlines() if line.startswith(("hollow ", "hidden "))]
+    assert [row.split()[:2] for row in rows] == [
+        ["hollow", "test_it.py::TestIt::test_hollow"],
+        ["hollow", "test_it.py::test_warns"],
+        ["hidden", "test_it.py::TestIt::test_sound"],
+    ]
+    assert rows[0].endswith(" more)")
+    assert "line 11 is hidden by line 14" in rows[2]
+    assert "2 with a hollow pass, 1 hidden" in output
+    assert result in output
+
+
+def test_what_counts_as_hidden(tmp_path):
+    source = """
+        def test_twice(): ...
+        def test_twice(): ...
+        async def test_twice(): ...
+        def helper(): ...
+        def helper(): ...
+        if helper:
+            def test_either(): ...
+        else:
+            def test_either(): ...
+        class Replaced:
+            def test_a(self): ...
+        class Replaced:
+            def test_a(self): ...
+        class Extended:
+            def test_a(self): ...
+        class Extended(Extended): ...
+    """
+    write(tmp_path, sample=source, unreadable="def (")
+    assert [name for name, _ in hidden_tests(tmp_path / "sample.py")] == ["test_twice", "test_twice", "Replaced"]
+    assert hidden_tests(tmp_path / "unreadable.py") == []
+
+
+class TestReport:
+    @pytest.fixture
+    def page(self):
+        return pytest.importorskip("npu_testkit._report.page")
+
+    def test_each_verdict_is_recorded_under_its_test(self, tmp_path, monkeypatch, page):
+        written = []
+        monkeypatch.setattr(page, "require", lambda: None)
+        monkeypatch.setattr(page, "write", lambda path, checks, devices: written.append((path, checks, devices)))
+        outcome = run_pytest(tmp_path, "--npu-report=out/report.html", test_it=HOLLOW)
+        [(path, checks, devices)] = written
+        assert path == tmp_path / "out" / "report.html"
+        assert [(check["test"].rpartition("_")[2], check["record"]["passed"]) for check in checks] == [
+            ("hollow", True),
+            ("hollow", True),
+            ("sound", True),
+            ("wrong", False),
+        ]
+        assert [device["device"] for device in devices] == [str(nt.device())]
+        assert f"report written to {path}" in outcome.output
+
+    def test_a_report_that_cannot_be_written_fails_the_run(self, tmp_path, monkeypatch, page):
+        monkeypatch.setattr(page, "require", lambda: None)
+        outcome = run_pytest(tmp_path, "--npu-report=test_it.py/report.html", test_it="def test_it(): ...")
+        assert outcome.code != 0
+        assert "cannot write the report" in outcome.output
+
+    def test_a_missing_extra_is_found_before_the_tests_run(self, tmp_path, monkeypatch, page):
+        def require():
+            raise ImportError("install the extra")
+
+        monkeypatch.setattr(page, "require", require)
+        outcome = run_pytest(tmp_path, "--npu-report=report.html", test_it="def test_it(): ...")
+        assert (outcome.code, "install the extra" in outcome.output) == (pytest.ExitCode.USAGE_ERROR, True)
