@@ -14,14 +14,14 @@ from npu_testkit._sim import copies, kernel, memory, sparse, state, storages
 from npu_testkit._sim.kernel import Body
 from npu_testkit._sim.signature import Signature, find_operator
 
-DENSE, SPARSE = "PrivateUse1", "SparsePrivateUse1"
+DENSE = "PrivateUse1"
 _COMPOSITE_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 # The composite kernels of these only edit metadata, or call other operators and must see the device's tensors.
 _LEFT_TO_TORCH = frozenset(
-    """_assert_tensor_metadata _has_same_storage_numel _lazy_clone _new_zeros_with_same_feature_meta _pack_padded_sequence
-    _pin_memory _reshape_copy _resize_output_ _unsafe_view as_strided_ copy dense_dim detach_ is_coalesced is_pinned
-    is_same_size lift sparse_dim squeeze_ t_ transpose_ unsafe_split unsafe_split_with_sizes unsqueeze_
-    convolution_overrideable convolution_backward_overrideable""".split()
+    """_assert_tensor_metadata _has_same_storage_numel _lazy_clone _new_zeros_with_same_feature_meta
+    _pack_padded_sequence _pin_memory _reshape_copy _resize_output_ _unsafe_view as_strided_ copy dense_dim detach_
+    is_coalesced is_pinned is_same_size lift sparse_dim squeeze_ t_ transpose_ unsafe_split unsafe_split_with_sizes
+    unsqueeze_ convolution_overrideable convolution_backward_overrideable""".split()
 )
 _METADATA_ONLY = frozenset({"_reshape_alias", "is_set_to", "unfold", "view", "view_as_complex", "view_as_real"})
 
@@ -42,7 +42,7 @@ def register(qualified_name: str, key: str, function: Body) -> None:
     library(qualified_name.partition("::")[0]).m.impl(qualified_name, key, function, False)  # type: ignore[union-attr]
 
 
-def _register_lazily(qualified_name: str, build: Callable[[Signature], Body], keys: tuple[str, ...] = (DENSE,)) -> None:
+def _register_lazily(qualified_name: str, build: Callable[[Signature], Body]) -> None:
     """Register a kernel that is built on its first call: a process uses few of the two thousand."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -52,8 +52,7 @@ def _register_lazily(qualified_name: str, build: Callable[[Signature], Body], ke
         return built(*args, **kwargs)
 
     _registered.add(qualified_name)
-    for key in keys:
-        register(qualified_name, key, call)
+    register(qualified_name, DENSE, call)
 
 
 def register_host_body(qualified_name: str, body: Body) -> None:
@@ -109,12 +108,10 @@ def _fall_back(operator: torch._ops.OpOverload[..., Any], *args: Any, **kwargs: 
 
 def install(bodies: dict[str, Body]) -> None:
     """Register a kernel for every operator that the CPU has, and the `bodies` of those that only Ascend has."""
-    dense, coo = _operators_with("CPU"), _operators_with("SparseCPU")
+    dense = _operators_with("CPU")
     composite = _operators_with(*_COMPOSITE_KEYS) - dense
     for name, special in copies.KERNELS.items():
         _register_lazily(name, lambda _, special=special: special)  # type: ignore[misc]
-    for name in ("aten::_to_copy", "aten::copy_"):
-        register(name, SPARSE, copies.KERNELS[name])
     for name, body in bodies.items():
         _register_lazily(f"aten::{name}", functools.partial(kernel.for_host_body, body=body))
     for name in sorted((dense | composite) - _registered):
@@ -123,19 +120,22 @@ def install(bodies: dict[str, Body]) -> None:
             _register_lazily(name, _redispatch(memory.CPU_KEYS))
         elif name in dense or not (bare in _LEFT_TO_TORCH or bare.startswith("_foreach_") or _returns_view(name)):
             _register_lazily(name, kernel.for_cpu_operator)
-    for name in sorted(coo - copies.KERNELS.keys()):
-        register(name, SPARSE, _sparse_kernel(name))
+    for key, host_key in sparse.HOST_KEY_OF.items():
+        for name in sorted(_operators_with(host_key) | {"aten::_to_copy"}):
+            register(name, key, copies.KERNELS.get(name) or _sparse_kernel(name, host_key))
     register("aten::_pin_memory", "CPU", storages.pin_memory)
     register("aten::is_pinned", "CPU", storages.is_pinned)
     library("_").fallback(_fall_back, DENSE)
 
 
-def _sparse_kernel(qualified_name: str) -> Body:
+def _sparse_kernel(qualified_name: str, host_key: str) -> Body:
     @functools.cache
     def build() -> Body:
         signature = Signature(find_operator(qualified_name))
         if signature.name in sparse.STRUCTURAL:
-            return _redispatch(sparse.COO_KEYS)(signature)
+            return _redispatch(sparse.keys(host_key))(signature)
+        if signature.name == "_sparse_mm_reduce_impl":
+            return kernel.for_host_body(signature, sparse.reducing_product)
         return kernel.for_cpu_operator(signature, dense=False)
 
     return lambda *args, **kwargs: build()(*args, **kwargs)

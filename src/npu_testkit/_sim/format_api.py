@@ -13,6 +13,7 @@ from npu_testkit._sim import formats, memory, placement, state
 __all__ = ["empty_with_format", "get_npu_format", "get_storage_size", "npu_format_cast", "npu_format_cast_"]
 
 _OPTIONS = "*, int? customize_dtype=None, int? input_dtype=None"
+_FACTORY = "ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None"
 _SCHEMAS = (
     f"npu_format_cast(Tensor self, int acl_format, {_OPTIONS}) -> Tensor",
     f"npu_format_cast.Tensor(Tensor self, Tensor dst, {_OPTIONS}) -> Tensor",
@@ -20,8 +21,7 @@ _SCHEMAS = (
     f"npu_format_cast_(Tensor(a!) self, Tensor src, {_OPTIONS}) -> Tensor(a!)",
     "get_npu_format(Tensor self) -> int",
     "get_storage_size(Tensor self) -> int",
-    "empty_with_format(int[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, "
-    "bool? pin_memory=None, int acl_format=2, int? base_addr_aligned_kb=None) -> Tensor",
+    f"empty_with_format(int[] size, *, {_FACTORY}, int acl_format=2, int? base_addr_aligned_kb=None) -> Tensor",
 )
 _library = torch.library.Library("npu", "FRAGMENT")
 

@@ -85,9 +85,7 @@ def inherited(signature: Signature, arguments: Arguments) -> Format | None:
     if not formats:
         return None
     if not copies_layout and not state.chip.family.internal_formats:
-        raise RuntimeError(
-            f"{signature.name}: elementwise operators on {state.chip.name} do not support internal format"
-        )
+        raise RuntimeError(f"{signature.name}: elementwise operators on this chip do not support internal format")
     if signature.name == "clone" and not operands[0].is_contiguous():
         return None
     return permitted(formats[0])

@@ -1,4 +1,4 @@
-"""The one kernel behind nearly every operator: alias the arguments on the host, compute there, hand the results back."""
+"""The kernel behind nearly every operator: alias the arguments on the host, compute there, hand the results back."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ def for_cpu_operator(signature: Signature, *, dense: bool = True) -> Body:
 def for_host_body(signature: Signature, body: Body) -> Body:
     """Return a device kernel that computes with a Python function on CPU tensors."""
     step = randomness.draw_from_device_stream(signature, _call(signature, body))
+    step = precision.shorten_matrix_operands(signature, step)
 
     def run(arguments: Arguments) -> Any:
         written = tensors_in(*map(arguments.get, signature.written))
@@ -95,18 +96,18 @@ def _with_shortcut(signature: Signature, general: Body) -> Body:
     if len(positions) != len(signature.tensors):
         return general
     operator, in_place, switches = signature.operator._op, bool(signature.written), state.switches
-    host_autocast = torch.is_autocast_enabled
+    any_autocast, plain_alias, halves = torch._C._is_any_autocast_enabled, memory.plain_alias, precision.HALVES
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        if switches.jit_compile or "memory_format" in kwargs or host_autocast("cpu"):
+        if switches.jit_compile or "memory_format" in kwargs or (any_autocast() and torch.is_autocast_enabled("cpu")):
             return general(*args, **kwargs)
         hosts = list(args)
         try:
             for position in positions:
                 value = args[position] if position < len(args) else None
                 if isinstance(value, torch.Tensor):
-                    alias = hosts[position] = memory.plain_alias(value)
-                    if alias is None or alias.dtype in precision.HALVES:
+                    alias = hosts[position] = plain_alias(value)
+                    if alias is None or alias.dtype in halves:
                         break
                 elif isinstance(value, list):
                     break

@@ -19,6 +19,7 @@ Geometry = tuple[torch.dtype, Sequence[int], Sequence[int], Any]
 DEVICE = torch.device("npu", 0)
 HOST = torch.device("cpu")
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+CAN_SWAP_BYTES = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 _DEFAULT_FORMAT_BY_RANK = {4: Format.NCHW, 5: Format.NCDHW}
 _storage_over: Any = torch._C._construct_storage_from_data_pointer
@@ -145,8 +146,18 @@ def adopt(host: torch.Tensor) -> torch.Tensor:
     """Return a device tensor that takes over a host tensor's bytes. Nothing else may use the host tensor after."""
     if host.is_conj() or host.is_neg():
         host = host.resolve_conj().resolve_neg()
-    geometry = host.dtype, host.shape, host.stride(), host.storage_offset()
-    return device_view(device_storage(Memory(host.untyped_storage(), geometry, host)), geometry)
+    dtype, shape, strides, offset = geometry = host.dtype, host.shape, host.stride(), host.storage_offset()
+    stored = host.untyped_storage()
+    held, tensor = Memory(stored, geometry, host), _bare_tensor(shape, dtype)
+    if offset or tensor.stride() != strides or not CAN_SWAP_BYTES:
+        return point(tensor, device_storage(held), geometry)
+    # A bare tensor is contiguous already, and giving its storage the bytes is much cheaper than `point`.
+    storage: Any = tensor.untyped_storage()
+    size = stored.nbytes()
+    storage._swap_data_ptr_(_storage_over(stored.data_ptr(), DEVICE, size))
+    storage._npu_memory = held
+    usage.record(held, size)
+    return tensor
 
 
 def follow_host(storage: torch.UntypedStorage) -> torch.UntypedStorage:
@@ -155,7 +166,7 @@ def follow_host(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     if (storage.data_ptr(), storage.nbytes()) == (memory.host.data_ptr(), memory.host.nbytes()):
         return storage
     moved = device_storage(memory)
-    if not hasattr(storage, "_swap_data_ptr_"):
+    if not CAN_SWAP_BYTES:
         return moved
     # A swap needs equal sizes or one empty side.
     storage._swap_data_ptr_(_storage_over(0, DEVICE, 0))

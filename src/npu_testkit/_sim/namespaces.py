@@ -26,11 +26,13 @@ def _operator(name: str) -> Any:
 
 
 def build() -> dict[str, ModuleType]:
+    modules: dict[str, ModuleType] = {}
     contents = {
         "torch_npu": {
             **_exports(format_api),
             "Format": Format,
             "__getattr__": _operator,
+            "__dir__": lambda: [*vars(modules["torch_npu"]), *stand_ins.names()],
             "__version__": f"{torch.__version__.partition('+')[0]}+simulated",
         },
         "torch_npu._C": {"_npu_getOption": config.get_option, "_npu_setOption": config.set_option},
@@ -48,7 +50,6 @@ def build() -> dict[str, ModuleType]:
         "torch_npu.npu.utils": {**_exports(cards, streams, utils), "get_soc_version": lambda: state.chip.soc},
         "torch_npu.utils": {"get_cann_version": utils.get_cann_version},
     }
-    modules: dict[str, ModuleType] = {}
     for name, members in contents.items():
         module = modules[name] = ModuleType(name, f"Simulated {name}, served by npu_testkit.")
         vars(module).update(members)

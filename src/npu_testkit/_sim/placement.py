@@ -50,10 +50,13 @@ def refuse_channels_last(signature: Signature, arguments: Arguments) -> None:
     # torch's composite operators and backward formulas ask for the order that a permuted input already has.
     source = arguments.get("self")
     inherited = source is not None and torch._prims_common.suggest_memory_format(source) == wanted
-    if not inherited and torch._C._current_graph_task_id() == -1:
-        raise RuntimeError(
-            f"{signature.name} was asked for {wanted}. Only contiguous_format or preserve_format is supported."
-        )
+    if inherited or torch._C._current_graph_task_id() != -1:
+        return
+    problem = f"{signature.name} was asked for {wanted}. Only contiguous_format or preserve_format is supported."
+    if signature.name == "_to_copy" and arguments.get("dtype") and not arguments.get("device"):
+        state.warn_once(f"{problem} A card raises this; the simulator lets a change of dtype through.")
+    else:
+        raise RuntimeError(problem)
 
 
 def refuse_complex_under_jit(results: list[torch.Tensor]) -> None:

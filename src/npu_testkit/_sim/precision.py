@@ -38,8 +38,9 @@ _RESULT_DTYPES_FROM = {
     "_scaled_dot_product_flash_attention_for_cpu_backward": ("query", "key", "value"),
 }
 _CONVOLUTIONS = frozenset(
-    """convolution _convolution convolution_backward conv_tbc _slow_conv2d_forward _slow_conv2d_backward
-    slow_conv3d_forward slow_conv_dilated2d slow_conv_dilated3d slow_conv_transpose2d slow_conv_transpose3d""".split()
+    """convolution _convolution convolution_backward conv_tbc _conv_depthwise2d _slow_conv2d_forward
+    _slow_conv2d_backward slow_conv3d_forward slow_conv_dilated2d slow_conv_dilated3d slow_conv_transpose2d
+    slow_conv_transpose3d""".split()
 )
 _MATMULS = frozenset({"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "_addmm_activation"})
 _FP16_LIMIT = torch.finfo(torch.float16).max

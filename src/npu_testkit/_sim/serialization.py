@@ -17,10 +17,10 @@ def install() -> None:
 
     @functools.wraps(reduce)
     def reduce_unpacked(tensor: torch.Tensor, protocol: int) -> Any:
-        if type(tensor) is torch.Tensor and tensor.device == memory.DEVICE and tensor.layout == torch.strided:
-            if blocks := memory.memory_of(tensor.untyped_storage()).blocks:
-                tensor = formats.recast(tensor, Format.ND).requires_grad_(tensor.requires_grad)
-                tensor._saved_format = blocks.format  # type: ignore[attr-defined]
+        ours = type(tensor) is torch.Tensor and tensor.device == memory.DEVICE and tensor.layout == torch.strided
+        if ours and (blocks := memory.memory_of(tensor.untyped_storage()).blocks):
+            tensor = formats.recast(tensor, Format.ND).requires_grad_(tensor.requires_grad)
+            tensor._saved_format = blocks.format  # type: ignore[attr-defined]
         return reduce(tensor, protocol)
 
     def notes_with_format(tensor: torch.Tensor) -> dict[str, bool]:

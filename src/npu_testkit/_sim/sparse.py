@@ -9,43 +9,63 @@ import torch
 from npu_testkit._sim import memory
 
 aten = torch.ops.aten
-COO_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.SparseCPU)
 
+HOST_KEY_OF = {"SparsePrivateUse1": "SparseCPU", "SparseCsrPrivateUse1": "SparseCsrCPU"}
 STRUCTURAL = frozenset(
     """_coalesced_ _dimI _dimV _indices _nnz _sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors
-    _values dense_dim indices is_coalesced sparse_dim values""".split()
+    _values ccol_indices col_indices crow_indices dense_dim indices is_coalesced row_indices sparse_dim
+    values""".split()
 )
 """Operators whose CPU kernels only handle the container, and so serve device tensors as they are."""
 
 
+def keys(name: str) -> torch._C.DispatchKeySet:
+    return torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name))
+
+
+def _compressed_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+
+
 def _rebuild(tensor: torch.Tensor, move: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    if tensor.layout == torch.sparse_coo:
-        values = move(tensor._values())
-        rebuilt: torch.Tensor = aten._sparse_coo_tensor_with_dims_and_tensors(
-            tensor.sparse_dim(),
-            tensor.dense_dim(),
-            tensor.shape,
-            move(tensor._indices()),
-            values,
-            dtype=values.dtype,
-            layout=tensor.layout,
-            device=values.device,
-            is_coalesced=tensor.is_coalesced(),
-        )
-        return rebuilt
-    raise NotImplementedError(f"the layout {tensor.layout} is not currently supported on the NPU backend.")
+    rebuilt: torch.Tensor
+    with torch._C._AutoDispatchBelowAutograd():
+        parts = [*map(move, (tensor._indices(), tensor._values()) if tensor.is_sparse else _compressed_parts(tensor))]
+        options = {"dtype": tensor.dtype, "layout": tensor.layout, "device": parts[0].device}
+        if tensor.is_sparse:
+            rebuilt = aten._sparse_coo_tensor_with_dims_and_tensors(
+                tensor.sparse_dim(),
+                tensor.dense_dim(),
+                tensor.shape,
+                *parts,
+                is_coalesced=tensor.is_coalesced(),
+                **options,
+            )
+        else:
+            rebuilt = aten._sparse_compressed_tensor_unsafe(*parts, tensor.shape, **options)
+    return rebuilt
 
 
 def to_host(tensor: torch.Tensor, read: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    with torch._C._AutoDispatchBelowAutograd():
-        return _rebuild(tensor, read)
+    return _rebuild(tensor, read)
 
 
 def to_device(host: torch.Tensor) -> torch.Tensor:
-    with torch._C._AutoDispatchBelowAutograd():
-        return _rebuild(host, lambda part: memory.adopt(part.clone()))
+    return _rebuild(host, lambda part: memory.adopt(part.clone()))
 
 
 def assign(tensor: torch.Tensor, source: torch.Tensor) -> None:
     with torch._C._AutoDispatchBelowAutograd():
-        aten.copy_sparse_to_sparse_.default.redispatch(COO_KEYS, tensor, source)
+        if tensor.is_sparse:
+            aten.copy_sparse_to_sparse_.default.redispatch(keys("SparseCPU"), tensor, source)
+            return
+        aten.resize_as_sparse_.default.redispatch(keys("SparseCsrCPU"), tensor, source)
+        for part, new in zip(_compressed_parts(tensor), _compressed_parts(source), strict=True):
+            part.copy_(new)
+
+
+def reducing_product(matrix: torch.Tensor, other: torch.Tensor, reduce: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """The CPU keeps the positions that backward reads, unchecked, only if it sees a gradient is wanted."""
+    return aten._sparse_mm_reduce_impl(matrix, other.detach().requires_grad_(), reduce)  # type: ignore[no-any-return]

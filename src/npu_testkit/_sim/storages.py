@@ -37,7 +37,7 @@ def resize(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
 
 
 def _resize_in_place(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
-    if not hasattr(storage, "_swap_data_ptr_") and size != storage.nbytes():
+    if not memory.CAN_SWAP_BYTES and size != storage.nbytes():
         raise NotImplementedError(f"with torch {torch.__version__} the simulator cannot resize a storage in place")
     return resize(storage, size)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 _GRAIN = 512  # the caching allocator's smallest block
 
 
-@dataclass
+@dataclass(slots=True)
 class Counter:
     current: int = 0
     peak: int = 0
@@ -39,7 +39,8 @@ def _settle() -> None:
 
 def record(owner: object, size: int) -> None:
     """Count `size` bytes until `owner` dies, in place of what it was counted for before."""
-    _settle()
+    if _dead:
+        _settle()
     reference = weakref.ref(owner, _dead.append)
     size = -(-size // _GRAIN) * _GRAIN
     change = size - _sizes.get(reference, 0)
@@ -48,7 +49,8 @@ def record(owner: object, size: int) -> None:
     if len(_sizes) > _blocks.peak:
         _blocks.peak = len(_sizes)
     _bytes.current += change
-    _bytes.allocated += max(change, 0)
+    if change > 0:
+        _bytes.allocated += change
     if _bytes.current > _reserved.current:
         _reserved.allocated += _bytes.current - _reserved.current
         _reserved.current = _bytes.current

@@ -1,0 +1,102 @@
+"""What the simulated device costs, as ratios to the CPU in the same run."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+import tracemalloc
+from pathlib import Path
+
+os.environ["NPU_TESTKIT_DEVICE"] = "sim"
+
+import torch
+
+import npu_testkit as nt
+
+START = """
+import time
+began = time.perf_counter()
+import torch
+imported = time.perf_counter()
+import npu_testkit
+torch.ones(1, device=npu_testkit.device())
+print((time.perf_counter() - imported) / (imported - began))
+"""
+
+
+def ratio(make, calls, rounds=15):
+    """Time the same work on both devices in turn, and return the median of the rounds' ratios."""
+    works = [make(nt.device()), make(torch.device("cpu"))]
+    ratios = []
+    for _ in range(rounds + 1):
+        seconds = []
+        for work in works:
+            began = time.perf_counter()
+            for _ in range(calls):
+                work()
+            seconds.append(time.perf_counter() - began)
+        ratios.append(seconds[0] / seconds[1])
+    return statistics.median(ratios[1:])
+
+
+def small_add(device):
+    a, b = torch.randn(2, 16).to(device).unbind()
+    a, b = a.clone(), b.clone()
+    return lambda: a + b
+
+
+def training_step(device):
+    layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 2).to(device)
+    optimizer = torch.optim.AdamW(model.parameters())
+    tokens = torch.randn(8, 64, 256).to(device)
+
+    def step():
+        optimizer.zero_grad()
+        model(tokens).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+def start_ratio():
+    runs = (subprocess.run([sys.executable, "-c", START], capture_output=True, check=True) for _ in range(5))
+    return statistics.median(float(run.stdout) for run in runs)
+
+
+def resident_kib():
+    status = Path("/proc/self/statm")
+    return int(status.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") // 1024 if status.exists() else 0
+
+
+def growth_kib(operators=100_000):
+    """Return how much Python's heap and the whole process grow over many operators, after a warm-up."""
+    x = torch.randn(8, 8).to(nt.device())
+
+    def run(count):
+        for _ in range(count // 4):
+            (x.t() @ x).half().relu()
+
+    run(4000)
+    resident = resident_kib()
+    run(operators)
+    resident = resident_kib() - resident
+    tracemalloc.start()
+    run(operators)
+    heap = tracemalloc.get_traced_memory()[0] // 1024
+    tracemalloc.stop()
+    return heap, resident
+
+
+def main():
+    print(f"simulated npu, torch {torch.__version__}, {torch.get_num_threads()} threads")
+    print(f"{'':48}{'ratio':>8}{'goal':>8}")
+    print(f"{'16-element add / CPU':48}{ratio(small_add, 2000):8.2f}{12:8}")
+    print(f"{'transformer training step / CPU':48}{ratio(training_step, 3):8.2f}{1.25:8}")
+    print(f"{'starting the device / import torch':48}{start_ratio():8.2f}{0.25:8}")
+    print("growth over 100,000 operators: {} KiB of Python objects, {} KiB resident".format(*growth_kib()))
+
+
+if __name__ == "__main__":
+    main()
