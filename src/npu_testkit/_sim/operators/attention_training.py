@@ -70,6 +70,9 @@ class _Problem:
         require(len(queries) == len(keys) == len(values), "query, key and value must hold as many sequences")
         if pse is not None and (self.layout == "TND" or pse.dim() != 4 or 1 < pse.shape[2] < queries[0].shape[1]):
             raise not_modelled(f"a pse of shape {list(pse.shape)} in layout {self.layout}")
+        mask, whole = self.masking.mask, [max(part.shape[1] for part in parts) for parts in (queries, keys)]
+        if mask is not None and self.masking.mode < 2 and self.layout != "TND":
+            require(list(mask.shape[-2:]) == whole, f"atten_mask must be {whole} at its end, but is {list(mask.shape)}")
         biases = None if pse is None else wide(pse) * self.scale  # the bias is added before scaling
         for entry, (rows, columns, payload) in enumerate(zip(queries, keys, values, strict=True)):
             place = entry, rows.shape[1], columns.shape[1]

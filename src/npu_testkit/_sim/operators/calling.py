@@ -106,7 +106,7 @@ def _barrier(name: str, tensors: list[Tensor]) -> Callable[[Tensor], Tensor]:
     def tie(result: Tensor) -> Tensor:
         if not result.is_floating_point() or any(result is tensor for tensor in tensors):
             return result
-        tied: Tensor = _NoDerivative.apply(name, result, *tensors)
+        tied: Tensor = _NoDerivative.apply(name, result, *tensors)  # type: ignore[no-untyped-call]
         return tied
 
     return tie

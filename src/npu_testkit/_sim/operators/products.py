@@ -34,7 +34,7 @@ def npu_transpose_batchmatmul(
     perm_y: Sequence[int] | None = None,
     batch_split_factor: int = 1,
 ) -> Tensor:
-    perm_x1, perm_x2, perm_y = perm_x1 or [0, 1, 2], perm_x2 or [0, 1, 2], perm_y or [1, 0, 2]
+    perm_x1, perm_x2, perm_y = list(perm_x1 or [0, 1, 2]), list(perm_x2 or [0, 1, 2]), list(perm_y or [1, 0, 2])
     one_of("perm_x1", perm_x1, ([0, 1, 2], [1, 0, 2]))
     one_of("perm_x2", perm_x2, ([0, 1, 2], [0, 2, 1]))
     one_of("perm_y", perm_y, ([1, 0, 2],))

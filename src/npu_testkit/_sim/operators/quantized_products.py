@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -168,7 +169,7 @@ def npu_weight_quant_batchmatmul(
 
 def _groups(group_list: Tensor | Sequence[int], kind: int, total: int) -> list[tuple[int, int]]:
     """Return the weight's number and the size of each group, in the order of x."""
-    entries = group_list.tolist() if isinstance(group_list, Tensor) else list(group_list)
+    entries: list[Any] = group_list.tolist() if isinstance(group_list, Tensor) else list(group_list)
     numbers = [entry[0] for entry in entries] if kind == 2 else range(len(entries))
     if kind:
         entries = list(itertools.accumulate(entry[1] if kind == 2 else entry for entry in entries))

@@ -21,12 +21,14 @@ def _fresh(view: Tensor) -> Tensor:
 @operator(on_device=True, has_out=True)
 def npu_transpose(self: Tensor, perm: Sequence[int], require_contiguous: bool = True) -> Tensor:
     refuse(**{"require_contiguous=False for a strided input": not (require_contiguous or self.is_contiguous())})
-    return _fresh(self.permute(perm))
+    return _fresh(self.permute(list(perm)))
 
 
 @operator(differentiable=True, on_device=True)
 def npu_confusion_transpose(self: Tensor, perm: Sequence[int], shape: Sequence[int], transpose_first: bool) -> Tensor:
-    return _fresh(self.permute(perm).reshape(shape) if transpose_first else self.reshape(shape).permute(perm))
+    return _fresh(
+        self.permute(list(perm)).reshape(shape) if transpose_first else self.reshape(shape).permute(list(perm))
+    )
 
 
 @operator(differentiable=True, on_device=True)
@@ -98,8 +100,9 @@ def npu_pad(input: Tensor, paddings: Sequence[int]) -> Tensor:
 def npu_one_hot(
     self: Tensor, num_classes: int = -1, depth: int = 1, on_value: Scalar = 1, off_value: Scalar = 0
 ) -> Tensor:
-    """Despite its name, `num_classes` is the position of the new axis."""
-    hot = (self.unsqueeze(-1) == torch.arange(depth)).movedim(-1, num_classes)
+    """`depth` is the number of classes. Despite its name, `num_classes` is the position of the new axis."""
+    refuse(num_classes=num_classes not in (-1, self.dim()))
+    hot = self.unsqueeze(-1) == torch.arange(depth)
     return torch.where(hot, float(on_value), float(off_value)).float()
 
 
