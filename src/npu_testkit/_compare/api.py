@@ -76,7 +76,7 @@ def assert_close(
         WeakCheckWarning: The check passed, but would have passed wrong data too.
     """
     __tracebackhide__ = True
-    engine = Engine(choose_standard(standard, rtol, atol), Pairing(_NAMES), audit=True)
+    engine = Engine(choose_standard(standard, rtol, atol), Pairing(_NAMES), audit=True, measure=bool(_run.observers))
     conclude(Comparison(engine.run(actual, expected, baseline), "assert_close"), msg)
 
 

@@ -31,21 +31,31 @@ class Array:
         data: An ndarray of the stored elements, or a tensor that is fetched piece by piece.
         dtype: What the stored elements mean.
         literal: Whether they are Python numbers, which have no dtype of their own to insist on.
+        decoded: Whether `data` already holds plain numbers, not the stored form of a narrow dtype.
         label: The dtype as messages name it.
     """
 
-    __slots__ = ("data", "dtype", "label", "literal", "shape", "size")
+    __slots__ = ("data", "decoded", "dtype", "label", "literal", "shape", "size")
 
-    def __init__(self, data: Values | torch.Tensor, dtype: DType, *, literal: bool = False, label: str = "") -> None:
+    def __init__(
+        self,
+        data: Values | torch.Tensor,
+        dtype: DType,
+        *,
+        literal: bool = False,
+        decoded: bool = False,
+        label: str = "",
+    ) -> None:
         self.data = data
         self.dtype = dtype
         self.literal = literal
+        self.decoded = decoded
         self.label = label or dtype.name
         self.shape: Shape = tuple(data.shape)
         self.size = math.prod(self.shape)
 
     def reshaped(self, shape: Shape) -> Array:
-        return Array(self.data.reshape(shape), self.dtype, literal=self.literal, label=self.label)
+        return Array(self.data.reshape(shape), self.dtype, literal=self.literal, decoded=self.decoded, label=self.label)
 
     def take(self, positions: Values) -> Values:
         """Return the values at flat positions."""
@@ -61,17 +71,12 @@ class Array:
         return self.decode(np.concatenate(parts)[np.argsort(order)])
 
     def fetch(self, index: Index) -> Values:
-        return self.data[index] if isinstance(self.data, np.ndarray) else _host_view(self.data[index])
+        return self.data[index] if isinstance(self.data, np.ndarray) else host_view(self.data[index])
 
     def decode(self, stored: Values) -> Values:
         if not stored.dtype.isnative:
             stored = stored.astype(stored.dtype.newbyteorder("="))
-        return dtypes.decode(stored, self.dtype)
-
-    def whole(self) -> Values:
-        """Return all values at once, in their shape."""
-        stored = self.data if isinstance(self.data, np.ndarray) else _host_view(self.data)
-        return self.decode(stored.reshape(-1)).reshape(self.shape)
+        return stored if self.decoded else dtypes.decode(stored, self.dtype)
 
 
 def is_number(value: object) -> bool:
@@ -112,20 +117,27 @@ def require_data(tensor: torch.Tensor, path: str) -> None:
 
 
 def _from_tensor(tensor: torch.Tensor) -> Array:
-    tensor = tensor.detach()
+    if tensor.requires_grad:
+        tensor = tensor.detach()
     if tensor.is_quantized:
         return Array(tensor.dequantize().cpu().numpy(), dtypes.FLOAT32, label=str(tensor.dtype).removeprefix("torch."))
     if tensor.layout != torch.strided:
         tensor = tensor.cpu().to_dense()
     dtype = dtypes.of_torch(tensor.dtype)
     if dtype is dtypes.FP4:
-        return Array(dtypes.unpack_fp4(_host_view(tensor)), dtype)
+        return Array(dtypes.unpack_fp4(host_view(tensor)), dtype, decoded=True)
     needs_copy = not tensor.is_cpu or tensor.is_conj() or tensor.is_neg()
-    return Array(tensor if needs_copy and tensor.numel() > _SLAB else _host_view(tensor), dtype)
+    return Array(tensor if needs_copy and tensor.numel() > _SLAB else host_view(tensor), dtype)
 
 
-def _host_view(tensor: torch.Tensor) -> Values:
-    tensor = tensor.cpu().resolve_conj().resolve_neg()
+def host_view(tensor: torch.Tensor) -> Values:
+    """Return a dense tensor's stored elements as an ndarray, without a copy if they are on the CPU."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if not tensor.is_cpu:
+        tensor = tensor.cpu()
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
     stored = dtypes.storage_type(tensor.dtype)
     try:
         return (tensor if stored is tensor.dtype else tensor.view(stored)).numpy()
@@ -148,7 +160,7 @@ def blocks(shape: Shape, limit: int) -> Iterator[Index]:
             yield (*outer, slice(start, start + rows))
 
 
-def stored_chunks(*arrays: Array, any_order: bool = False, limit: int = CHUNK) -> Iterator[list[Values]]:
+def stored_chunks(*arrays: Array, any_order: bool, limit: int) -> Iterator[list[Values]]:
     """Yield matching flat runs of arrays of one shape, not yet decoded, in row-major order or in the fastest."""
     if not arrays[0].size:
         return
@@ -173,9 +185,9 @@ def _split(slabs: list[Values], any_order: bool, limit: int) -> Iterator[list[Va
         yield [slab[index].ravel() for slab in slabs]
 
 
-def chunks(*arrays: Array, any_order: bool = False) -> Iterator[list[Values]]:
+def chunks(*arrays: Array, any_order: bool = False, limit: int = CHUNK) -> Iterator[list[Values]]:
     """Yield matching flat runs of the values of arrays of one shape."""
-    for stored in stored_chunks(*arrays, any_order=any_order):
+    for stored in stored_chunks(*arrays, any_order=any_order, limit=limit):
         yield [array.decode(run) for array, run in zip(arrays, stored, strict=True)]
 
 
@@ -188,18 +200,21 @@ def spread(size: int, count: int) -> Values:
 
 
 def same_memory(first: object, second: object) -> bool:
-    """Tell whether two tensors or ndarrays are the very same elements."""
-    places = [_place(first), _place(second)]
-    return places[0] is not None and places[0] == places[1]
+    """Tell whether two tensors or ndarrays of one shape are the very same elements."""
+    if not (isinstance(first, (torch.Tensor, np.ndarray)) and isinstance(second, (torch.Tensor, np.ndarray))):
+        return False
+    return first is second or (_address(first) == _address(second) != 0 and _reading(first) == _reading(second))
 
 
-def _place(value: object) -> tuple[object, ...] | None:
+def _address(value: torch.Tensor | Values) -> int:
     if isinstance(value, np.ndarray):
-        return "cpu", value.__array_interface__["data"][0], value.strides, value.dtype.name, False, False
-    if not isinstance(value, torch.Tensor):
-        return None
-    if value.layout != torch.strided or not value.data_ptr():
-        return (id(value),)
+        return value.ctypes.data
+    return value.data_ptr() if value.layout is torch.strided else 0
+
+
+def _reading(value: torch.Tensor | Values) -> tuple[object, ...]:
+    """Return all that, beside its address, decides which values an array holds."""
+    if isinstance(value, np.ndarray):
+        return "cpu", value.strides, value.dtype.name, False, False
     strides = tuple(stride * value.element_size() for stride in value.stride())
-    dtype = str(value.dtype).removeprefix("torch.")
-    return str(value.device), value.data_ptr(), strides, dtype, value.is_conj(), value.is_neg()
+    return str(value.device), strides, str(value.dtype).removeprefix("torch."), value.is_conj(), value.is_neg()

@@ -14,6 +14,8 @@ Values = NDArray[Any]
 Kind = Literal["bool", "integer", "float", "complex"]
 
 _SERIAL_LIMIT = 32768  # above it torch uses its thread pool, which costs 50 times more on busy cores
+_WORTH_TORCH = 2048  # torch widens fp16 many times faster than numpy, but costs more to call
+_HALF_WORD = np.array(16, np.int32)  # numpy takes longer over a Python int than over the shift
 _FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _STORAGE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _NUMPY_NAMES = {"bool", "float16", "float32", "float64", "complex64", "complex128"} | {
@@ -85,17 +87,28 @@ def storage_type(dtype: torch.dtype) -> torch.dtype:
 
 def decode(stored: Values, dtype: DType) -> Values:
     """Turn a flat run of stored elements into numbers that numpy computes on quickly: floats of 32 bits or more."""
-    if not dtype.inexact or dtype.bits >= 32 or stored.dtype == np.float32:
+    if not dtype.inexact or dtype.bits >= 32:
         return stored
     if dtype.bits == 8:
         return _fp8_table(dtype.name).take(stored.view(np.uint8))
-    halves = np.require(stored, requirements="CAW").view(np.int16)
+    if dtype.name == "bfloat16":
+        bits = stored.view(np.int16).astype(np.int32)
+        bits <<= _HALF_WORD
+        return bits.view(np.float32)
+    wide = _widen_halves(np.ascontiguousarray(stored).view(np.float16))
+    return wide.view(np.complex64) if dtype.kind == "complex" else wide
+
+
+def _widen_halves(halves: Values) -> Values:
+    if halves.size <= _WORTH_TORCH:
+        return halves.astype(np.float32)
+    if not halves.flags.behaved:  # torch takes no read-only or unaligned memory
+        halves = halves.copy()
     wide = np.empty(halves.size, np.float32)
-    narrow_type = torch.bfloat16 if dtype.name == "bfloat16" else torch.float16
     for start in range(0, halves.size, _SERIAL_LIMIT):
         piece = slice(start, start + _SERIAL_LIMIT)
-        torch.from_numpy(wide[piece]).copy_(torch.from_numpy(halves[piece]).view(narrow_type))
-    return wide.view(np.complex64) if dtype.kind == "complex" else wide
+        torch.from_numpy(wide[piece]).copy_(torch.from_numpy(halves[piece]))
+    return wide
 
 
 @functools.cache

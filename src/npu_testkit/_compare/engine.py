@@ -36,6 +36,7 @@ class Engine:
             return tuple(self._judge(item) if isinstance(item, Pair) else item for item in found)
 
     def _judge(self, pair: Pair) -> LeafComparison:
+        pair.measure = self.measure
         problem = self.standard._adapt(pair)
         facts: dict[str, Any] = {
             "shape": pair.support.shape if pair.support else pair.actual.shape,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npu_testkit._compare import arrays, elements, scale
+from npu_testkit._compare import arrays, elements, scale, screens
 from npu_testkit._compare.dtypes import DType, Values, round_to, widen
 from npu_testkit._compare.message import count_of, round_up
 from npu_testkit._compare.pairs import Pair
@@ -32,6 +32,12 @@ class LinearBound(Bound):
     def shares(self, actual: Values, expected: Values, baseline: Values | None = None) -> Values:
         allowances = self.atol + self.rtol * elements.magnitude(expected)
         return elements.share(elements.distance(actual, expected, self.dtype), allowances)
+
+    def clears(self, pair: Pair, share: float = 1.0) -> bool:
+        """Tell whether a cheap screen finds every element within this share of its allowance. False proves nothing."""
+        rtol, atol = share * self.rtol, share * self.atol
+        one_step = rtol >= self.dtype.eps and atol >= self.dtype.smallest_step
+        return next(screens.suspects(pair, atol, rtol, one_step=one_step), None) is None
 
     def squared_shares(self, actual: Values, expected: Values) -> tuple[Values, float]:
         """Return the squares of `shares` and their maximum, in the data's own precision where that is enough."""
@@ -71,6 +77,12 @@ class Default(Standard):
         rule = (
             f"error <= {bound.rtol:.2g} * |{pair.names[1]}| + {bound.atol:.2g} (default, for a scale of {typical:.3g})"
         )
+        # Only at so small a scale can the allowance for subnormal values cover the data itself.
+        if typical <= 2 * bound.atol and is_all_zero(pair.actual) and not is_all_zero(pair.expected):
+            problem = f"{pair.names[0]} is all zeros, and {pair.names[1]} is not"
+            return Verdict(False, rule, math.inf, LinearBound(0, 0, pair.dtype), problem)
+        if not pair.measure and bound.clears(pair, RMS_LIMIT):
+            return Verdict(True, rule, None, bound)
         largest = total = 0.0
         for actual, expected in arrays.chunks(pair.actual, pair.expected, any_order=True):
             squares, peak = bound.squared_shares(actual, expected)
@@ -78,16 +90,11 @@ class Default(Standard):
                 notes = () if typical else (f"{pair.names[1]} has no scale to follow: give atol and rtol, or baseline",)
                 return Verdict(False, rule, None, bound, notes=notes)
             largest = max(largest, peak)
-            total += float(squares.sum())
+            total += float(np.einsum("i->", squares))  # several times faster than sum()
         overall = math.sqrt(total / pair.size) / RMS_LIMIT if pair.dtype.bits > 8 else 0.0
         if overall > 1:
             problem = f"the error as a whole is {overall:.3g} times what rounding explains"
             return Verdict(False, rule, overall, bound, problem)
-        # Only here can the allowance for subnormal values cover the data itself.
-        if typical <= 2 * bound.atol and is_all_zero(pair.actual) and not is_all_zero(pair.expected):
-            problem = f"{pair.names[0]} is all zeros, and {pair.names[1]} is not"
-            notes = (f"values this small underflow in {pair.dtype.name}, or nearly do",)
-            return Verdict(False, rule, math.inf, LinearBound(0, 0, pair.dtype), problem, notes)
         return Verdict(True, rule, max(math.sqrt(largest), overall), bound)
 
     def _zeros_would_pass(self, pair: Pair) -> bool:
@@ -114,6 +121,8 @@ class AllClose(Standard):
         if self.outliers:
             rule += f", but for {100 * self.outliers:g}% of the elements, whose error is <= {self.outlier_atol:g}"
             return judge_with_outliers(pair, bound, rule, self.outliers, self.outlier_atol)
+        if not pair.measure and bound.clears(pair):
+            return Verdict(True, rule, None, bound)
         largest = 0.0
         for actual, expected in arrays.chunks(pair.actual, pair.expected, any_order=True):
             largest = max(largest, bound.squared_shares(actual, expected)[1])

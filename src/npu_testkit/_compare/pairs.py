@@ -17,6 +17,10 @@ from npu_testkit._compare.arrays import Array
 from npu_testkit._compare.dtypes import DType
 from npu_testkit._compare.result import LeafComparison
 
+PLAIN_TYPES = frozenset({bool, int, float, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
+"""Types for which equality leaves no question open."""
+
+_LONG_LIST = 32  # a longer list of numbers is compared as one array
 _MOST_DIMENSIONS = 32
 _DIFF_LINES = 12
 
@@ -26,7 +30,13 @@ _brief.maxstring = _brief.maxother = 80
 
 @dataclass(slots=True)
 class Pair:
-    """Two arrays to be judged against each other, and optionally a baseline for the second."""
+    """Two arrays to be judged against each other, and optionally a baseline for the second.
+
+    Attributes:
+        sources: The values as the user gave them.
+        support: Where the elements lie, if they are only the stored ones of two sparse tensors.
+        measure: Whether the share of the limit that a pass used is wanted. A verdict alone can be had faster.
+    """
 
     actual: Array
     expected: Array
@@ -35,6 +45,7 @@ class Pair:
     names: tuple[str, str] = ("actual", "expected")
     sources: tuple[object, object] = (None, None)
     support: sparse.Support | None = None
+    measure: bool = True
 
     @property
     def size(self) -> int:
@@ -71,7 +82,14 @@ class Pairing:
         self, first: Any, second: Any, baseline: Any, path: str, above: tuple[tree.Ancestors, ...] = ((), ())
     ) -> Iterator[Pair | LeafComparison]:
         """Yield a Pair for each two arrays, and a finished result for anything else."""
-        sides = [_unwrapped(side, path) for side in (first, second)]
+        if type(first) in PLAIN_TYPES and type(first) is type(second) and first == second:
+            yield LeafComparison(path, True)
+            return
+        if _are_long_lists_of_numbers(first, second):
+            lists = [arrays.from_numbers(list(side), (len(side),)) for side in (first, second)]
+            yield Pair(lists[0], lists[1], _baseline_array(baseline, lists[1], path), path, self.names)
+            return
+        sides = [_unwrapped(first, path), _unwrapped(second, path)]
         if self.exact_structure and all(isinstance(side, torch.Tensor) for side in sides):
             storage = [_storage_kind(side) for side in sides]
             if storage[0] != storage[1]:
@@ -175,6 +193,12 @@ def _unwrapped(value: Any, path: str) -> Any:
     if isinstance(value, Iterator):
         raise TypeError(f"cannot compare a {type(value).__name__}, which reading would use up; pass list(...) of it")
     return value
+
+
+def _are_long_lists_of_numbers(first: Any, second: Any) -> bool:
+    if type(first) not in (list, tuple) or type(second) not in (list, tuple):
+        return False
+    return len(first) == len(second) > _LONG_LIST and {*map(type, first), *map(type, second)} in ({int}, {float})
 
 
 def _is_array(value: object) -> bool:

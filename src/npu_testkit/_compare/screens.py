@@ -7,48 +7,91 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from npu_testkit._compare import arrays, dtypes
+from npu_testkit._compare import arrays, dtypes, elements
 from npu_testkit._compare.dtypes import Values
 from npu_testkit._compare.pairs import Pair
 
 _TIGHTER = 1 - 1e-6  # more than the rounding of the screens' fp32 arithmetic
+_SMALLEST_ATOL, _LARGEST_ATOL = 1e-37, 1e38  # what fp32 holds to full precision
 _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 _SIGN_BIT = 0x8000
 _RUN = 4 * arrays.CHUNK
-_NUMPY_FLOATS = {np.dtype(f"float{bits}"): dtypes.of_torch(getattr(torch, f"float{bits}")) for bits in (16, 32, 64)}
+_SMALL_ENOUGH = 2 * arrays.CHUNK
+_PLAIN_NAMES = ("float16", "float32", "float64", "bool", "uint8", "int8", "int16", "int32", "int64")
+_PLAIN_TORCH = {getattr(torch, name): dtypes.of_torch(getattr(torch, name)) for name in (*_PLAIN_NAMES, "bfloat16")}
+_PLAIN_NUMPY = {np.dtype(name): _PLAIN_TORCH[getattr(torch, name)] for name in _PLAIN_NAMES}
 
 
 def suspects(pair: Pair, atol: float, rtol: float, *, one_step: bool = False) -> Iterator[tuple[Values, Values]]:
-    """Yield the elements that are not clearly within `atol`, nor within `rtol`, nor (if asked) one 16-bit step."""
-    sides = pair.actual, pair.expected
-    infinity = _INFINITY_BITS.get(pair.dtype.name) if one_step and sides[0].dtype == sides[1].dtype else None
-    atol, rtol = min(atol * _TIGHTER, 1e38), min(rtol * _TIGHTER, 1)
-    for stored in arrays.stored_chunks(*sides, any_order=True, limit=_RUN):
-        if infinity and _within_one_step(*stored, infinity):
+    """Yield the elements not clearly within `atol`, nor `rtol` of the second side, nor (if asked) one 16-bit step."""
+    left, right = pair.actual, pair.expected
+    same_bits = left.dtype is right.dtype and not left.decoded
+    infinity = _INFINITY_BITS.get(left.dtype.name) if one_step and same_bits else None
+    for stored in arrays.stored_chunks(left, right, any_order=True, limit=_RUN):
+        if infinity and _within_one_step(stored[0], stored[1], infinity):
             continue
         for start in range(0, stored[0].size, arrays.CHUNK):
-            first, second = (side.decode(run[start : start + arrays.CHUNK]) for side, run in zip(sides, stored))
-            unclear = _unclear(first, second, atol, rtol)
-            if unclear is not None and (places := np.flatnonzero(unclear)).size:
+            piece = slice(start, start + arrays.CHUNK)
+            first, second = left.decode(stored[0][piece]), right.decode(stored[1][piece])
+            if (unclear := _unclear(first, second, atol, rtol)) is not None:
+                places = np.flatnonzero(unclear)
                 yield first[places], second[places]
 
 
+def plainly_sound(x: object, y: object, p: float, p16: float) -> bool:
+    """Tell, at the least fixed cost, whether `assertRtolEqual` has nothing to say of two small arrays.
+
+    That is so if they are distinct, every element is within its bound, and zeros would not be.
+    """
+    if type(x) is np.ndarray and type(y) is np.ndarray:
+        dtype = _PLAIN_NUMPY.get(x.dtype)
+        if not dtype or x.dtype != y.dtype or not 0 < x.size <= _SMALL_ENOUGH or np.may_share_memory(x, y):
+            return False
+        left, right = x, y
+    elif type(x) is torch.Tensor and type(y) is torch.Tensor:
+        dtype = _PLAIN_TORCH.get(x.dtype)
+        if not dtype or x.dtype is not y.dtype or not _are_small_and_distinct(x, y):
+            return False
+        left, right = arrays.host_view(x), arrays.host_view(y)
+    else:
+        return False
+    p = p16 if dtype.bits == 16 and dtype.inexact else p
+    if p >= 1 or left.shape != right.shape:
+        return False
+    left, right = left.ravel(), right.ravel()
+    with np.errstate(all="ignore"):
+        first, second = dtypes.decode(left, dtype), dtypes.decode(right, dtype)
+        unclear = _unclear(first, second, p, p) is not None
+    if unclear and not (dtype.name == "bfloat16" and _within_one_step(left, right, _INFINITY_BITS[dtype.name])):
+        return False
+    outliers = first.size * p
+    return (outliers < 1 and abs(first.item(0)) > p) or np.count_nonzero(np.abs(first) > p / _TIGHTER) > outliers
+
+
+def _are_small_and_distinct(x: torch.Tensor, y: torch.Tensor) -> bool:
+    if x.is_nested or y.is_nested or not (x.layout is y.layout is torch.strided):
+        return False
+    return 0 < x.numel() == y.numel() <= _SMALL_ENOUGH and 0 != x.data_ptr() != y.data_ptr() != 0  # meta has 0
+
+
 def _unclear(first: Values, second: Values, atol: float, rtol: float) -> Values | None:
-    unclear: Values
-    if first.dtype.kind != "f" or second.dtype.kind != "f":
-        unclear = first != second if first.dtype == second.dtype else dtypes.widen(first) != dtypes.widen(second)
-        return np.ones(first.shape, bool) if "O" in (first.dtype.kind, second.dtype.kind) else unclear
-    errors = first - second
-    np.abs(errors, out=errors)
-    if errors.max() <= atol:
-        return None
-    clear = errors <= atol
-    if rtol:
-        sizes = np.abs(first)
-        sizes *= rtol
-        clear |= errors < sizes  # strictly, so that an infinity is not cleared
-    unclear = ~clear
-    return unclear
+    """Return a mask of the elements that are not clearly within a bound; None if all are."""
+    clear: Values
+    if first.dtype.kind == second.dtype.kind == "f":
+        errors = first - second
+        np.abs(errors, out=errors)
+        atol = min(atol * _TIGHTER, _LARGEST_ATOL) if atol > _SMALLEST_ATOL else 0
+        if errors.item(errors.argmax()) <= atol:  # cheaper to call than max(), and it too stops at a NaN
+            return None
+        if rtol:
+            allowances = np.abs(second)
+            allowances *= min(rtol * _TIGHTER, 1)
+            clear = errors < np.maximum(allowances, atol, out=allowances)  # strictly, so that no infinity is cleared
+        else:
+            clear = errors <= atol
+    else:
+        clear = first == second if first.dtype == second.dtype else elements.distance(first, second) == 0
+    return None if np.count_nonzero(clear) == clear.size else ~clear
 
 
 def _within_one_step(first: Values, second: Values, infinity: int) -> bool:

@@ -77,7 +77,9 @@ class Standard(ABC):
         """Tell whether zeros would have passed for a non-zero reference. A sample nearly always says no."""
         judge = self._judge if pair.dtype.inexact else self._judge_integers
         positions = arrays.spread(pair.size, _TRIAL_SIZE)
-        wanted, baseline = (side and Array(side.take(positions), side.dtype) for side in (pair.expected, pair.baseline))
+        wanted, baseline = (
+            side and Array(side.take(positions), side.dtype, decoded=True) for side in (pair.expected, pair.baseline)
+        )
         assert wanted
         if not judge(Pair(_zeros(pair, wanted), wanted, baseline)).passed or is_all_zero(pair.expected):
             return False
@@ -86,7 +88,7 @@ class Standard(ABC):
 
 def _zeros(pair: Pair, like: Array) -> Array:
     zero = np.float32(0) if pair.dtype.inexact else np.int8(0)
-    return Array(np.broadcast_to(zero, like.shape), pair.dtype)
+    return Array(np.broadcast_to(zero, like.shape), pair.dtype, decoded=True)
 
 
 def is_all_zero(array: Array) -> bool:
@@ -125,6 +127,8 @@ def judge_integers(pair: Pair, allowance: int) -> Verdict:
 
 def tolerance(value: object, name: str, *, below: float = math.inf) -> float:
     """Return a user's tolerance as a float, or say what is wrong with it."""
+    if type(value) is float and 0 <= value < below:
+        return value
     if isinstance(value, (torch.Tensor, np.ndarray)) and math.prod(value.shape) == 1:
         value = value.item()
     if not isinstance(value, numbers.Real) or isinstance(value, bool):

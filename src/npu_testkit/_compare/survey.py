@@ -17,6 +17,7 @@ _MAP_ROWS, _MAP_COLUMNS = 32, 64
 _MAP_CEILING = 1e30
 _LOWEST_BIN, _HIGHEST_BIN = -8, 16
 _EXAMPLES = 1024
+_RUN = arrays.CHUNK // 2  # its many fp64 temporaries would otherwise be mapped afresh for each chunk
 
 
 @dataclass
@@ -127,8 +128,9 @@ class Survey:
 
 def survey(pair: Pair, bound: Bound, threshold: float = 1.0) -> Survey:
     found, start = Survey(pair), 0
-    for sides in arrays.chunks(pair.actual, pair.expected, *([pair.baseline] if pair.baseline else [])):
-        found.add(start, sides[0], sides[1], bound.shares(*sides), threshold)
+    for sides in arrays.chunks(pair.actual, pair.expected, *([pair.baseline] if pair.baseline else []), limit=_RUN):
+        wide = [widen(side) if side.dtype.kind in "fc" else side for side in sides]  # once, not in each step below
+        found.add(start, wide[0], wide[1], bound.shares(*wide), threshold)
         start += sides[0].size
     return found
 

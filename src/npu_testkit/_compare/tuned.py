@@ -160,7 +160,7 @@ def _zeros_would_pass(pair: Pair, atol: float, allowed: int) -> bool:
         count += values.size - int(np.count_nonzero(np.abs(widen(values)) <= atol))
         if count > allowed:
             return False
-    if pair.actual.literal and pair.expected.literal and pair.actual.data == pair.expected.data:
+    if pair.actual.literal and pair.expected.literal and np.array_equal(pair.actual.data, pair.expected.data):
         return False
     if not is_all_zero(pair.actual):
         return not (pair.expected.literal and is_all_zero(pair.expected))
@@ -200,7 +200,10 @@ class RtolRule(Standard):
 
     def _outliers(self, pair: Pair, dtype: DType, p: float) -> int:
         explicit = self.rtol is not None or self.atol is not None
-        return 0 if explicit or dtype.name == "bfloat16" else math.floor(pair.size * min(p, 1))
+        one_by_one = pair.actual.literal and pair.expected.literal
+        if explicit or dtype.name == "bfloat16":
+            return 0
+        return pair.size if p >= 1 else 0 if one_by_one else math.floor(pair.size * p)
 
     def _judge(self, pair: Pair) -> Verdict:
         if pair.dtype.kind == "bool" or (pair.expected.dtype.kind == "bool" and not pair.expected.literal):

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 from npu_testkit import _run
-from npu_testkit._compare import api
+from npu_testkit._compare import api, screens
 from npu_testkit._compare.engine import Engine
-from npu_testkit._compare.pairs import Pairing
+from npu_testkit._compare.pairs import PLAIN_TYPES, Pairing
 from npu_testkit._compare.result import Comparison, LeafComparison
 from npu_testkit._compare.standard import Standard, tolerance
-from npu_testkit._compare.tuned import EqualRule, RtolRule
+from npu_testkit._compare.tuned import PREC, PREC16, EqualRule, RtolRule
 
 __unittest = True  # unittest and pytest leave this module's frames out of their tracebacks
 
@@ -71,9 +71,14 @@ class ValueAssertions(unittest.TestCase):
         __tracebackhide__ = True
         if isinstance(prec, str):
             prec, message = None, _one_message(prec, message)
+        prec, prec16 = _precision(prec, "prec"), _precision(prec16, "prec16")
+        if rtol is None and atol is None and not _run.observers:
+            p, p16 = PREC if prec is None else prec, PREC16 if prec16 is None else prec16
+            if screens.plainly_sound(x, y, p, p16):
+                return
         rule = RtolRule(
-            _precision(prec, "prec"),
-            _precision(prec16, "prec16"),
+            prec,
+            prec16,
             bool(auto_trans_dtype),
             None if rtol is None else tolerance(rtol, "rtol"),
             None if atol is None else tolerance(atol, "atol"),
@@ -114,9 +119,10 @@ class ValueAssertions(unittest.TestCase):
         """
         __tracebackhide__ = True
         rule, message = self._equal_rule(prec, message, exact_dtype, rtol, atol, msg)
-        if type(x) is type(y) and callable(custom := self._type_equality_funcs.get(type(x))):  # type: ignore[attr-defined]
-            custom(x, y, msg=message)
-        else:
+        kind = type(x) if type(x) is type(y) else None
+        if callable(custom := self._type_equality_funcs.get(kind)):  # type: ignore[attr-defined]
+            custom(x, y, msg=message)  # from addTypeEqualityFunc; unittest's own entries are names
+        elif kind not in PLAIN_TYPES or x != y or _run.observers:
             self._assert_by(rule, _BY_STRUCTURE, x, y, "assertEqual", message)
 
     def assertNotEqual(
@@ -215,8 +221,8 @@ class ValueAssertions(unittest.TestCase):
 
 def _precision(value: object, name: str) -> float | None:
     """Check a p. NaN and infinity let everything pass in torch_npu.testing: here they do too, with a warning."""
-    if value is None:
-        return None
+    if value is None or (type(value) is float and 0 <= value <= 1):
+        return value
     if isinstance(value, numbers.Real) and not value < math.inf:
         return math.inf
     return tolerance(value, name)
