@@ -20,7 +20,7 @@ def _device_type_reporter() -> Callable[[], Any]:
     """Return the guard's `type_`, which C++ calls from places where any exception aborts the process.
 
     It is called while a failed hook's exception is still pending, so it first sets that aside. And it is a chain of
-    builtins, because bytecode would let a signal handler (Ctrl-C, a test's timeout) or a tracer raise inside it.
+    builtins, because bytecode would let a tracer (coverage, a debugger) or a signal handler run inside it.
     """
     error = _Error()
     slots = [ctypes.byref(error, index * ctypes.sizeof(ctypes.c_void_p)) for index in range(len(error))]

@@ -75,6 +75,15 @@ def recast(tensor: torch.Tensor, request: Format) -> torch.Tensor:
     return memory.device_view(store(logical, held.geometry, format), memory.geometry_of(tensor))
 
 
+def reformat_storage(tensor: torch.Tensor, request: Format) -> None:
+    """Change the format of the tensor's own storage, which stays the same object for whoever else holds it."""
+    cast, held = recast(tensor, request), memory.memory_of(tensor.untyped_storage())
+    new = memory.memory_of(cast.untyped_storage())
+    held.reset(new.host, new.geometry)
+    held.label, held.blocks = new.label, new.blocks
+    memory.point(tensor, memory.follow_host(tensor.untyped_storage()), memory.geometry_of(cast))
+
+
 def inherited(signature: Signature, arguments: Arguments) -> Format | None:
     """Return the format that a result takes from the operands, when one is internal or JIT compilation is on."""
     copies_layout = signature.name == "clone" or signature.name.endswith("_like")

@@ -19,8 +19,11 @@ def install() -> None:
     def reduce_unpacked(tensor: torch.Tensor, protocol: int) -> Any:
         ours = type(tensor) is torch.Tensor and tensor.device == memory.DEVICE and tensor.layout == torch.strided
         if ours and (blocks := memory.memory_of(tensor.untyped_storage()).blocks):
+            # The file keeps no shape for a storage, so only a tensor that has that shape can restore the format.
+            whole = memory.geometry_of(tensor) == memory.memory_of(tensor.untyped_storage()).geometry
             tensor = formats.recast(tensor, Format.ND).requires_grad_(tensor.requires_grad)
-            tensor._saved_format = blocks.format  # type: ignore[attr-defined]
+            if whole:
+                tensor._saved_format = blocks.format  # type: ignore[attr-defined]
         return reduce(tensor, protocol)
 
     def notes_with_format(tensor: torch.Tensor) -> dict[str, bool]:
@@ -31,7 +34,7 @@ def install() -> None:
         apply_notes(tensor, notes)
         for name in notes.keys() & Format.__members__.keys():
             if tensor.device == memory.DEVICE:
-                tensor.data = formats.recast(tensor, formats.permitted(Format[name]))
+                formats.reformat_storage(tensor, formats.permitted(Format[name]))
 
     torch.Tensor._reduce_ex_internal = reduce_unpacked  # type: ignore[assignment,method-assign]
     torch._utils.get_tensor_metadata = notes_with_format

@@ -20,8 +20,8 @@ def _saturates() -> bool:
 
 @dataclass
 class Switches:
-    allow_internal_format: bool = chip.family.internal_formats
-    jit_compile: bool = chip.family.jit_by_default
+    allow_internal_format: bool = field(default_factory=lambda: chip.family.internal_formats)
+    jit_compile: bool = field(default_factory=lambda: chip.family.jit_by_default)
     conv_hf32: bool = True
     matmul_hf32: bool = False
     cube_math_type: int | None = None

@@ -58,11 +58,22 @@ def _through_host(name: str) -> Callable[..., Any]:
     return method
 
 
+def _set_from_file(storage: torch.UntypedStorage, *args: Any) -> torch.UntypedStorage:
+    """The legacy file format fills a storage after its tensors have been rebuilt, in whichever format they took."""
+    held = memory.memory_of(storage)
+    logical = held.blocks.unpack(held.host) if held.blocks else held.host
+    logical._set_from_file(*args)
+    if held.blocks:
+        held.host.copy_(held.blocks.pack(logical))
+    return storage
+
+
 _DEVICE_METHODS: dict[str, Callable[..., Any]] = {
     "new": lambda storage: _on_device(torch.UntypedStorage()),
     "clone": _clone,
     "resize_": _resize_in_place,
-    **{name: _through_host(name) for name in ("resizable", "_byteswap", "_write_file", "_set_from_file")},
+    **{name: _through_host(name) for name in ("resizable", "_byteswap", "_write_file")},
+    "_set_from_file": _set_from_file,
 }
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from npu_testkit._sim import state
 from npu_testkit._sim.npu import utils
-from npu_testkit._sim.state import chip
 
 __all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd"]
 
@@ -50,7 +50,7 @@ class GradScaler(torch.amp.GradScaler):
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
-    return [torch.float16, *([torch.bfloat16] if chip.family.bf16 else []), torch.float32]
+    return [torch.float16, *([torch.bfloat16] if state.chip.family.bf16 else []), torch.float32]
 
 
 AUTOCAST_STATE = {

@@ -6,7 +6,8 @@ import enum
 import warnings
 from typing import Any
 
-from npu_testkit._sim.state import chip, switches
+from npu_testkit._sim import state
+from npu_testkit._sim.state import switches
 
 __all__ = [
     "CubeMathType",
@@ -50,8 +51,8 @@ class CubeMathType(enum.IntEnum):
 
 
 def _set_switch(name: str, on: bool) -> None:
-    if on and name in _FIXED_OFF_ON_950 and not chip.family.internal_formats:
-        warnings.warn(f"{name} cannot be turned on for {chip.name}, and stays off", stacklevel=3)
+    if on and name in _FIXED_OFF_ON_950 and not state.chip.family.internal_formats:
+        warnings.warn(f"{name} cannot be turned on for {state.chip.name}, and stays off", stacklevel=3)
     else:
         setattr(switches, name, on)
 

@@ -1,0 +1,32 @@
+import dataclasses
+
+import pytest
+
+import npu_testkit as nt
+from npu_testkit import _chips
+from npu_testkit._sim import startup, state
+
+
+@pytest.fixture(autouse=True)
+def npu(monkeypatch):
+    """The simulated device. Its switches are put back after each test, and its once-only warnings are fresh."""
+    monkeypatch.setattr(state, "_warned", set())
+    for field in dataclasses.fields(state.switches):
+        value = getattr(state.switches, field.name)
+        monkeypatch.setattr(state.switches, field.name, dict(value) if isinstance(value, dict) else value)
+    return nt.device()
+
+
+@pytest.fixture
+def torch_npu(npu):
+    return startup.start()["torch_npu"]
+
+
+@pytest.fixture
+def use_chip(monkeypatch):
+    def use(name):
+        monkeypatch.setattr(state, "chip", _chips.parse(name, "chip")[0])
+        for field, value in vars(state.Switches()).items():
+            setattr(state.switches, field, value)
+
+    return use

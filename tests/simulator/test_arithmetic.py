@@ -1,0 +1,208 @@
+import copy
+
+import pytest
+import torch
+from torch.nn import functional
+
+pytestmark = pytest.mark.simulator
+HALVES = [torch.float16, torch.bfloat16]
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(
+    "operator",
+    [
+        lambda x: functional.layer_norm(x, (64,)),
+        lambda x: x.logsumexp(1),
+        lambda x: x.cumsum(1),
+        lambda x: x @ x.t(),
+        lambda x: x.clone().addcmul_(x, x, value=0.3),
+        lambda x: torch.var(x, 1, out=x.new_empty(0)),
+        lambda x: functional.avg_pool3d(x.view(1, 8, 8, 8), 2),
+        lambda x: torch.cdist(x[:3], x[3:]),
+    ],
+)
+def test_16_bit_floats_are_computed_in_fp32_and_rounded_once(dtype, operator):
+    values = torch.randn(8, 64).to(dtype)
+    result = operator(values.npu())
+    assert result.dtype == dtype
+    assert torch.equal(result.cpu(), operator(values.float()).to(dtype))
+
+
+def test_dtypes_follow_torch_promotion():
+    half, single = torch.ones(2).half().npu(), torch.ones(2).npu()
+    assert ((half + single).dtype, (half * single[0]).dtype) == (torch.float32, torch.float16)
+    assert (half * 60000).sum(dtype=torch.float32).item() == 120000
+    assert (half * 0.1 == 0.1).all()
+
+
+def test_normalisation_keeps_fp32_statistics_and_parameter_gradients():
+    values = torch.randn(4, 3).half().npu().requires_grad_()
+    assert [t.dtype for t in torch.native_layer_norm(values, (3,), None, None, 1e-5)] == [
+        torch.half,
+        *[torch.float] * 2,
+    ]
+    norm = torch.nn.BatchNorm1d(3).npu()
+    output = norm(values)
+    output.sum().backward()
+    assert (output.dtype, values.grad.dtype, norm.weight.grad.dtype) == (torch.half, torch.half, torch.float)
+    torch.testing.assert_close(norm.running_mean.cpu(), values.detach().cpu().float().mean(0) / 10)
+    norm = torch.nn.BatchNorm1d(3).half().npu()
+    norm(values)
+    torch.testing.assert_close(norm.running_mean.cpu(), (values.detach().cpu().float().mean(0) / 10).half())
+
+
+def convolve_with_one(value):
+    values = torch.full((1, 1, 1, 1), value, device="npu", requires_grad=True)
+    bias = torch.zeros(1, device="npu", requires_grad=True)
+    output = functional.conv2d(values, torch.ones(1, 1, 1, 1, device="npu"), bias)
+    output.backward(values.detach())
+    return output.item(), values.grad.item(), bias.grad.item()
+
+
+def multiply_by_one(value):
+    return (torch.full((1, 1), value, device="npu") @ torch.ones(1, 1, device="npu")).item()
+
+
+def test_hf32_rounds_convolution_operands_with_ties_away_from_zero():
+    tie = 1 + 2**-12
+    assert convolve_with_one(tie) == (1 + 2**-11, 1 + 2**-11, tie)
+    assert convolve_with_one(-tie)[0] == -1 - 2**-11
+    assert convolve_with_one(1 + 2**-13)[0] == 1
+    torch.npu.conv.allow_hf32 = False
+    assert convolve_with_one(tie) == (tie, tie, tie)
+
+
+def test_matmul_switches():
+    value = 1 + 2**-11 + 2**-20
+    assert multiply_by_one(value) == value
+    torch.npu.matmul.allow_hf32 = True
+    assert multiply_by_one(value) == 1 + 2**-11
+    assert torch.npu.matmul.cube_math_type is None
+    torch.npu.matmul.cube_math_type = torch.npu.CubeMathType.USE_FP16
+    assert (multiply_by_one(value), torch.npu.matmul.cube_math_type) == (1 + 2**-10, 2)
+    with pytest.raises(TypeError, match="must be a bool"):
+        torch.npu.conv.allow_hf32 = 1
+    with pytest.raises(TypeError, match="CubeMathType"):
+        torch.npu.matmul.cube_math_type = 2
+
+
+def test_the_950_has_a_shorter_hf32(use_chip):
+    use_chip("950")
+    assert convolve_with_one(1 + 2**-11)[0] == 1 + 2**-10
+
+
+def test_first_generation_chips_saturate_and_lack_bf16(use_chip):
+    assert torch.tensor([12.0]).half().npu().exp().item() == float("inf")
+    use_chip("910A")
+    assert (torch.npu.is_bf16_supported(), torch.npu.get_device_name()) == (False, "Ascend910PremiumA")
+    assert not torch.npu.get_npu_overflow_flag()
+    assert torch.tensor([12.0]).half().npu().exp().item() == 65504
+    assert torch.tensor([-1.0]).half().npu().sqrt().item() == 0
+    assert torch.tensor([-1e6]).npu().half().item() == -65504
+    assert torch.ones(1).half().npu().copy_(torch.tensor([1e6]).npu()).item() == 65504
+    assert torch.npu.get_npu_overflow_flag()
+    torch.npu.clear_npu_overflow_flag()
+    assert not torch.npu.npu_check_overflow(0.0)
+    assert multiply_by_one(1 + 2**-12) == 1
+    with pytest.raises(RuntimeError, match="DT_BFLOAT16"):
+        torch.ones(1).bfloat16().npu().exp()
+    with pytest.raises(RuntimeError, match="do not support Complex"):
+        torch.ones(1, dtype=torch.complex64).npu()
+
+
+def test_the_float64_rule(npu):
+    assert torch.ones(1).double().npu().dtype == torch.ones(1).npu().to(npu, torch.float64).dtype == torch.float64
+    with pytest.warns(UserWarning, match="do not support double dtype") as caught:
+        assert [torch.ones(1).npu().double().dtype for _ in range(2)] == [torch.float32] * 2
+    assert [warning.filename for warning in caught] == [__file__]
+    matrix = torch.ones(2, 2, dtype=torch.float64, device=npu)
+    with pytest.raises(RuntimeError, match="DT_DOUBLE"):
+        matrix @ matrix
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [
+        lambda x, index: functional.nll_loss(x, index),
+        lambda x, index: x.index_fill(0, index, 7),
+        lambda x, index: x.take(index),
+        lambda x, index: x.index_copy(0, index, x),
+    ],
+)
+def test_int32_indices_and_targets(operator):
+    values, index = torch.randn(2, 3), torch.tensor([1, 0])
+    assert torch.equal(operator(values.npu(), index.int().npu()).cpu(), operator(values, index))
+
+
+def test_half_to_float_softmax():
+    values = torch.randn(2, 5).half()
+    leaf = values.npu().requires_grad_()
+    output = torch._softmax(leaf, 1, True)
+    assert torch.equal(output.cpu(), values.float().softmax(1))
+    output[:, 0].sum().backward()
+    wide = values.float().requires_grad_()
+    wide.softmax(1)[:, 0].sum().backward()
+    assert torch.equal(leaf.grad.cpu(), wide.grad.half())
+
+
+def test_real_mistakes_still_raise():
+    with pytest.raises(RuntimeError, match="must match the size"):
+        torch.ones(2).npu() + torch.ones(3).npu()
+    with pytest.raises(IndexError, match="out of bounds"):
+        functional.nll_loss(torch.ones(1, 2).npu(), torch.tensor([5]).int().npu())
+
+
+def test_the_device_has_its_own_random_stream(npu):
+    torch.manual_seed(3)
+    host_state = torch.get_rng_state()
+    drawn = [torch.rand(4, device=npu).cpu(), functional.dropout(torch.ones(64, device=npu)).cpu()]
+    assert torch.equal(torch.get_rng_state(), host_state)
+    assert not torch.equal(drawn[0], torch.rand(4))
+    torch.npu.manual_seed(3)
+    assert torch.npu.initial_seed() == 3
+    states = torch.npu.get_rng_state_all()
+    for _ in range(2):
+        assert torch.equal(torch.empty(4, device=npu).uniform_().cpu(), drawn[0])
+        assert torch.equal(functional.dropout(torch.ones(64, device=npu)).cpu(), drawn[1])
+        torch.npu.set_rng_state_all(states)
+    torch.npu.seed()
+    assert torch.npu.initial_seed() != 3
+
+
+def test_generators(npu):
+    generator = torch.Generator("npu").manual_seed(5)
+    assert isinstance(generator, torch.Generator)
+    assert (generator.device, torch.Generator().device.type) == (npu, "cpu")
+    twins = [generator.clone_state(), copy.deepcopy(generator)]
+    drawn = torch.randn(3, device=npu, generator=generator).tolist()
+    assert [torch.randn(3, device=npu, generator=twin).tolist() for twin in twins] == [drawn] * 2
+    with pytest.raises(RuntimeError, match="Expected a 'npu' device type for generator"):
+        torch.randn(3, device=npu, generator=torch.Generator())
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_autocast_policies(npu, dtype):
+    values = torch.rand(2, 2, device=npu)
+    with torch.npu.amp.autocast(dtype=dtype):
+        assert (torch.npu.is_autocast_enabled(), torch.npu.get_autocast_dtype()) == (True, dtype)
+        low = functional.linear(values, values)
+        assert [t.dtype for t in (low, low.relu(), low.sum(dtype=dtype), low.atan2(low))] == [dtype] * 4
+        assert [t.dtype for t in (low.exp(), low.softmax(0), low[0].dot(values[0]))] == [torch.float32] * 3
+        assert (values.cpu() @ values.cpu()).dtype == torch.float32
+        with pytest.raises(RuntimeError, match="unsafe to autocast"):
+            functional.binary_cross_entropy(values, values)
+
+
+@pytest.mark.parametrize(
+    ("chip", "dynamic", "scale", "stepped"),
+    [("910B", True, 2.0**15, False), ("910A", True, 2.0**15, False), ("910B", False, 2.0**16, True)],
+)
+def test_grad_scaler_on_overflow(npu, use_chip, chip, dynamic, scale, stepped):
+    use_chip(chip)
+    weight = torch.ones(1, device=npu, requires_grad=True)
+    optimizer, scaler = torch.optim.SGD([weight], lr=1), torch.npu.amp.GradScaler(dynamic=dynamic)
+    scaler.scale(weight.half().float().sum()).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert (scaler.get_scale(), weight.item() != 1) == (scale, stepped)

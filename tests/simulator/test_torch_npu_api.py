@@ -1,0 +1,121 @@
+import gc
+
+import pytest
+import torch
+
+from npu_testkit import _chips
+
+pytestmark = pytest.mark.simulator
+
+
+def test_the_card_describes_itself(torch_npu, monkeypatch):
+    npu = torch_npu.npu
+    assert npu is torch.npu
+    assert torch_npu.__version__.endswith("+simulated")
+    assert "npu_rms_norm" in dir(torch_npu)
+    assert (npu.is_available(), npu.device_count(), npu.current_device()) == (True, 1, 0)
+    assert (npu.get_device_name("npu:0"), npu.get_soc_version()) == ("Ascend910B1", 220)
+    assert not npu.can_device_access_peer(0, 0)
+    with pytest.raises(AssertionError, match="Invalid device id"):
+        npu.get_device_name(1)
+    with pytest.raises(ValueError, match="Expected a npu device"):
+        npu.set_device("cpu")
+    with npu.device(-1), npu.device_of(torch.ones(1)), pytest.warns(UserWarning, match="no capability"):
+        assert npu.get_device_capability() is None
+    monkeypatch.setenv("TORCH_NPU_DEVICE_CAPABILITY", "8.0")
+    assert npu.get_device_capability() == (8, 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "name"), [(" a2", "Ascend910B1"), ("Ascend910b3", "Ascend910B3"), ("A3", "Ascend910_9391")]
+)
+def test_chip_spellings(monkeypatch, text, name):
+    monkeypatch.setenv("NPU_TESTKIT_CHIP", text)
+    assert _chips.simulated_chip().name == name
+
+
+def test_options(torch_npu):
+    options = {"ACL_OP_DEBUG_LEVEL": 2, "ALLOW_CONV_HF32": "disable"}
+    torch.npu.set_option(options)
+    assert (options["ACL_OP_DEBUG_LEVEL"], torch.npu.conv.allow_hf32) == ("2", False)
+    read = torch_npu._C._npu_getOption
+    assert [read(name) for name in (*options, "UNSET")] == [b"2", b"disable", None]
+    with pytest.raises(TypeError, match="must be a dict"):
+        torch.npu.set_option([])
+    with pytest.raises(ValueError, match="high_performance, high_precision"):
+        torch.npu.set_option({"ACL_OP_SELECT_IMPL_MODE": "fast"})
+    torch.npu.use_compatible_impl(True)
+    assert torch.npu.are_compatible_impl_enabled()
+
+
+def test_versions_and_overflow():
+    utils = torch.npu.utils
+    assert [utils._is_gte_cann_version(v) for v in ("8.3.RC1", utils.get_cann_version(), "10.0.0")] == [
+        True,
+        True,
+        False,
+    ]
+    with pytest.raises(RuntimeError, match="not a CANN version"):
+        utils._is_gte_cann_version("new")
+    assert [utils.npu_check_overflow(torch.tensor([v]).npu()) for v in (1.0, float("inf"))] == [False, True]
+    with pytest.raises(RuntimeError, match="INF_NAN"):
+        utils.get_npu_overflow_flag()
+    with pytest.warns(UserWarning, match="INF_NAN"):
+        utils.clear_npu_overflow_flag()
+
+
+def test_streams_nest():
+    default, first, second = torch.npu.default_stream(), torch.npu.Stream(), torch.npu.Stream(priority=1)
+    with torch.npu.stream(first):
+        with second, torch.npu.stream(None):
+            second.wait_stream(first)
+            torch.ones(1).npu().record_stream(second)
+            assert torch.accelerator.current_stream() == second != first
+        assert torch.npu.current_stream().npu_stream == first.npu_stream
+    first.synchronize()
+    torch.accelerator.synchronize()
+    assert (torch.npu.current_stream(), first.query(), torch.npu.is_current_stream_capturing()) == (
+        default,
+        True,
+        False,
+    )
+
+
+def test_events():
+    start, end = torch.npu.Event(enable_timing=True), torch.npu.Event(enable_timing=True)
+    start.record()
+    with pytest.raises(RuntimeError, match="must be recorded"):
+        start.elapsed_time(end)
+    torch.npu.current_stream().record_event(end).synchronize()
+    assert start.elapsed_time(end) == -end.elapsed_time(start) >= 0
+    assert end.query()
+    with pytest.raises(RuntimeError, match="enable_timing"):
+        start.elapsed_time(torch.npu.Event())
+
+
+def test_memory_counters_count(npu):
+    gc.collect()
+    torch.npu.empty_cache()
+    torch.npu.reset_peak_memory_stats()
+    torch.npu.reset_accumulated_memory_stats()
+    before = torch.npu.memory_allocated()
+    tensor = torch.empty(1000, device=npu)
+    view = tensor[1:]
+    del tensor
+    assert torch.npu.memory_allocated() == torch.accelerator.memory_allocated() == before + 4096
+    del view
+    assert torch.npu.memory_allocated() == before
+    assert torch.npu.max_memory_allocated() == torch.npu.memory_reserved() == before + 4096
+    stats = torch.npu.memory_stats()
+    assert (stats["allocation.all.allocated"], stats["allocated_bytes.all.freed"]) == (1, 4096)
+    torch.npu.empty_cache()
+    free, total = torch.npu.mem_get_info()
+    assert (total - free, torch.npu.max_memory_reserved()) == (before, before + 4096)
+    assert "Simulated" in torch.npu.memory_summary()
+
+
+def test_legacy_tensor_types(npu):
+    tensor = torch.npu.FloatTensor([1, 2])
+    assert (tensor.device, tensor.type(), tensor.tolist()) == (npu, "torch.npu.FloatTensor", [1, 2])
+    assert isinstance(tensor.type(torch.npu.IntTensor), torch.npu.IntTensor)
+    assert not isinstance(tensor.cpu(), torch.npu.FloatTensor)
