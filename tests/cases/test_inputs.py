@@ -172,6 +172,7 @@ def test_formats_do_not_apply_on_the_cpu():
         (([np.float32, 0, None], 0, 1), TypeError, "shape"),
         (([np.float32, 0, (-1,)], 0, 1), ValueError, "shape"),
         (([np.float32, 0, 2], "0", 1), TypeError, "minValue"),
+        (([np.float32, 0, 2], np.zeros(2), 1), TypeError, "minValue"),
         (([np.float32, 0, 2], 0, np.inf), ValueError, "maxValue"),
         (([np.float32, 0, 2], 0, 1, "gpu"), ValueError, "device is 'gpu'"),
     ],

@@ -1,6 +1,11 @@
+import itertools
+from types import ModuleType, SimpleNamespace
+
 import numpy as np
 import pytest
 
+from npu_testkit import Format
+from npu_testkit._plugin.usage import Usage
 from tests.plugin.sessions import run_pytest
 
 DRAWS = """
@@ -52,7 +57,7 @@ def test_inputs_do_not_depend_on_order(tmp_path, conftest):
     assert draws(tmp_path, "test_it.py::test_b", "test_it.py::test_a") == forward
     reseeded = draws(tmp_path, "--npu-seed=7")
     assert not set(reseeded["a"]) & set(forward["a"])
-    assert float(reseeded["a"][0]) == np.random.RandomState(7).rand()
+    assert list(map(float, reseeded["a"][::2])) == np.random.RandomState(7).rand(2).tolist()
 
 
 def test_a_test_s_own_seed_has_the_last_word(tmp_path):
@@ -92,3 +97,13 @@ def test_only_tests_that_reach_the_library_are_seeded(tmp_path):
         "with": [str(stream.rand())],
         "without": [str(stream.rand())],
     }
+
+
+def test_a_long_chain_of_project_modules_is_followed_to_its_end(tmp_path):
+    modules = [ModuleType(f"link{index}") for index in range(3000)]
+    for module, following in itertools.pairwise([*modules, modules[0]]):
+        vars(module).update(__file__=str(tmp_path / "absent.py"), following=following)
+    item = SimpleNamespace(module=modules[0])
+    assert not Usage(tmp_path).of(item)
+    modules[-1].Format = Format
+    assert Usage(tmp_path).of(item)

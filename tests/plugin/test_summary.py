@@ -1,6 +1,7 @@
 import pytest
 
 import npu_testkit as nt
+from npu_testkit._device.selection import backend
 from npu_testkit._plugin.hidden import hidden_tests
 from tests.plugin.sessions import run_pytest, write
 
@@ -100,7 +101,7 @@ def test_an_asynchronous_error_is_charged_to_its_test(tmp_path, monkeypatch, pha
 
         def test_innocent(): ...
     """
-    device = nt._device.selection.backend()
+    device = backend()
 
     def synchronize():
         if vars(device).pop("queued", False):
@@ -187,3 +188,10 @@ class TestReport:
         monkeypatch.setattr(page, "require", require)
         outcome = run_pytest(tmp_path, "--npu-report=report.html", test_it="def test_it(): ...")
         assert (outcome.code, "install the extra" in outcome.output) == (pytest.ExitCode.USAGE_ERROR, True)
+
+
+def test_an_interrupted_test_does_not_wait_for_the_device(tmp_path, monkeypatch):
+    waits = []
+    monkeypatch.setattr(backend(), "synchronize", lambda: waits.append("waited"))
+    assert run_pytest(tmp_path, test_it="def test_it(): raise KeyboardInterrupt").code == pytest.ExitCode.INTERRUPTED
+    assert waits == ["waited"]  # after its set-up only

@@ -42,5 +42,5 @@ def main(arguments: Sequence[str]) -> int:
     sys.argv = [file, *rest]
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = str(path.resolve().parent)  # as `python FILE` would have it
-    runpy.run_path(file, run_name="__main__")
+    runpy.run_path(str(path.absolute()), run_name="__main__")
     return 0

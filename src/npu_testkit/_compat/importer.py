@@ -10,6 +10,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
+from typing import Any
 
 from npu_testkit._device import ascend, loading
 from npu_testkit._device.selection import backend
@@ -87,7 +88,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         if module.__name__ not in _REPLACED:
             return
         ours = importlib.import_module(_REPLACED[module.__name__])
-        real_spec = module.__spec__ and module.__spec__.loader_state
+        real_spec: Any = getattr(module.__spec__, "loader_state", None)
 
         @functools.cache
         def load_real() -> ModuleType:

@@ -17,7 +17,7 @@ import torch
 
 # The dispatcher quotes the name and says "fall back"; the few kernels that fall back by themselves do neither.
 _WARNING = re.compile(r"operator '?([\w:.]*\w).*will fall ?back to run on the CPU", re.DOTALL)
-_UNNAMED = "an operator that torch_npu named in an earlier warning"
+_UNNAMED = "an operator (named in an earlier warning)"
 
 _transfers = 0
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import warnings
 import zlib
@@ -140,7 +141,7 @@ def _parse_item(item: Any) -> tuple[torch.dtype, Format, tuple[int, ...]]:
 
 
 def _parse_bound(value: Any, name: str) -> float:
-    if not isinstance(value, SupportsFloat) or isinstance(value, str):
+    if not isinstance(value, SupportsFloat) or isinstance(value, str) or math.prod(getattr(value, "shape", ())) != 1:
         raise TypeError(f"{name} must be a real number, not {type(value).__name__} {value!r}")
     if not np.isfinite(bound := float(value)):
         raise ValueError(f"{name} must be finite, not {value!r}")

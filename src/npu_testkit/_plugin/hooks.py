@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-import npu_testkit
 from npu_testkit import _run, _settings
 from npu_testkit._device import loading
 from npu_testkit._errors import DeviceError
@@ -75,7 +74,10 @@ def pytest_xdist_setupnodes(specs: Sequence[object]) -> None:
 @pytest.fixture
 def npu_device() -> torch.device:
     """The device under test: an Ascend card, the simulator, or what --npu-device names."""
-    return npu_testkit.device()
+    loading.import_torch()
+    from npu_testkit._device.selection import device
+
+    return device()
 
 
 @pytest.fixture
@@ -92,7 +94,8 @@ def _start(config: pytest.Config, arguments: argparse.Namespace) -> options.Opti
         chosen = config.stash[_OPTIONS] = options.apply(config, arguments)
         loading.keep_torch_npu_out_of_simulated_runs()
         if chosen.compat and not (arguments.help or arguments.version):
-            npu_testkit.compat.install()
+            loading.import_torch()
+            importlib.import_module("npu_testkit._compat.importer").install()
     return chosen
 
 

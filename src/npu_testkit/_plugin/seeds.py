@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import random
+import sys
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -19,10 +21,11 @@ class Seeder:
         self._uses_library = uses_library
         self._item: pytest.Item | None = None
         self._seeded = False
+        self._states: tuple[Any, Any] | None = None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        self._item, self._seeded = (item if self._uses_library(item) else None), False
+        self._item, self._seeded, self._states = (item if self._uses_library(item) else None), False, None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
@@ -34,14 +37,17 @@ class Seeder:
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self) -> Generator[None, object, object]:
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
         self._seed_once()
+        if self._item is not None and item.config.getoption("randomly_reset_seed", False):
+            self._states = random.getstate(), sys.modules["numpy"].random.get_state()
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> None:
-        if self._item is not None and pyfuncitem.config.getoption("randomly_reset_seed", False):
-            _seed(f"{_case_id(pyfuncitem) or ''} call")  # pytest-randomly has just replaced every seed with its own
+    def pytest_pyfunc_call(self) -> None:
+        if self._states is not None:  # pytest-randomly has just put its own seed in both streams
+            random.setstate(self._states[0])
+            sys.modules["numpy"].random.set_state(self._states[1])
 
     def _seed_once(self) -> None:
         if self._item is not None and not self._seeded:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import cast
@@ -27,22 +26,26 @@ class Usage:
             return True
         definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
         fixtures = (_home(definition.func) for chain in definitions.values() for definition in chain)
-        modules = [getattr(item, "module", None), *filter(self._is_local, fixtures)]
+        modules = [_home(getattr(item, "module", None)), *filter(self._is_local, fixtures)]
         return any(self._reaches_library(module) for module in modules if module is not None)
 
     def _reaches_library(self, start: ModuleType) -> bool:
-        if start not in self._modules:
-            self._modules[start] = any(self._signs(start, set()))
-        return self._modules[start]
-
-    def _signs(self, module: ModuleType, seen: set[ModuleType]) -> Iterator[bool]:
-        seen.add(module)
-        yield _mentions_library(_file(module))
-        for home in {_home(value) for value in list(_namespace(module).values())}:
-            if home is not None and home not in seen:
-                yield _is_library(home)
-                if self._is_local(home):
-                    yield from self._signs(home, seen)
+        if start in self._modules:
+            return self._modules[start]
+        seen, pending = {start}, [start]
+        while pending:
+            module = pending.pop()
+            if self._modules.get(module) is False:
+                continue
+            imported = {home for home in map(_home, [*_namespace(module).values()]) if home is not None}
+            if _mentions_library(_file(module)) or any(map(_is_library, imported)):
+                self._modules[start] = True
+                return True
+            local = set(filter(self._is_local, imported)) - seen
+            seen |= local
+            pending += local
+        self._modules.update(dict.fromkeys(seen, False))
+        return False
 
     def _is_local(self, module: ModuleType | None) -> bool:
         return module is not None and _lies_in(self._root, _file(module)) and not _is_library(module)
@@ -50,11 +53,9 @@ class Usage:
 
 def _home(value: object) -> ModuleType | None:
     """Return the module that a value is or comes from. Only types are asked, since a lazy proxy might wake up."""
-    if issubclass(type(value), ModuleType):
-        return cast("ModuleType", value)
     if issubclass(type(value), FunctionType | type):
-        return sys.modules.get(str(getattr(value, "__module__", "")))
-    return None
+        value = sys.modules.get(str(getattr(value, "__module__", "")))
+    return cast("ModuleType", value) if issubclass(type(value), ModuleType) else None
 
 
 def _is_library(module: ModuleType) -> bool:

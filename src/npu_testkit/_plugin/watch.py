@@ -92,8 +92,8 @@ class Watcher:
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if report.failed and (notice := _run.simulation_notice()) and notice not in report.longreprtext:
-            if hasattr(report.longrepr, "addsection"):
-                report.longrepr.addsection("npu-testkit", notice)
+            if add_section := getattr(report.longrepr, "addsection", None):
+                add_section("npu-testkit", notice)
             else:
                 report.sections.append(("npu-testkit", notice))
         if report.when == "teardown" and (_run.device_info or self._uses_library(item)):
@@ -129,18 +129,21 @@ def _allocations() -> int | None:
     if device is None:
         return None
     try:
-        return int(
-            sys.modules["torch"].get_device_module(device.device.type).memory_stats()["allocation.all.allocated"]
-        )
-    except (AttributeError, KeyError, RuntimeError):
+        statistics = sys.modules["torch"].get_device_module(device.device.type).memory_stats()
+    except (AttributeError, RuntimeError):
         return None
+    return int(statistics.get("allocation.all.allocated", 0))
 
 
 def _synchronized() -> Generator[None, object, object]:
     """Run a phase of a test, then wait for the device, so that an error in queued work is charged to this test."""
     __tracebackhide__ = True
+    interrupted = False
     try:
         return (yield)
+    except KeyboardInterrupt:
+        interrupted = True  # perhaps because the device hangs
+        raise
     finally:
-        if device := _started_backend():
+        if not interrupted and (device := _started_backend()):
             device.synchronize()

@@ -60,7 +60,7 @@ def requires_npu(count: Any = 1, chip: str | Iterable[str] | None = None, hardwa
 def _chip_names(chip: object) -> list[str]:
     if chip is None:
         return []
-    names = list(chip) if isinstance(chip, Iterable) and not isinstance(chip, str) else [chip]
+    names: list[Any] = list(chip) if isinstance(chip, Iterable) and not isinstance(chip, str) else [chip]
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f"chip must be a name such as '910B', or a list of names, not {chip!r}")
     if not names:
