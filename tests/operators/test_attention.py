@@ -162,6 +162,8 @@ def test_the_backward_operator_matches_autograd(layout, keep_prob):
     options |= {"softmax_max": largest, "softmax_sum": total, "attention_in": output, "seed": seed, "offset": offset}
     actual = ops.npu_fusion_attention_grad(*tensors, upstream, 4, layout, scale_value=SCALE, **options)
     close(actual[:3], torch.autograd.grad(output, tensors, upstream))
+    options |= {name: torch.tensor(value) for name, value in options.items() if isinstance(value, int | list)}
+    same(ops.npu_fusion_attention_grad_v3(*tensors, upstream, 4, layout, scale_value=SCALE, **options), actual)
 
 
 def test_the_backward_operator_serves_one_block_of_ring_attention():
@@ -228,6 +230,33 @@ def test_paged_caches():
         query[:, :, 0].npu(), *plain, 2, 4, SCALE, table.npu(), torch.tensor(lengths), out
     )
     close(out.cpu(), expected[:, :, 0])
+
+
+def test_reading_a_paged_cache():
+    cache, table = torch.randn(4, 2, 1, 3), torch.tensor([[3, 0], [2, 1]])
+    key, value = (torch.zeros(5, 1, 3, device="npu") for _ in range(2))
+    gather, caches = torch.ops.npu.npu_gather_pa_kv_cache, on_device((cache, -cache, table))
+    gather(*caches, torch.tensor([3, 1]).npu(), key, value)
+    same(-value.cpu()[:4], cache.flatten(0, 1)[[6, 7, 0, 4]])
+    ends, offsets = on_device((torch.tensor([0, 3, 5]), torch.tensor([0, 2])))
+    gather(*caches, ends, key, value, seq_offset=offsets, is_seq_lens_cumsum=True)
+    same(key.cpu(), cache.flatten(0, 1)[[6, 7, 0, 2, 3]])
+
+
+@pytest.mark.parametrize("mode", ["Norm", "PA", "PA_NZ"])
+def test_caching_a_normalised_and_a_rotated_part(mode):
+    kv, gamma, cos = torch.randn(2, 1, 1, 64), torch.randn(32), torch.ones(2, 1, 1, 32)
+    cache, index = torch.zeros(2, 3, 1, 32), torch.tensor([2, 4])
+    if mode == "Norm":
+        cache, index = cache.transpose(1, 2), torch.tensor([[2], [1]])
+    results = ops.npu_kv_rmsnorm_rope_cache(
+        kv, gamma, cos, 0 * cos, index, cache, cache, cache_mode=mode, is_output_kv=True
+    )
+    parts = torch.cat([kv[..., 32::2], kv[..., 33::2]], -1), functional.rms_norm(kv[..., :32], [32], gamma, 1e-5)
+    for stored, returned, part in zip(results[:2], results[2:], parts, strict=True):
+        rows = (stored.view(2, 2, 3, 16).transpose(1, 2) if mode == "PA_NZ" else stored).reshape(6, 32)
+        close(rows, torch.zeros(6, 32).index_copy(0, torch.tensor([2, 4]), part.view(2, 32)))
+        close(returned, part * (torch.nan if mode == "Norm" else 1))
 
 
 def test_attention_without_padding():

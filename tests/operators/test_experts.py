@@ -95,3 +95,11 @@ def test_permuting_and_back(kept, survives):
     )
     same(ops.npu_moe_token_permute(x, CHOICES, kept)[0], x[[0, 1, 0, 1, 2, 2]][:kept])
     same(ops.npu_moe_token_unpermute(*ops.npu_moe_token_permute(x, CHOICES[:, 0])), x)
+
+
+def test_feed_forward_layers():
+    x, first, second, bias = torch.randn(3, 4), torch.randn(2, 4, 5), torch.randn(2, 5, 4), torch.randn(2, 5)
+    every_output = torch.relu(x @ first + bias[:, None]) @ second
+    close(ops.npu_ffn(x[None], first[0], second[0], "relu", bias1=bias[0]), every_output[:1])
+    for groups in ({"expert_tokens": [1, 2]}, {"expert_tokens_index": [1, 3]}):
+        close(ops.npu_ffn(x, first, second, "relu", bias1=bias, **groups), every_output[[0, 1, 1], [0, 1, 2]])

@@ -41,6 +41,12 @@ def test_quantize_along_an_axis():
         same(ops.npu_quantize(x, scales, None, dtype, -1, False), packed_int4((x * scales).round().clamp(-8, 7)))
 
 
+def test_quantising_into_a_cache():
+    cache, updates = torch.zeros(2, 2, 1, dtype=torch.int8), torch.tensor([[[1.0]], [[2.0]]])
+    result = ops.npu_quant_scatter(cache, torch.tensor([1, 0]), updates, torch.tensor([0.25]), torch.ones(1))
+    assert result.flatten().tolist() == [0, 5, 9, 0]
+
+
 def test_int4_survives_packing():
     values, scale, offset = integers(-8, 8, 3, 16, dtype=torch.int32), torch.rand(16), torch.randn(16)
     packed = ops.npu_convert_weight_to_int4pack(values)

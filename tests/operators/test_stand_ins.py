@@ -164,6 +164,14 @@ def test_a_missing_operator_says_how_to_add_it(torch_npu):
             owner.npu_rms_nrom  # noqa: B018
 
 
+def test_meta_tensors_give_shapes_and_dtypes(torch_npu):
+    x = torch.empty(4, 8, dtype=torch.float16, device="meta")
+    y, rstd = torch_npu.npu_rms_norm(x, x[0])
+    assert (y.shape, y.dtype, rstd.shape, rstd.dtype) == (x.shape, x.dtype, (4, 1), torch.float32) and y.is_meta
+    nt.sim.stand_in(lambda x: x + torch.ones(8), name="npu_increment")
+    assert torch_npu.npu_increment(x).is_meta
+
+
 def test_cpu_tensors_are_refused(torch_npu):
     x = torch.ones(2, 2)
     with pytest.raises(RuntimeError, match="Expected NPU tensor"):

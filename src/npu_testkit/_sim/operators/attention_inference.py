@@ -10,16 +10,13 @@ from torch import Tensor
 from npu_testkit._sim.operators import attending
 from npu_testkit._sim.operators.attending import UNLIMITED, Masking
 from npu_testkit._sim.operators.catalogue import operator
+from npu_testkit._sim.operators.schemas import optional_tensors
 from npu_testkit._sim.operators.support import given, has_rank, one_of, refuse, require, rounded, same_dtype, wide
 
 _LAYOUTS = (
     *("BSH", "BSND", "BNSD", "TND", "NTD", "BNSD_BSND", "BSND_BNSD", "BSH_BNSD", "TND_NTD", "NTD_TND"),
     *("BSH_NBSD", "BSND_NBSD", "BNSD_NBSD"),
 )
-
-
-def _tensors(names: str) -> str:
-    return "".join(f"Tensor? {name}=None, " for name in names.split())
 
 
 def _lengths(name: str, lengths: Sequence[int], limits: Sequence[int]) -> list[int]:
@@ -62,7 +59,7 @@ def _pages(
 
 
 @operator(
-    unmodelled=_tensors(
+    unmodelled=optional_tensors(
         "dequant_scale1 quant_scale1 dequant_scale2 quant_scale2 quant_offset2 antiquant_scale antiquant_offset "
         "key_antiquant_scale key_antiquant_offset value_antiquant_scale value_antiquant_offset query_padding_size "
         "kv_padding_size key_shared_prefix value_shared_prefix key_rope_antiquant_scale"
@@ -140,7 +137,7 @@ def npu_fused_infer_attention_score(
 
 
 @operator(
-    unmodelled=_tensors(
+    unmodelled=optional_tensors(
         "dequant_scale_query dequant_scale_key dequant_offset_key dequant_scale_value dequant_offset_value "
         "dequant_scale_key_rope quant_scale_out quant_offset_out quant_scale_p learnable_sink"
     )
@@ -182,7 +179,7 @@ def npu_fused_infer_attention_score_v2(
     )  # fmt: skip
 
 
-@operator(unmodelled=_tensors("padding_mask deq_scale1 quant_scale1 deq_scale2 quant_scale2 quant_offset2"))
+@operator(unmodelled=optional_tensors("padding_mask deq_scale1 quant_scale1 deq_scale2 quant_scale2 quant_offset2"))
 def npu_prompt_flash_attention(
     query: Tensor,
     key: Tensor,
@@ -209,7 +206,7 @@ def npu_prompt_flash_attention(
 
 
 @operator(
-    unmodelled=_tensors(
+    unmodelled=optional_tensors(
         "padding_mask antiquant_scale antiquant_offset dequant_scale1 quant_scale1 dequant_scale2 quant_scale2 "
         "quant_offset2 kv_padding_size"
     )
@@ -279,37 +276,3 @@ def _npu_flash_attention_unpad(
         input_layout="TND", num_key_value_heads=num_kv_heads,
     )  # fmt: skip
     out.copy_(output.reshape(out.shape))
-
-
-def _store(name: str, tokens: Tensor, cache: Tensor, slots: Tensor, *, blocked: bool) -> None:
-    """Write tokens into a cache of [block, token, head, size], or if blocked of [block, column // C0, token, C0]."""
-    same_dtype(**{name: tokens, f"{name}_cache": cache})
-    has_rank(f"{name}_cache", cache, 4)
-    by_token = cache.transpose(1, 2) if blocked else cache
-    used = slots >= 0
-    places = slots[used].long()
-    by_token[places // by_token.shape[1], places % by_token.shape[1]] = tokens[used].reshape(-1, *by_token.shape[2:])
-
-
-@operator(mutates=("key_cache", "value_cache"))
-def _npu_reshape_and_cache(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_indices: Tensor
-) -> None:
-    blocked = key_cache.shape[2:] != key.shape[1:]
-    _store("key", key, key_cache, slot_indices, blocked=blocked)
-    _store("value", value, value_cache, slot_indices, blocked=blocked)
-
-
-@operator(mutates=("key_cache", "value_cache"), unmodelled=_tensors("compress_lens compress_seq_offsets seq_lens"))
-def npu_scatter_pa_kv_cache(
-    key: Tensor,
-    value: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    slot_mapping: Tensor,
-    *,
-    cache_mode: str = "PA_NZ",
-) -> None:
-    one_of("cache_mode", cache_mode, ("PA_NZ", "Norm"))
-    _store("key", key, key_cache, slot_mapping, blocked=cache_mode == "PA_NZ")
-    _store("value", value, value_cache, slot_mapping, blocked=cache_mode == "PA_NZ")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -245,3 +246,21 @@ def npu_fusion_attention_grad(
 
     dq, dk, dv = pull_back(potential, [query, key, value], torch.ones(()))
     return rounded(dq, query), rounded(dk, key), rounded(dv, value), query.new_empty(0), query.new_empty(0)
+
+
+@operator(host_arguments=("seed", "offset", "actual_seq_qlen", "actual_seq_kvlen"), has_schema=False)
+def npu_fusion_attention_grad_v3(
+    *arguments: Any,
+    seed: Tensor | None = None,
+    offset: Tensor | None = None,
+    actual_seq_qlen: Tensor | None = None,
+    actual_seq_kvlen: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, ...]:
+    """The same as `npu_fusion_attention_grad`, with tensors for its integers."""
+    refuse(**{name: options.pop(name, None) for name in ("pse", "padding_mask", "sink")})
+    for name, number in (("seed", seed), ("offset", offset)):
+        options[name] = 0 if number is None else int(number)
+    for name, ends in (("actual_seq_qlen", actual_seq_qlen), ("actual_seq_kvlen", actual_seq_kvlen)):
+        options[name] = None if ends is None else ends.tolist()
+    return npu_fusion_attention_grad(*arguments, **options)

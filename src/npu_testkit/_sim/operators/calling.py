@@ -44,6 +44,8 @@ def _named(operator: Operator, names: Iterable[str] | None, args: tuple[Any, ...
 def _common_device(name: str, tensors: list[Tensor]) -> torch.device:
     device = next((tensor.device for tensor in tensors if tensor.device.type == "npu"), None)
     if device is None:
+        if tensors and all(tensor.is_meta for tensor in tensors):
+            return tensors[0].device
         if tensors:
             raise RuntimeError(f"Expected NPU tensor, but torch_npu.{name} got one on {tensors[0].device}")
         return torch.device("npu")
@@ -65,7 +67,7 @@ def _require_dtypes(name: str, tensors: Iterable[Tensor]) -> None:
 
 
 def _saturated(tensor: Tensor) -> Tensor:
-    return precision.narrow(tensor, torch.float16) if tensor.dtype == torch.float16 else tensor
+    return precision.narrow(tensor, torch.float16) if tensor.dtype == torch.float16 and tensor.is_cpu else tensor
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -76,7 +78,7 @@ def _was_changed(host: Tensor, original: Tensor) -> bool:
     # The version counter alone would miss writes through numpy or `.data`, and inference tensors have none.
     if not host.is_inference() and host._version:
         return True
-    return not torch.equal(_bytes(host), _bytes(original.detach().cpu()))
+    return not host.is_meta and not torch.equal(_bytes(host), _bytes(original.detach().cpu()))
 
 
 def _run_on_host(
@@ -84,9 +86,10 @@ def _run_on_host(
 ) -> Any:
     _require_dtypes(operator.name, tensors)
     originals = {id(tensor): tensor for tensor in tensors}
-    hosts = {key: tensor.to("cpu", copy=True) for key, tensor in originals.items()}
+    place = "meta" if device.type == "meta" else "cpu"
+    hosts = {key: tensor.to(place, copy=True) for key, tensor in originals.items()}
     host_args, host_kwargs = pytree.tree_map_only(Tensor, lambda tensor: hosts[id(tensor)], (args, kwargs))
-    with contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+    with contextlib.nullcontext() if torch.get_default_device().type == place else torch.device(place):
         result = operator.body(*host_args, **host_kwargs)
     _require_dtypes(operator.name, _tensors(result))
 

@@ -13,8 +13,8 @@ from npu_testkit._sim.operators import schemas
 _Body = TypeVar("_Body", bound=Callable[..., Any])
 
 _TOPICS = (
-    "activations attention_inference attention_training boxes dropout experts losses norms optimizers packing "
-    "products quantized_products quantizing rearranging regions rotary"
+    "activations attention_inference attention_training boxes caches dropout experts losses norms optimizers "
+    "packing products quantized_products quantizing rearranging regions rotary"
 )
 _table: dict[str, Operator] = {}
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from npu_testkit._sim.operators import activations
 from npu_testkit._sim.operators.catalogue import operator
 from npu_testkit._sim.operators.quantizing import quantize, quantize_rows
+from npu_testkit._sim.operators.schemas import optional_tensors
 from npu_testkit._sim.operators.support import (
     given,
     has_rank,
@@ -20,6 +22,8 @@ from npu_testkit._sim.operators.support import (
     refuse,
     require,
     rounded,
+    running_to_sizes,
+    same_dtype,
     times,
     wide,
 )
@@ -146,9 +150,8 @@ def npu_moe_init_routing_v2(
 
     # A copy is one token sent to one expert. `sources` holds the copy in each row of the result, or -1.
     experts = expert_idx.flatten().long() - first
-    experts = experts.where((experts >= 0) & (experts < stop - first), stop - first)
-    counts = experts.bincount(minlength=stop - first + 1)[:-1]
-    order = experts.argsort(stable=True)
+    order = experts.where(experts >= 0, torch.iinfo(torch.int64).max).argsort(stable=True)
+    counts = experts[experts >= 0].bincount(minlength=stop - first)[: stop - first]
     copies = order[: int(counts.sum())]
     slots, rows = torch.arange(len(copies)), len(experts) if active_num <= 0 else min(active_num, len(experts))
     if drop_pad_mode:
@@ -231,3 +234,47 @@ def npu_moe_token_unpermute(
     if probs is not None:
         copies = times(copies.unflatten(0, probs.shape), probs.unsqueeze(-1)).sum(1)
     return rounded(copies, permuted_tokens)
+
+
+_FFN_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": torch.relu,
+    "gelu": functional.gelu,
+    "fastgelu": activations.fast_gelu,
+    "silu": functional.silu,
+}
+
+
+@operator(
+    unmodelled=optional_tensors(
+        "scale offset deq_scale1 deq_scale2 antiquant_scale1 antiquant_scale2 antiquant_offset1 antiquant_offset2"
+    )
+    + "int? output_dtype=None"
+)
+def npu_ffn(
+    x: Tensor,
+    weight1: Tensor,
+    weight2: Tensor,
+    activation: str,
+    *,
+    expert_tokens: Sequence[int] | None = None,
+    expert_tokens_index: Sequence[int] | None = None,
+    bias1: Tensor | None = None,
+    bias2: Tensor | None = None,
+    inner_precise: int | None = None,  # only trades speed for precision
+) -> Tensor:
+    refuse(**{f"activation={activation!r}": activation.endswith("glu")})
+    one_of("activation", activation, _FFN_ACTIVATIONS)
+    same_dtype(x=x, weight1=weight1, weight2=weight2)
+    require(not (expert_tokens and expert_tokens_index), "expert_tokens and expert_tokens_index exclude each other")
+    rows = wide(x).flatten(0, -2)
+    sizes = expert_tokens or running_to_sizes(expert_tokens_index or [], len(rows), "expert_tokens_index")
+    has_rank("weight1", weight1, 3 if sizes else 2)
+
+    def layer(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not sizes:
+            return plus(values @ wide(weight), bias)
+        products = [part @ matrix for part, matrix in zip(values.split(list(sizes)), wide(weight), strict=True)]
+        return plus(torch.cat(products), None if bias is None else bias.repeat_interleave(torch.tensor(sizes), 0))
+
+    hidden = rounded(_FFN_ACTIVATIONS[activation](layer(rows, weight1, bias1)), x)  # the matrix unit takes x's dtype
+    return rounded(layer(wide(hidden), weight2, bias2), x).view(*x.shape[:-1], -1)

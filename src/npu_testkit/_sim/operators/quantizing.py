@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from npu_testkit._sim.operators import activations, dtypes, norms
+from npu_testkit._sim.operators import activations, dtypes, norms, rearranging
 from npu_testkit._sim.operators.catalogue import operator
 from npu_testkit._sim.operators.packing import pack_int4, unpack_int4
 from npu_testkit._sim.operators.support import (
@@ -86,6 +88,30 @@ def npu_quantize(
     if not div_mode and target == torch.int32:
         target = dtypes.INT4
     return quantize(scaled if zero_points is None else scaled + along_axis(zero_points), target)
+
+
+@operator(mutates=("self",))
+def npu_quant_scatter_(
+    self: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    quant_scales: Tensor,
+    quant_zero_points: Tensor | None = None,
+    axis: int = -2,
+    quant_axis: int = -1,
+    reduce: str = "update",
+    dst_type: int | None = None,
+    round_mode: str | None = "rint",
+) -> Tensor:
+    refuse(quant_axis=quant_axis % self.dim() != self.dim() - 1, round_mode=round_mode not in (None, "rint"))
+    one_of("reduce", reduce, ("update",))
+    values = quantize(plus(wide(updates) / wide(quant_scales), quant_zero_points), dtypes.decode(dst_type))
+    return rearranging.scatter_update_(self, indices, values, axis)
+
+
+@operator(has_schema=False)
+def npu_quant_scatter(self: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    return npu_quant_scatter_(self.clone(), *arguments, **options)
 
 
 @operator()

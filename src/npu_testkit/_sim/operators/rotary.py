@@ -9,7 +9,7 @@ from torch import Tensor
 
 from npu_testkit._sim.operators.activations import halves
 from npu_testkit._sim.operators.catalogue import operator
-from npu_testkit._sim.operators.support import has_rank, one_of, require, rounded, same_dtype, wide
+from npu_testkit._sim.operators.support import has_rank, one_of, refuse, require, rounded, same_dtype, wide
 
 
 def _quarter_turn(x: Tensor, mode: str) -> Tensor:
@@ -62,7 +62,7 @@ def npu_interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return _rotate(torch.cat([x[..., ::2], x[..., 1::2]], -1), cos, sin, "half")
 
 
-@operator(unmodelled="str? cache_mode='default'")
+@operator()
 def npu_mrope(
     positions: Tensor,
     query: Tensor,
@@ -72,8 +72,10 @@ def npu_mrope(
     *,
     mrope_section: Sequence[int] | None = None,
     rotary_mode: str = "half",
+    cache_mode: str = "default",
 ) -> tuple[Tensor, Tensor]:
     one_of("rotary_mode", rotary_mode, ("half", "interleave"))
+    one_of("cache_mode", cache_mode, ("default", "interleave"))
     has_rank("positions", positions, 2 if any(mrope_section or ()) else 1)
     table = cos_sin_cache[positions]
     if mrope_section and any(mrope_section):
@@ -81,8 +83,13 @@ def npu_mrope(
             len(mrope_section) == len(positions) and 2 * sum(mrope_section) == table.shape[-1],
             f"mrope_section {mrope_section} needs one entry per row of positions, adding up to half the cache's width",
         )
-        sections = table.split([*mrope_section] * 2, -1)
-        table = torch.cat([section[number % len(positions)] for number, section in enumerate(sections)], -1)
+        axes = torch.repeat_interleave(torch.tensor(mrope_section))  # the row of positions that each frequency reads
+        if cache_mode == "interleave":
+            uneven = len(mrope_section) != 3 or mrope_section[1] != mrope_section[2]
+            refuse(**{"cache_mode='interleave' with other sections than [a, b, b]": uneven})
+            columns = torch.arange(len(axes))
+            axes = columns % 3 * (columns < 3 * mrope_section[1])
+        table = table.gather(0, axes.repeat(2).expand(1, *table.shape[1:]))[0]
     return _rotate_heads(query, table, head_size, rotary_mode), _rotate_heads(key, table, head_size, rotary_mode)
 
 

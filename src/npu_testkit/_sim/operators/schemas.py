@@ -14,6 +14,11 @@ _TYPES = {"list[Tensor]": "Tensor[]", "Sequence[int]": "int[]", "Sequence[bool]"
 _EITHER = "Tensor | Sequence[int]"  # becomes two overloads
 
 
+def optional_tensors(names: str) -> str:
+    """Return the start of a list of options in schema notation."""
+    return "".join(f"Tensor? {name}=None, " for name in names.split())
+
+
 def _type(annotation: str) -> str:
     if annotation.startswith("tuple["):
         return f"({', '.join(_type(part.removesuffix(' | None')) for part in annotation[6:-1].split(', '))})"
