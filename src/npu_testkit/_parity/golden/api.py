@@ -80,7 +80,7 @@ def _wrap(function: Any, directory: str | os.PathLike[str] | None, mode: str | N
         require_safetensors()
         return Call(reference, Store(folder, mode or mode_from_environment()), args, kwargs).result()
 
-    vars(replaying).update({MARK: True, "_npu_testkit_opaque": True})  # the parity engine must not look inside
+    setattr(replaying, MARK, True)
     return replaying
 
 

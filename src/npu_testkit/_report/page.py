@@ -1,0 +1,104 @@
+"""One self-contained HTML page from the records of a run's checks."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import importlib.metadata
+import importlib.resources
+import os
+import platform
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from npu_testkit import _run
+from npu_testkit._version import __version__
+
+_CLOSEST = 20
+_CHECKS_WITH_PICTURES = 30  # a picture takes a tenth of a second and 30 kB
+_LEAVES_WITH_PICTURES = 3
+
+
+def require() -> None:
+    """Raise an ImportError that names the extra, unless the page can be drawn."""
+    for module in ("jinja2", "matplotlib"):
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise ImportError(f"The HTML report needs {module}: install npu-testkit with its [report] extra") from error
+
+
+def write(
+    path: str | os.PathLike[str],
+    checks: Iterable[Mapping[str, Any]],
+    *,
+    devices: Sequence[Mapping[str, Any]] | None = None,
+) -> None:
+    """Write the page.
+
+    Args:
+        path: The file. Its folder is made if need be.
+        checks: Each is `{"test": name, "record": record}`, or a bare record of a Comparison or LayerReport.
+        devices: The fields of each `DeviceInfo` that took part. The default is this process's device.
+    """
+    require()
+    import jinja2
+
+    entries = [{"test": check.get("test", ""), **check.get("record", check)} for check in checks]
+    failed = [entry for entry in entries if not entry["passed"]]
+    passed = [entry for entry in entries if entry["passed"]]
+    models = [entry for entry in passed if entry["kind"] == "layers"]
+    for entry in (*failed, *models)[:_CHECKS_WITH_PICTURES]:
+        entry["figures"] = _figures(entry)
+    measured = [entry | {"used": float(entry["limit_used"])} for entry in passed if entry["limit_used"] is not None]
+    infos = _devices(devices, entries)
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    environment.filters["figure"] = lambda value: f"{float(value):.1e}" if value else "0" if value == 0 else "-"
+    template = importlib.resources.files("npu_testkit._report").joinpath("page.html.jinja").read_text("utf-8")
+    text = environment.from_string(template).render(
+        failed=failed,
+        passed=passed,
+        models=models,
+        hollow=[entry for entry in passed if entry["weaknesses"]],
+        closest=sorted(measured, key=lambda entry: -entry["used"])[:_CLOSEST],
+        devices=[info.describe() for info in infos],
+        simulated=any(info.kind == "simulated" for info in infos) or any(entry.get("notice") for entry in entries),
+        versions=_versions(),
+    )
+    target = Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_text(text, "utf-8", errors="backslashreplace")
+
+
+def _figures(entry: Mapping[str, Any]) -> list[dict[str, str]]:
+    from npu_testkit._report import pictures
+
+    figures = []
+    comparison = entry
+    if entry["kind"] == "layers":
+        figures.append({"caption": "Error by layer", "source": pictures.error_by_layer(entry)})
+        comparison = entry["failure"] or {"leaves": []}
+    drawable = [leaf for leaf in comparison["leaves"] if leaf["error_map"] and leaf["histogram"]]
+    for leaf in drawable[:_LEAVES_WITH_PICTURES]:
+        caption = f"Errors in {leaf['path'] or 'the value'}, {leaf['dtypes'][0]} {list(leaf['shape'])}"
+        figures.append({"caption": caption, "source": pictures.errors_of(leaf)})
+    return figures
+
+
+def _devices(
+    devices: Sequence[Mapping[str, Any]] | None, entries: Sequence[Mapping[str, Any]]
+) -> list[_run.DeviceInfo]:
+    if devices is None:
+        devices = [dataclasses.asdict(_run.device_info)] if _run.device_info else []
+    found = (*devices, *(entry["device"] for entry in entries if entry["kind"] == "layers"))
+    return list(dict.fromkeys(_run.DeviceInfo(**fields) for fields in found))
+
+
+def _versions() -> str:
+    versions = [f"npu-testkit {__version__}", f"Python {platform.python_version()}"]
+    for package in ("torch", "torch_npu", "numpy"):
+        found = next(iter(importlib.metadata.distributions(name=package)), None)
+        if found is not None:
+            versions.append(f"{package} {found.version}")
+    return ", ".join([*versions, f"{platform.system()} {platform.machine()}"])
