@@ -70,12 +70,13 @@ def allclose(
         outlier_atol: The largest error that an outlier may have.
         integer_atol: By how much integers may differ, such as 1 for a quantising operator.
     """
-    given = (None, None) if rtol is None and atol is None else _tolerances(rtol, atol)
+    if rtol is not None or atol is not None:
+        rtol, atol = _tolerances(rtol, atol)
     outliers = _tolerance(outliers, "outliers", below=1)
     if bool(outliers) != bool(outlier_atol):
         raise ValueError("give both outliers and outlier_atol, which caps their error, or neither")
     cap = _tolerance(outlier_atol or 0, "outlier_atol")
-    return _linear.AllClose(*given, outliers, cap, int(_tolerance(integer_atol, "integer_atol")))
+    return _linear.AllClose(rtol, atol, outliers, cap, int(_tolerance(integer_atol, "integer_atol")))
 
 
 def exact() -> Standard:

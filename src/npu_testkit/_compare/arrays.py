@@ -119,6 +119,8 @@ def require_data(tensor: torch.Tensor, path: str) -> None:
 def _from_tensor(tensor: torch.Tensor) -> Array:
     if tensor.requires_grad:
         tensor = tensor.detach()
+    if tensor._is_zerotensor():  # some derivatives return one; it has no memory to read
+        tensor = torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
     if tensor.is_quantized:
         return Array(tensor.dequantize().cpu().numpy(), dtypes.FLOAT32, label=str(tensor.dtype).removeprefix("torch."))
     if tensor.layout != torch.strided:

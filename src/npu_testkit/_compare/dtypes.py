@@ -146,4 +146,4 @@ def round_to(values: Values, dtype: DType) -> Values:
         return values.astype(f"float{dtype.bits}").astype(values.dtype)
     steps = step_at(values, dtype)
     rounded = np.rint(values / steps) * steps
-    return np.where(np.abs(rounded) > dtype.largest, rounded * np.inf, rounded)
+    return np.where(np.abs(rounded) > dtype.largest, np.copysign(np.inf, rounded), rounded)

@@ -80,7 +80,7 @@ def _explanation(pair: Pair, verdict: Verdict) -> dict[str, Any]:
     if found.all_finite and pair.dtype.inexact:
         passing = {"rtol": 0, "atol": round_up(found.max_abs_error)}
     if found.all_finite:
-        passing = bound.passing_tolerance(found.worst_share, found.max_abs_error) or passing
+        passing = bound.passing_tolerance(pair, found.worst_share, found.max_abs_error) or passing
     return {
         "problem": verdict.problem or count_of(found.count, pair.size),
         "mismatched": mismatched,

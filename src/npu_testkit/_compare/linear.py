@@ -11,9 +11,10 @@ from npu_testkit._compare import arrays, elements, scale, screens
 from npu_testkit._compare.dtypes import DType, Values, round_to, widen
 from npu_testkit._compare.message import count_of, round_up
 from npu_testkit._compare.pairs import Pair
+from npu_testkit._compare.result import Weakness
 from npu_testkit._compare.standard import Bound, Standard, Verdict, is_all_zero, judge_integers
 
-_CLEARLY_WITHIN = 0.999  # closer to the limit than this, fp32 arithmetic is not trusted
+_CLEARLY_WITHIN = 0.98  # closer to the limit than this, fp32 arithmetic is not trusted
 
 # By mantissa bits: rtol, and atol as a share of the data's scale. 16-bit floats get two rounding steps. fp32 gets the
 # error of 4096 additions in the worst order, since it accumulates in its own precision.
@@ -33,6 +34,11 @@ class LinearBound(Bound):
         allowances = self.atol + self.rtol * elements.magnitude(expected)
         return elements.share(elements.distance(actual, expected, self.dtype), allowances)
 
+    @property
+    def _hides_fp32_rounding(self) -> bool:
+        """Whether rounding the reference to fp32 moves a share by less than 0.004."""
+        return self.rtol >= 2.0**-16 and self.atol >= 2.0**-126
+
     def clears(self, pair: Pair, share: float = 1.0) -> bool:
         """Tell whether a cheap screen finds every element within this share of its allowance. False proves nothing."""
         rtol, atol = share * self.rtol, share * self.atol
@@ -42,10 +48,11 @@ class LinearBound(Bound):
     def squared_shares(self, actual: Values, expected: Values) -> tuple[Values, float]:
         """Return the squares of `shares` and their maximum, in the data's own precision where that is enough."""
         if actual.dtype.kind == expected.dtype.kind == "f":
-            allowances = np.abs(expected)
+            reference = expected.astype(actual.dtype, copy=False) if self._hides_fp32_rounding else expected
+            allowances = np.abs(reference)
             allowances *= self.rtol
             allowances += self.atol
-            squares = actual - expected
+            squares = actual - reference
             squares /= allowances
             squares *= squares
             if (largest := float(squares.max())) <= _CLEARLY_WITHIN:
@@ -53,7 +60,7 @@ class LinearBound(Bound):
         squares = np.square(self.shares(actual, expected))
         return squares, float(squares.max())
 
-    def passing_tolerance(self, worst_share: float, largest_error: float) -> dict[str, float] | None:
+    def passing_tolerance(self, pair: Pair, worst_share: float, largest_error: float) -> dict[str, float] | None:
         if worst_share == math.inf or self.rtol * worst_share >= 1:
             return {"rtol": 0, "atol": round_up(largest_error)}
         factor = max(worst_share, 1)
@@ -153,7 +160,21 @@ def judge_with_outliers(pair: Pair, bound: Bound, rule: str, outliers: float, ca
         return Verdict(False, rule, None, bound, f"{count_of(off, pair.size)}, and {allowed} may be")
     if largest_outlier > cap or largest_outlier == math.inf:
         return Verdict(False, rule, None, bound, f"{count_of(off, pair.size)}, by more than an outlier may be")
-    return Verdict(True, rule, max(off / allowed, largest_outlier / cap), bound)
+    weaknesses = gross_outliers(pair) if cap == math.inf else ()
+    return Verdict(True, rule, max(off / allowed, largest_outlier / cap), bound, weaknesses=weaknesses)
+
+
+def gross_outliers(pair: Pair, smallest_scale: float = 0.0) -> tuple[Weakness, ...]:
+    """For a rule that puts no cap on its outliers, return a weakness if one is off by half the data's scale."""
+    typical = max(scale.typical_magnitude(pair.expected), smallest_scale)
+    for actual, expected in arrays.chunks(pair.actual, pair.expected, any_order=True):
+        errors = elements.distance(actual, expected, pair.dtype)
+        gross = errors[2 * errors > np.maximum(elements.magnitude(expected), typical)]
+        if gross.size:
+            return (
+                Weakness("outlier", f"a grossly wrong element, off by {gross.max():.3g}, was excused as an outlier"),
+            )
+    return ()
 
 
 @dataclass(frozen=True)

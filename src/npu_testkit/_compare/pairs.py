@@ -170,7 +170,7 @@ class Pairing:
             at = min(len(first), len(second)) if at is None else at
             start = max(first.rfind("\n", 0, at) + 1, at - 30)
             near = [text[start : start + 2000].splitlines() for text in (first, second)]
-            lines = [line[:100] for line in difflib.unified_diff(*near, lineterm="", n=1)][3:]
+            lines = [line[:100] for line in difflib.unified_diff(near[0], near[1], lineterm="", n=1)][3:]
             return f"they first differ at character {at}", *lines[:_DIFF_LINES]
         if isinstance(first, Set) and isinstance(second, Set):
             only = zip(self.names, (first - second, second - first), strict=True)
@@ -233,7 +233,7 @@ def _children(value: Any) -> dict[Any, Any]:
 
 def _from_sequence(value: Any, rows_adapt: bool = False) -> Array | None:
     """Return a regular nest of Python numbers as an array; None if it is ragged or holds anything else."""
-    level, shape, seen = [value], [], set[int]()
+    level, shape, seen = [value], list[int](), set[int]()
     while level and not arrays.is_number(level[0]):
         if len(shape) == _MOST_DIMENSIONS or not all(isinstance(item, (list, tuple, range)) for item in level):
             return None

@@ -12,7 +12,7 @@ import numpy as np
 from npu_testkit._compare import arrays, dtypes, elements
 from npu_testkit._compare.arrays import Array
 from npu_testkit._compare.dtypes import DType, Values
-from npu_testkit._compare.linear import LinearBound, judge_with_outliers
+from npu_testkit._compare.linear import LinearBound, gross_outliers, judge_with_outliers
 from npu_testkit._compare.message import count_of
 from npu_testkit._compare.pairs import Pair
 from npu_testkit._compare.standard import Bound, Standard, Verdict
@@ -228,7 +228,8 @@ class ThreeWay(Standard):
         used = max(ratio / limit for ratio, limit in zip(ratios, limits, strict=True))
         rule = f"three-way {self.level}: " + ", ".join(f"{n} <= {v:g}x" for n, v in zip(names, limits, strict=True))
         problem = "against the baseline, " + ", ".join(f"{n} {v:.3g}x" for n, v in zip(names, ratios, strict=True))
-        return Verdict(used <= 1, rule, used, None, problem)
+        weaknesses = gross_outliers(pair, small[0]) if used <= 1 and own[-1] else ()
+        return Verdict(used <= 1, rule, used, None, problem, weaknesses=weaknesses)
 
     @staticmethod
     def _metrics(runs: Iterator[tuple[Values, Values]], small_value: float, small_error: float) -> list[float]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from npu_testkit._compare import arrays, dtypes, elements
-from npu_testkit._compare.dtypes import Values
+from npu_testkit._compare.dtypes import DType, Values
 from npu_testkit._compare.pairs import Pair
 
 _TIGHTER = 1 - 1e-6  # more than the rounding of the screens' fp32 arithmetic
@@ -16,7 +16,7 @@ _SMALLEST_ATOL, _LARGEST_ATOL = 1e-37, 1e38  # what fp32 holds to full precision
 _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 _SIGN_BIT = 0x8000
 _RUN = 4 * arrays.CHUNK
-_SMALL_ENOUGH = 2 * arrays.CHUNK
+_SMALL_ENOUGH = arrays.CHUNK
 _PLAIN_NAMES = ("float16", "float32", "float64", "bool", "uint8", "int8", "int16", "int32", "int64")
 _PLAIN_TORCH = {getattr(torch, name): dtypes.of_torch(getattr(torch, name)) for name in (*_PLAIN_NAMES, "bfloat16")}
 _PLAIN_NUMPY = {np.dtype(name): _PLAIN_TORCH[getattr(torch, name)] for name in _PLAIN_NAMES}
@@ -47,25 +47,35 @@ def plainly_sound(x: object, y: object, p: float, p16: float) -> bool:
         dtype = _PLAIN_NUMPY.get(x.dtype)
         if not dtype or x.dtype != y.dtype or not 0 < x.size <= _SMALL_ENOUGH or np.may_share_memory(x, y):
             return False
-        left, right = x, y
+        sides = x, y
     elif type(x) is torch.Tensor and type(y) is torch.Tensor:
         dtype = _PLAIN_TORCH.get(x.dtype)
         if not dtype or x.dtype is not y.dtype or not _are_small_and_distinct(x, y):
             return False
-        left, right = arrays.host_view(x), arrays.host_view(y)
+        sides = _on_host(x, dtype), _on_host(y, dtype)
     else:
         return False
     p = p16 if dtype.bits == 16 and dtype.inexact else p
-    if p >= 1 or left.shape != right.shape:
+    if p >= 1 or sides[0].shape != sides[1].shape:
         return False
-    left, right = left.ravel(), right.ravel()
+    first, second = sides[0].ravel(), sides[1].ravel()
+    if first.itemsize == 2:
+        first, second = dtypes.decode(first, dtype), dtypes.decode(second, dtype)
     with np.errstate(all="ignore"):
-        first, second = dtypes.decode(left, dtype), dtypes.decode(right, dtype)
-        unclear = _unclear(first, second, p, p) is not None
-    if unclear and not (dtype.name == "bfloat16" and _within_one_step(left, right, _INFINITY_BITS[dtype.name])):
-        return False
-    outliers = first.size * p
-    return (outliers < 1 and abs(first.item(0)) > p) or np.count_nonzero(np.abs(first) > p / _TIGHTER) > outliers
+        if _unclear(first, second, p, p) is not None:
+            return False
+    outliers = 0 if dtype.name == "bfloat16" else first.size * p
+    if outliers < 1 and abs(first.item(0)) > p:
+        return True
+    return bool(np.count_nonzero(np.abs(first) > p / _TIGHTER) > outliers)
+
+
+def _on_host(tensor: torch.Tensor, dtype: DType) -> Values:
+    if dtype.bits == 16 and dtype.inexact:
+        tensor = (tensor if tensor.is_cpu else tensor.cpu()).float()
+    return (
+        tensor.numpy() if tensor.is_cpu and not (tensor.requires_grad or tensor.is_neg()) else arrays.host_view(tensor)
+    )
 
 
 def _are_small_and_distinct(x: torch.Tensor, y: torch.Tensor) -> bool:

@@ -26,7 +26,7 @@ class Bound(ABC):
     def shares(self, actual: Values, expected: Values, baseline: Values | None = None) -> Values:
         """Return each element's error as a share of its allowance: it is off above 1."""
 
-    def passing_tolerance(self, worst_share: float, largest_error: float) -> dict[str, float] | None:
+    def passing_tolerance(self, pair: Pair, worst_share: float, largest_error: float) -> dict[str, float] | None:
         """Return keyword arguments that would have passed every element."""
         return None
 

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 from collections import UserList, deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -72,18 +72,19 @@ def _rebuild(original: Any, held: dict[Any, Any]) -> Any:
     if isinstance(original, Mapping) and not isinstance(original, MutableMapping):
         return held
     # A copy keeps what the constructor would need: a default factory, a maximum length, other attributes.
-    rebuilt = copy.copy(original)
-    if isinstance(original, (MutableMapping, list, deque, UserList)):
+    if not isinstance(original, (MutableMapping, list, deque, UserList)):
+        record = copy.copy(original)
+        for name, child in held.items():
+            object.__setattr__(record, name, child)
+        return record
+    try:
+        rebuilt = copy.copy(original)
         if not isinstance(original, (dict, list, deque, UserList)) and _shares_state(original, rebuilt):
             return held
-        try:
-            for key, child in held.items():
-                rebuilt[key] = child
-        except TypeError:  # a frozen subclass
-            return type(original)(held if isinstance(original, Mapping) else held.values())
-    else:
-        for name, child in held.items():
-            object.__setattr__(rebuilt, name, child)
+        for key, child in held.items():
+            rebuilt[key] = child
+    except TypeError:  # a frozen subclass
+        return cast(Any, type(original))(held if isinstance(original, Mapping) else held.values())
     return rebuilt
 
 

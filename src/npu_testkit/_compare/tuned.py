@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from npu_testkit._compare import arrays, dtypes, elements, scale, screens
+from npu_testkit._compare import arrays, dtypes, elements, scale, screens, survey
 from npu_testkit._compare.arrays import Array
 from npu_testkit._compare.dtypes import DType, Values, round_to, widen
 from npu_testkit._compare.message import numbers, round_up
@@ -81,7 +81,6 @@ class _EitherBound(_TunedBound):
             return np.zeros(first.shape, bool)
         first, second = round_to(first, dtype), round_to(second, dtype)
         errors = np.abs(first - second)
-        met: Values
         if dtype.name == "bfloat16":
             x, y = (torch.from_numpy(side.real.astype(np.float32)).bfloat16() for side in (first, second))
             met = (torch.isclose(x, y, self.p, self.p) | torch.isclose(y, x, self.p, self.p)).numpy()
@@ -92,11 +91,11 @@ class _EitherBound(_TunedBound):
             guard = round_to(np.array([self._guard]), dtype)
             sizes = round_to(np.maximum(np.abs(first), np.abs(second)) + guard, dtype)
             met = (errors <= limit) | (round_to(errors / sizes, dtype) <= limit)
-        met &= np.isfinite(errors)
-        return met
+        return np.where(np.isfinite(errors), met, False)
 
-    def passing_tolerance(self, worst_share: float, largest_error: float) -> dict[str, float] | None:
-        return {self.keyword: round_up(self.p * worst_share if worst_share < math.inf else largest_error)}
+    def passing_tolerance(self, pair: Pair, worst_share: float, largest_error: float) -> dict[str, float] | None:
+        needed = self.p * worst_share if self.p else survey.largest_share(pair, _EitherBound(1, dtypes.INT64, ""))
+        return {self.keyword: round_up(needed)}
 
 
 @dataclass(frozen=True)
@@ -118,7 +117,7 @@ class _SumBound(_TunedBound):
         met: Values = errors <= _rounded_up(self.atol, self.narrow)
         return met
 
-    def passing_tolerance(self, worst_share: float, largest_error: float) -> dict[str, float] | None:
+    def passing_tolerance(self, pair: Pair, worst_share: float, largest_error: float) -> dict[str, float] | None:
         return {self.keyword: round_up(largest_error)}
 
 
