@@ -22,11 +22,11 @@ _LEAVES_WITH_PICTURES = 3
 
 def require() -> None:
     """Raise an ImportError that names the extra, unless the page can be drawn."""
-    for module in ("jinja2", "matplotlib"):
-        try:
-            importlib.import_module(module)
-        except ImportError as error:
-            raise ImportError(f"The HTML report needs {module}: install npu-testkit with its [report] extra") from error
+    try:
+        importlib.import_module("jinja2")
+        importlib.import_module("matplotlib")
+    except ImportError as error:
+        raise ImportError(f"The HTML report needs {error.name}: install npu-testkit with its [report] extra") from error
 
 
 def write(

@@ -51,7 +51,7 @@ def compare_layers(
         ValueError: The model is compiled or not yet initialised, or returns nothing to compare.
 
     Warns:
-        WeakCheckWarning: It passed, but the reference's own results are NaN.
+        WeakCheckWarning: It passed, but part of it proved nothing.
     """
     _check_model(model, "model")
     if reference is not None:

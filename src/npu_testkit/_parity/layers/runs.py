@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from npu_testkit._compare.result import Weakness
 from npu_testkit._compare.standard import Standard
 from npu_testkit._device.backend import OperandBits
 from npu_testkit._device.selection import backend
@@ -31,6 +32,7 @@ class Results:
     outcome: Outcome
     measurements: list[Measurement]
     notes: list[str]
+    weaknesses: list[Weakness]
 
 
 class Runs:
@@ -43,6 +45,7 @@ class Runs:
         self._dtype = subject.float_dtype()
         self._autocast = torch.get_autocast_dtype(self._device.type) if _is_autocasting(self._device) else None
         self._notes: list[str] = []
+        self._weaknesses: list[Weakness] = []
         self._names = self._common_names()
         self._progress = Progress(4 * len(list(subject.model.modules())))
         self._to_native: Dtypes = {reference.float_dtype(): self._dtype}
@@ -65,7 +68,7 @@ class Runs:
             else:  # nothing was replaced, so the run on its own values would be the same run
                 for measurement in judge.measurements.values():
                     measurement.drift = 0.0
-        return Results(trace, outcome, list(judge.measurements.values()), [*self._notes, *outcome.notes])
+        return Results(trace, outcome, list(judge.measurements.values()), [*self._notes, *outcome.notes], self._weaknesses)
 
     def _common_names(self) -> set[str]:
         """Return the names of the modules and parameters that both sides have."""
@@ -74,16 +77,13 @@ class Runs:
         own, others = (dict(model.named_parameters(remove_duplicate=False)) for model in models)
         common = {name for name in own.keys() & others.keys() if _correspond(own[name], others[name])}
         if unpaired := [name for name in own if name not in common and own[name].requires_grad and self._gradients]:
-            self._note("These parameters have no counterpart, so their gradients were not compared", unpaired)
+            text = f"the reference has no parameter like {_some(unpaired)}, so those gradients were not compared"
+            self._weaknesses.append(Weakness("unpaired_parameters", text))
         if models[0] is not models[1]:
             pairs = ((name, own[name].detach().cpu(), others[name].detach().cpu()) for name in own if name in common)
             if unequal := [name for name, ours, theirs in pairs if not torch.equal(ours, theirs.to(ours.dtype))]:
-                self._note("These parameters have other values in the reference", unequal)
+                self._notes.append(f"These parameters have other values in the reference: {_some(unequal)}")
         return modules | common
-
-    def _note(self, text: str, names: list[str]) -> None:
-        more = f" and {len(names) - _NAMES_IN_A_NOTE} more" if len(names) > _NAMES_IN_A_NOTE else ""
-        self._notes.append(f"{text}: {', '.join(names[:_NAMES_IN_A_NOTE])}{more}")
 
     def _record(self) -> Trace:
         """Run the reference, at the device's dtype if the CPU can, and with a gradient for the input if it can."""
@@ -92,7 +92,8 @@ class Runs:
             choices.append(dict.fromkeys({*self._to_native, self._dtype}, torch.float32))
         attempts = [(dtypes, tracked) for dtypes in choices for tracked in dict.fromkeys((self._tracked, None))]
         errors = []
-        for self._to_native, self._tracked in attempts:
+        for attempt in attempts:
+            self._to_native, self._tracked = attempt
             recorder = Recorder(self._names, self._progress.tick)
             side = self._start("reference", self._reference, CPU, self._to_native)
             try:
@@ -113,7 +114,7 @@ class Runs:
         if trace.draws:
             self._notes.append("Both sides used the reference's dropout masks and random numbers, not the device's")
         if turned_off:
-            self._note("Randomness inside these functions was turned off on both sides", sorted(turned_off))
+            self._notes.append(f"Randomness inside {_some(sorted(turned_off))} was turned off on both sides")
         if self._dtype not in self._to_native.values():
             self._notes.append(f"The CPU cannot run this model in {self._dtype}, so the reference ran in float32")
         if self._gradients and not trace.of(trace.root, Role.UPSTREAM):
@@ -123,7 +124,8 @@ class Runs:
         with backend().cpu_fallbacks() as fallbacks:
             outcome = self._follow("device", trace, self._subject, self._device, {}, judge.look_at_device)
         if fallbacks:
-            self._note("torch_npu ran these operators on the CPU", sorted(set(fallbacks)))
+            text = f"the device handed {_some(sorted(set(fallbacks)))} to the CPU, which was thus compared with itself"
+            self._weaknesses.append(Weakness("cpu_fallback", text))
         if self._device.type != "cpu" and self._random_state.device_drew():
             self._notes.append(
                 "The device drew random numbers that the reference could not share, so the module that drew them "
@@ -159,6 +161,11 @@ class Runs:
 
     def _cpu_autocast(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if self._autocast is None else torch.autocast("cpu", self._autocast)
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_IN_A_NOTE} more" if len(names) > _NAMES_IN_A_NOTE else ""
+    return ", ".join(names[:_NAMES_IN_A_NOTE]) + more
 
 
 def _is_autocasting(device: torch.device) -> bool:
