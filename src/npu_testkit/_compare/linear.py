@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from npu_testkit._compare import arrays, elements, scale, screens
-from npu_testkit._compare.dtypes import DType, Values, round_to, widen
+from npu_testkit._compare.dtypes import FP4, DType, Values, round_to, widen
 from npu_testkit._compare.message import count_of, round_up
 from npu_testkit._compare.pairs import Pair
 from npu_testkit._compare.result import Weakness
@@ -72,6 +72,8 @@ def default_bound(pair: Pair, typical: float) -> LinearBound:
     if dtype.bits > 8:
         rtol, of_scale = _DEFAULTS[dtype.mantissa_bits]
         return LinearBound(rtol, of_scale * typical + 2 * dtype.smallest_step, dtype)
+    if dtype is FP4:  # one step can double a value, so it gets only the error of rounding to nearest
+        return LinearBound(0.2, dtype.smallest_step / 2, dtype)
     # Two steps of so coarse a type would let a value halve. Its sums are made in a wider one.
     return LinearBound(min(dtype.eps, 0.34), 2.0**-6 * typical + dtype.smallest_step, dtype)
 
