@@ -159,6 +159,19 @@ def test_a_traceback_ends_at_the_line_of_the_test():
     assert [text.count('File "') for text in problems(run(Case)).values()] == [1, 1]
 
 
+def test_strict_holds_for_every_check_of_a_test_and_no_longer():
+    values = torch.ones(2)
+
+    class Case(nt.TestCase):
+        strict = True
+
+        def test_it(self):
+            nt.assert_close(values, values)
+
+    assert "hollow" in problems(run(Case))["test_it"]
+    assert nt.compare(values, values)
+
+
 def test_timing_is_declined_aloud(monkeypatch):
     monkeypatch.setenv("PERF_TEST_ENABLE", "ON")
     with pytest.warns(UserWarning, match="PERF_TEST_ENABLE is ignored"):

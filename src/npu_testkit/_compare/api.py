@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 import sys
 import warnings
+from contextvars import ContextVar
 from types import FrameType
 
 from npu_testkit import _run, _settings
@@ -21,6 +22,9 @@ __unittest = True  # unittest leaves this module's frames out of its tracebacks
 
 _NAMES = ("actual", "expected")
 _DEFAULT = Default()
+
+strict_test = ContextVar("strict_test", default=False)
+"""Whether the running test belongs to a TestCase with `strict = True`."""
 
 
 def compare(
@@ -131,7 +135,7 @@ def _settle(comparison: Comparison, msg: object, strict: bool | None) -> Compari
     if not (hollow or _run.observers) and comparison.passed:
         return comparison
     leaves = comparison.leaves
-    if hollow and (strict or _settings.strict()):
+    if hollow and (strict or strict_test.get() or _settings.strict()):
         problem = "the pass is hollow, which strict mode refuses"
         leaves = tuple(
             dataclasses.replace(leaf, passed=False, problem=problem) if leaf.weaknesses else leaf for leaf in leaves

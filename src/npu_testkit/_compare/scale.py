@@ -16,6 +16,7 @@ _HUGE = 8192.0  # the smallest mask in common use is -1e4
 _GAP = 32.0
 _MASK_LEVELS = 3  # masks that were added to each other
 _FEW = 0.25
+_HANDFUL = 4
 
 
 def typical_magnitude(array: Array) -> float:
@@ -57,7 +58,8 @@ def _mask_threshold(sample: Values) -> float:
         members = sample[sizes >= above[0]]
         negative_levels = (members.real < 0).all() and np.unique(np.frexp(above)[1]).size <= 2 * _MASK_LEVELS
         repeated = above.size <= _MASK_LEVELS and members.size > above.size
-        if members.size <= _FEW * sample.size or negative_levels or repeated:
+        few = members.size <= max(_FEW * sample.size, _HANDFUL) and members.size < sample.size
+        if few or negative_levels or repeated:
             return float(above[0] / _GAP * 2)
     return math.inf
 

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import torch
 
 from npu_testkit import _run, _settings
-from npu_testkit._compare.api import is_library_frame
+from npu_testkit._compare.api import is_library_frame, strict_test
 from npu_testkit._device.selection import backend, started_backend
 from npu_testkit._runners.expectations import Expectations
 from npu_testkit._runners.seeding import seed_everything
@@ -66,6 +66,14 @@ class TestCase(SparseHelpers, Expectations):
         """Run a block as unittest does, and charge it with its own asynchronous errors."""
         with super().subTest(*args, **kwargs), _Step():
             yield
+
+    def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
+        """Run the test as unittest does. `strict` holds for every check in it, `assert_close` included."""
+        token = strict_test.set(self.strict)
+        try:
+            return super().run(result)
+        finally:
+            strict_test.reset(token)
 
     # unittest, and pytest through it, call these four around whatever a subclass has overridden.
 
