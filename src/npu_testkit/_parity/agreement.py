@@ -19,6 +19,7 @@ Leaves = dict[str, LeafComparison]
 
 _SIDES = ("device", "reference")
 _ATTEMPTS = 4  # mirrored pairs of disturbed runs
+_MOST_ATTEMPTS = 16
 _SPREADS = 2.0  # how far beyond the disturbed runs an element may lie
 _GROSS = 0.25  # a relative error that is no longer a small one
 _NOISE_LIKE = 16  # times the disturbed runs' usual error: up to here, even a gross error of the CPU's is rounding
@@ -31,6 +32,10 @@ def _judge(
     case = reference.case
     if case.free and expected.is_floating_point() and actual.shape == expected.shape:
         expected = torch.where(case.free(expected, actual), actual.to(expected.dtype), expected)
+    if (floor := case.floors.get(label)) and actual.shape == expected.shape:
+        expected = torch.where(
+            (actual.to(expected.dtype) - expected).abs() <= floor, actual.to(expected.dtype), expected
+        )
     return evaluate(actual, expected, standard=case.standard, baseline=baseline, path=label, names=_SIDES).leaves[0]
 
 
@@ -90,7 +95,7 @@ def by_spread(leaves: Leaves, actual: Values, reference: Reference, *, chooses_i
     """Pass what lies, element by element, within the reach of rounding, as disturbed runs of the reference show it."""
     leaves = dict(leaves)
     gradients = {gradient_label(name) for name in reference.case.shared}
-    for attempts in range(1, _ATTEMPTS + 1):
+    for attempts in range(1, _MOST_ATTEMPTS + 1):
         hopeless = False
         for label in _missed(leaves, actual, reference):
             if chooses_indices and actual[label].dtype == torch.int64:
@@ -102,7 +107,11 @@ def by_spread(leaves: Leaves, actual: Values, reference: Reference, *, chooses_i
             )
             if leaf.passed:
                 leaves[label] = leaf
-            hopeless |= (leaf.mismatched or 0) > max(_MANY, actual[label].numel() / 4)
+                continue
+            left = leaf.mismatched or 0
+            hopeless |= left > max(_MANY, actual[label].numel() / 4)
+            # Many flips take many runs to meet them all. That is worth it only if most are explained already.
+            hopeless |= attempts >= _ATTEMPTS and not 0 < left < (leaves[label].mismatched or 0) / 4
         if hopeless:
             break
     return leaves

@@ -17,6 +17,7 @@ from npu_testkit._parity.case import describe_call
 from npu_testkit._parity.engine import Options, check
 from npu_testkit._parity.golden.errors import MARK
 from npu_testkit._parity.probes.selection import select
+from npu_testkit._parity.reference import Reference
 
 __unittest = True
 
@@ -85,10 +86,10 @@ def check_call(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     options: Options,
-) -> None:
+) -> Reference:
     __tracebackhide__ = True
     subject = describe_call(fn, args, kwargs)
-    check(subject, subject if reference is None else describe_call(reference, args, kwargs), options)
+    return check(subject, subject if reference is None else describe_call(reference, args, kwargs), options)
 
 
 def check_functions(fn: object, reference: object) -> None:

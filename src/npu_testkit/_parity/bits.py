@@ -11,8 +11,11 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def on_host(tensor: torch.Tensor, *, copy: bool = False) -> torch.Tensor:
     """Return a tensor's values as an ordinary dense CPU tensor."""
     values = tensor.detach().to("cpu", copy=copy)
+    if values._is_zerotensor():  # some derivatives return zeros that have no memory
+        return values.clone()
     if values.is_nested:
-        return torch.nested.to_padded_tensor(values, 0)
+        padded: torch.Tensor = torch.nested.to_padded_tensor(values, 0)
+        return padded
     if values.is_quantized:
         return values.dequantize()
     return values.resolve_conj().resolve_neg() if values.layout == torch.strided else values.to_dense()

@@ -113,6 +113,7 @@ class Case:
         numbers: Sizes that a probe changed, for the arguments and attributes that repeat them: old to new.
         shape_upstream: Changes each upstream gradient after it is drawn.
         extreme: The values are far from ordinary, so only what an exact input would also cause is a fault.
+        floors: By label, an absolute error that is too small to matter.
         huge: Integers are so large that the reference must not take them for sizes.
         free: Tells, from the reference's values and the device's, which of them have no single right answer.
     """
@@ -129,6 +130,7 @@ class Case:
     numbers: Mapping[int, int] = field(default_factory=dict)
     shape_upstream: Callable[[torch.Tensor], torch.Tensor] = lambda gradient: gradient
     extreme: bool = False
+    floors: Mapping[str, float] = field(default_factory=dict)
     huge: bool = False
     free: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None
 

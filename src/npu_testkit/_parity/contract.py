@@ -53,7 +53,7 @@ def _tensor_problem(path: str, run: Run, reference: Reference) -> str:
     dtypes = run.results[path].dtype, reference.dtype_of(path)
     if shapes[0] != shapes[1]:
         return f"shapes differ: {shapes[0]} on the device, {shapes[1]} from the reference"
-    if dtypes[0] != dtypes[1]:
+    if dtypes[0] != dtypes[1] and not _lacks_double(dtypes, reference):
         hint = " (if the reference widens on purpose, end it with a cast back)"
         widens = dtypes[1].is_floating_point and dtypes[1].itemsize > dtypes[0].itemsize
         return f"dtypes differ: {_name(dtypes[0])} on the device, {_name(dtypes[1])} from the reference" + hint * widens
@@ -65,6 +65,12 @@ def _tensor_problem(path: str, run: Run, reference: Reference) -> str:
     if got.device != backend().device and not reference.case.is_test and not stays:
         return f"it is on the wrong device: {got.device}, not {backend().device}"
     return ""
+
+
+def _lacks_double(dtypes: tuple[torch.dtype, torch.dtype], reference: Reference) -> bool:
+    """Ascend answers a cast to float64 with float32, so only a float64 input can give a float64 result."""
+    given = {tensor.dtype for tensor in reference.case.inputs.values()}
+    return dtypes == (torch.float32, torch.float64) and backend().has_formats and torch.float64 not in given
 
 
 def effect_problems(run: Run, reference: Reference, *, aliasing: bool) -> Iterator[Problem]:
@@ -88,7 +94,7 @@ def effect_problems(run: Run, reference: Reference, *, aliasing: bool) -> Iterat
         if path not in reference.best.upstream:
             continue
         before, theirs = reference.upstream[path], reference.best.upstream[path]
-        changed = not same_bits(gradient, before)
+        changed = not same_bits(gradient, before.to(gradient.dtype))
         if changed == (not theirs._version or same_bits(theirs.to(before.dtype), before)):
             side = "the device's" if changed else "only the reference's"
             yield f"{UPSTREAM} of {path}", f"{side} backward changed (mutated) it in place"
@@ -114,14 +120,14 @@ def _sharing(names: list[str]) -> str:
 def gradient_problems(run: Run, reference: Reference) -> Iterator[Problem]:
     """Yield the gradients that only one side has. A gradient of zeros is as good as none."""
     best = reference.best
+    stored = run.stored_gradients(), best.stored_gradients()
     for path in best.upstream.keys() - run.upstream.keys():
         if any(_matters(gradient) for gradient in best.gradients.values()):
             yield path, "gradient missing on the device: it does not require grad, and the reference's does"
     for name in reference.case.shared:
-        stored = [side.leaves[name].grad if side.leaves[name].is_leaf else None for side in (run, best)]
         pairs = {
             gradient_label(name): (run.gradients.get(name), best.gradients.get(name)),
-            stored_gradient_label(name): (stored[0], stored[1]),
+            stored_gradient_label(name): (stored[0].get(name), stored[1].get(name)),
         }
         for label, (got, wanted) in pairs.items():
             if got is None and _matters(wanted):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -27,6 +28,9 @@ from npu_testkit._parity.trial import try_on_device
 
 __unittest = True
 
+# How torch refuses lengths and split points that are not on the host.
+_WANTS_HOST = re.compile(r"be on (the )?cpu|be a 1D CPU", re.IGNORECASE)
+
 
 @dataclass(frozen=True)
 class Options:
@@ -42,8 +46,10 @@ class Options:
     msg: str | None = None
 
 
-def check(subject: Call, reference: Call, options: Options, *, as_probed: Callable[[Case], Case] | None = None) -> None:
-    """Run a check and give its verdict.
+def check(
+    subject: Call, reference: Call, options: Options, *, as_probed: Callable[[Case], Case] | None = None
+) -> Reference:
+    """Run a check and give its verdict. After a pass, return the reference's runs.
 
     `as_probed` marks a test that builds its own tensors, and gives the same case with those tensors as its inputs.
     """
@@ -64,11 +70,13 @@ def check(subject: Call, reference: Call, options: Options, *, as_probed: Callab
         )
         if as_probed and options.selection.probes:
             case = as_probed(case)
-        comparison, cause = _examine(case, options)
+        runs = _plain_reference(case)
+        comparison, cause = _examine(runs, options)
     try:
         conclude(comparison, options.msg)
     except MismatchError as mismatch:
         raise mismatch.with_traceback(None) from cause
+    return runs
 
 
 def _uncaptured(call: Call) -> Call:
@@ -96,26 +104,34 @@ def _plain_outcome(reference: Reference, options: Options) -> Search:
     search = Search(Subject(reference, options.selection.companions), options.selection)
     search.run_first()
     search.plain = try_on_device(reference, Setting())
-    case = reference.case
-    if search.plain.error and case.subject.captured and not case.is_test:
-        subject = _uncaptured(case.subject)
+    if search.plain.error and (subject := _left_in_place(reference.case, search.plain.error)):
+        case = dataclasses.replace(reference.case, subject=subject, reference=align(reference.case.reference, subject))
         with contextlib.suppress(Exception):
-            unmoved = Reference(dataclasses.replace(case, subject=subject, reference=align(case.reference, subject)))
-            if not (second := _plain_outcome(unmoved, options)).plain.error:
+            if not (second := _plain_outcome(Reference(case), options)).plain.error:
                 return second
     return search
 
 
-def _examine(case: Case, options: Options) -> tuple[Comparison, Exception | None]:
+def _left_in_place(case: Case, error: Exception) -> Call | None:
+    """Return the call with less moved to the device, if the error may be the doing of the move."""
+    call = case.subject
+    lengths = {
+        name for name, tensor in call.tensors.items() if tensor.is_cpu and tensor.dtype in (torch.int32, torch.int64)
+    }
+    if _WANTS_HOST.search(str(error)) and lengths - call.resident:
+        return dataclasses.replace(call, resident=call.resident | lengths)
+    return _uncaptured(call) if call.captured and not case.is_test else None
+
+
+def _examine(reference: Reference, options: Options) -> tuple[Comparison, Exception | None]:
     __tracebackhide__ = True
-    reference = _plain_reference(case)
     hollow.refuse_empty_reference(reference, options.name)
     search = _plain_outcome(reference, options)
     plain, reference = search.plain, search.subject.reference
     title = f"parity of {options.name}"
     if not plain.passed:
         if plain.draws and reference.draws:
-            raise ValueError(explanation.random_numbers(options.name, is_test=case.is_test))
+            raise ValueError(explanation.random_numbers(options.name, is_test=reference.case.is_test))
         smaller = search.shrink(Variant("", reference.case), plain) if options.selection.probes else None
         notes = explanation.plain_failure(
             reference, plain, smaller, options.seed, probing=bool(options.selection.probes)

@@ -47,6 +47,10 @@ def plain_failure(
     case, lines = reference.case, []
     if outcome.draws:
         lines.append("the device side draws random numbers, and the reference does not")
+    if not reference.is_repeatable:
+        lines.append(
+            "the reference gives other results on every call: it keeps state, or has a random source of its own"
+        )
     if outcome.fallbacks:
         lines.append(f"CPU fallback: torch_npu ran {', '.join(outcome.fallbacks)} on the CPU")
     if outcome.error and "same device" in str(outcome.error) and case.subject.resident:

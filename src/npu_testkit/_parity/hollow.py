@@ -37,8 +37,8 @@ def refuse_empty_reference(reference: Reference, name: str) -> None:
 def refuse_idle_device(reference: Reference, run: Run, name: str) -> None:
     """Raise if the device side never used the device."""
     case, device = reference.case, backend().device
-    written = [run.inputs[name] for name in reference.changed]
-    if any(tensor.device.type == device.type for tensor in (*run.output_tensors().values(), *written)):
+    handed = [tensor for name, tensor in run.inputs.items() if name not in case.subject.resident and not case.is_test]
+    if any(tensor.device.type == device.type for tensor in (*run.output_tensors().values(), *handed)):
         return
     trace = Trace()
     Run(case, Setting(context=lambda: trace), on_device=True)

@@ -12,6 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 class Interceptor(TorchDispatchMode):
     """A context in which every operator goes through `call`."""
 
+    def __init__(self) -> None:
+        super().__init__()
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # else the first operator imports torch's compiler, which takes seconds

@@ -23,6 +23,7 @@ from npu_testkit._parity.upstream import seeded_generator, upstream_gradient
 Values = dict[str, torch.Tensor]
 
 _BEYOND_ROUNDING = 8  # times the distance that random rounding moves a result
+_SAMPLE = 2**14
 _NUDGE = 2.0**-20  # visible in fp32, and far below every tolerance
 
 
@@ -43,13 +44,13 @@ def values_of(run: Run, changed: list[str]) -> Values:
     return {
         **run.results,
         **{after_label(name): on_host(run.inputs[name]) for name in changed},
-        **{
-            stored_gradient_label(name): on_host(leaf.grad)
-            for name, leaf in run.leaves.items()
-            if leaf.is_leaf and leaf.grad is not None
-        },
+        **{stored_gradient_label(name): on_host(gradient) for name, gradient in run.stored_gradients().items()},
         **{gradient_label(name): gradient for name, gradient in run.gradients.items() if gradient is not None},
     }
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.flatten()[:: tensor.numel() // _SAMPLE | 1]
 
 
 def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
@@ -101,6 +102,15 @@ class Reference:
             (given.dtype for given in self.case.inputs.values() if self.dtypes.get(given.dtype) == dtype), dtype
         )
 
+    @property
+    def runs_own_backward(self) -> bool:
+        """The function left a gradient on an input."""
+        given = self.case.reference.tensors
+        return any(
+            not given[name].is_leaf or (before := given[name].grad) is None or not same_bits(gradient, before)
+            for name, gradient in self.native.stored_gradients().items()
+        )
+
     def upstream_for(self, run: Run) -> Values:
         case = self.case
         return {
@@ -111,7 +121,9 @@ class Reference:
             if self.backward_applies and tensor.requires_grad and not tensor.is_nested
         }
 
-    def rerun(self, context: Context, *, wide: bool = False, case: Case | None = None) -> Values | None:
+    def rerun(
+        self, context: Context, *, wide: bool = False, case: Case | None = None, backward: bool = True
+    ) -> Values | None:
         """Run again in a context. None if that cannot be done, which only ever withholds an excuse."""
         if self.case.is_recorded:
             return None  # a recording cannot be watched or disturbed
@@ -126,7 +138,7 @@ class Reference:
             run = Run(
                 case or self.case, dataclasses.replace(self.setting, dtypes=dtypes, context=both), on_device=False
             )
-            if self.best.upstream:
+            if backward and self.best.upstream:
                 run.backward(self.upstream)
         except Exception:
             return None
@@ -143,6 +155,12 @@ class Reference:
                 yield
 
         return self.rerun(context) or values_of(self.native, self.changed)
+
+    @cached_property
+    def is_repeatable(self) -> bool:
+        """Tell whether the reference gives the same again. If it keeps state, its drift would pass for rounding."""
+        again = self.rerun(contextlib.nullcontext, backward=False) or {}
+        return all(evaluate(again[path], first).passed for path, first in self.native.results.items() if path in again)
 
     def noisy(self, attempt: int) -> list[Values]:
         """Return a mirrored pair of runs in which every rounding goes a random way."""
@@ -263,7 +281,7 @@ class Reference:
         apart = [
             label
             for label, value in native.items()
-            if label in self.expected and not evaluate(value, self.expected[label]).passed
+            if label in self.expected and not evaluate(_sample(value), _sample(self.expected[label])).passed
         ]
         if not apart:
             return True

@@ -23,6 +23,7 @@ NOISE = {torch.float16: 2.0**-11, torch.bfloat16: 2.0**-8, torch.float32: 2.0**-
 _SUMS = frozenset({"sum", "nansum", "cumsum", "dot", "mv", "mm", "bmm"})
 _ACCUMULATING = _SUMS | {"mean", "addmm", "addmv", "addbmm", "baddbmm", "convolution", "convolution_backward"}
 _NORMALISING = ("layer_norm", "batch_norm", "group_norm")
+_NEAR_ZERO = 4  # roundings: a sum taken in parts is rounded several times, and so near zero its sign is open
 _SAMPLE = 4096
 
 
@@ -108,6 +109,7 @@ class RoundedAtRandom(RoundedOnce):
                 size = torch.maximum(size, operator(*map_operands(torch.square, args), **kwargs).sqrt())
             else:
                 size = size.clamp(min=typical_size(precise))
+            size = torch.where(precise.abs() < _NEAR_ZERO * noise * size, _NEAR_ZERO * size, size)
         elif name in ("div", "div_") or dtype == torch.float64:  # a division may be a product with the reciprocal
             inexact = torch.full_like(inexact, torch.Tag.pointwise in operator.tags and not kwargs) | inexact
         moved = precise + size * signs * (noise * self._direction)

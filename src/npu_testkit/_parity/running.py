@@ -63,7 +63,7 @@ class Setting:
     restarts_random: bool = True
 
 
-class _Intermediate(torch.autograd.Function):
+class _Identity(torch.autograd.Function):
     """The same memory as a leaf, but not a leaf, so that it may be changed in place as the caller's tensor may."""
 
     @staticmethod
@@ -73,6 +73,16 @@ class _Intermediate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> torch.Tensor:
         return gradients[0]
+
+
+_intermediate: Callable[[torch.Tensor], torch.Tensor] = _Identity.apply
+
+
+def _is_fresh(tensor: torch.Tensor) -> bool:
+    """Tell whether an operator made the tensor and nothing has written to it since, not even through numpy."""
+    if isinstance(storage_key(tensor), int) or tensor.is_inference():
+        return False
+    return not tensor._version and tensor.untyped_storage().resizable()
 
 
 def _with_numbers(value: Any, numbers: Mapping[int, int]) -> Any:
@@ -103,7 +113,7 @@ class Run:
         self.leaves = self._copy_inputs()
         originals = self._call.tensors
         self.inputs = {
-            name: leaf if originals[name].is_leaf or not leaf.requires_grad else _Intermediate.apply(leaf)
+            name: leaf if originals[name].is_leaf or not leaf.requires_grad else _intermediate(leaf)
             for name, leaf in self.leaves.items()
         }
         function, args, kwargs, self._held = self._bind()
@@ -127,6 +137,11 @@ class Run:
 
     def differentiable(self) -> list[str]:
         return [path for path, tensor in self.output_tensors().items() if tensor.requires_grad]
+
+    def stored_gradients(self) -> dict[str, torch.Tensor]:
+        """Return what the inputs hold in `.grad`, as a function that runs its own backward pass leaves it."""
+        leaves = {} if self._case.is_test else self.leaves
+        return {name: leaf.grad for name, leaf in leaves.items() if leaf.is_leaf and leaf.grad is not None}
 
     def backward(self, upstream: Mapping[str, torch.Tensor]) -> None:
         """Send these gradients into the outputs that take one."""
@@ -207,7 +222,7 @@ class Run:
     def _snapshot(self, value: object) -> torch.Tensor | None:
         """Copy, because a function may hand out one buffer on every call, and on both sides."""
         if isinstance(value, torch.Tensor):
-            return on_host(value, copy=True)
+            return on_host(value, copy=self._on_device or not _is_fresh(value))
         if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
             return torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("="), order="C"))
         if isinstance(value, float):  # most likely `.item()`, which has only its tensor's precision
@@ -218,13 +233,14 @@ class Run:
         return None
 
 
-def call_on_device(call: Call) -> Any:
-    """Make the call for real. Tensors that are elsewhere are copied to the device, and gradients flow back to them."""
+def call_on_device(call: Call, *, connected: bool) -> Any:
+    """Make the call for real. Tensors that are elsewhere are copied; if `connected`, gradients flow back to them."""
     device = backend().device
     away = [tensor for name, tensor in call.tensors.items() if name not in call.resident and tensor.device != device]
     parts = call.function, call.args, call.kwargs, [slot.get() for slot in call.captured]
     if away:
-        parts = substitute(parts, {id(tensor): _moved(tensor, device) for tensor in away})
+        moved = (tensor.to(device) if connected else dress_like(tensor, tensor.detach().to(device)) for tensor in away)
+        parts = substitute(parts, dict(zip(map(id, away), moved, strict=True)))
     function, args, kwargs, held = parts
     token = is_running.set(True)
     try:
@@ -232,10 +248,3 @@ def call_on_device(call: Call) -> Any:
             return function(*args, **kwargs)
     finally:
         is_running.reset(token)
-
-
-def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    moved = tensor.to(device)
-    if moved.requires_grad and not moved.is_leaf:
-        moved.retain_grad()  # the function may read its argument's gradient, as it could a leaf's
-    return moved

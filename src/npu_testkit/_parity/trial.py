@@ -16,6 +16,7 @@ from npu_testkit._parity.agreement import Leaves
 from npu_testkit._parity.bits import same_bits
 from npu_testkit._parity.reference import Reference, Values, values_of
 from npu_testkit._parity.running import NEVER_CAUGHT, Context, NotApplicableError, Run, Setting
+from npu_testkit._parity.saved_statistics import conform_statistics
 from npu_testkit._parity.ties import IndexRecorder, TieBreaker
 
 _ERROR_LENGTH = 600
@@ -47,7 +48,9 @@ class Outcome:
 def run_on_device(reference: Reference, setting: Setting) -> tuple[Run, list[contract.Problem]]:
     """Run forward and, if the outputs have the right structure, backward."""
     run = Run(reference.case, setting, on_device=True)
-    problems = list(contract.structure_problems(run, reference))
+    if problems := list(contract.structure_problems(run, reference)):
+        conform_statistics(run, reference)
+        problems = list(contract.structure_problems(run, reference))
     if not problems and reference.backward_applies:
         # If the reference gives no gradient at all, the device's must still be found, to be reported.
         run.backward(reference.upstream or reference.upstream_for(run))
@@ -89,6 +92,8 @@ def try_on_device(
 
 
 def _with_allowances(leaves: Leaves, actual: Values, reference: Reference, setting: Setting) -> Leaves:
+    if all(leaf.passed for leaf in leaves.values()) or not reference.is_repeatable:
+        return leaves
     leaves = agreement.by_baseline(leaves, actual, reference)
     if all(leaf.passed for leaf in leaves.values()):
         return leaves

@@ -87,8 +87,8 @@ def dual_execution(
             if is_running.get():  # part of a larger check, which is running one side
                 return fn(*args, **kwargs)
             now = dataclasses.replace(options, gradients=gradients and torch.is_grad_enabled())
-            api.check_call(fn, reference, args, kwargs, now)
-            result: R = call_on_device(describe_call(fn, args, kwargs))
+            runs = api.check_call(fn, reference, args, kwargs, now)
+            result: R = call_on_device(describe_call(fn, args, kwargs), connected=not runs.runs_own_backward)
             return result
 
         return checked

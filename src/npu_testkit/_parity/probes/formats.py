@@ -52,4 +52,4 @@ def probe(subject: Subject) -> Iterator[Variant]:
             if fitting := subject.fitting(names, functools.partial(suits, format)):
                 setting = Setting(placements=dict.fromkeys(fitting, placement(format)))
                 # A reshape of a blocked tensor may have to copy, so aliasing is not held to the CPU's.
-                yield Variant(f"{target} in format {format}", subject.case, setting, aliasing=False)
+                yield Variant(f"{target} in format {format}", subject.cheap_case, setting, aliasing=False)

@@ -87,14 +87,19 @@ def _place_expanded(values: torch.Tensor, device: torch.device) -> Placed:
 
 
 def probe(subject: Subject) -> Iterator[Variant]:
-    case = subject.case
+    case = subject.cheap_case
     for target, names in subject.targets.items():
         for label, layout in _LAYOUTS.items():
             if fitting := subject.fitting(names, lambda shape, layout=layout: layout(shape) is not None):  # type: ignore[misc]
                 placements = dict.fromkeys(fitting, functools.partial(_place, layout))
-                yield Variant(f"{target} {label}", case, Setting(placements=placements), strided=True)
+                # One layout keeps the full size, since a kernel may have a path of its own for large inputs.
+                sized = subject.case if layout is _transposed else case
+                yield Variant(f"{target} {label}", sized, Setting(placements=placements), strided=True)
     for name in (*subject.arguments, UPSTREAM):
         if name not in subject.targets or not subject.fitting([name], lambda shape: bool(_long_axes(shape))):
+            continue
+        if name in subject.reference.changed:
+            yield Variant(f"{name} expanded", case, skipped="the reference writes to it")
             continue
         if name == UPSTREAM:  # as `output.sum().backward()` sends
             expanded = case.with_values({}, shape_upstream=repeat_first_slice)

@@ -18,7 +18,7 @@ from npu_testkit._parity.interception import Interceptor, base_name
 from npu_testkit._parity.probes.resizing import resize
 from npu_testkit._parity.probes.selection import Selection
 from npu_testkit._parity.probes.variant import Subject, Variant
-from npu_testkit._parity.reference import Reference
+from npu_testkit._parity.reference import Reference, Values
 from npu_testkit._parity.running import NEVER_CAUGHT, NotApplicableError, Setting
 from npu_testkit._parity.trial import Outcome, try_on_device
 
@@ -78,11 +78,11 @@ class Search:
     def run_rest(self) -> None:
         for probe in self.selection.probes:
             for variant in self.selection.variants(probe, self.subject):
-                failed = [finding.variant.description for finding in self.findings if finding.probe == probe]
+                failed = [finding.variant for finding in self.findings if finding.probe == probe]
                 if len(failed) >= _FAILURES_PER_PROBE:
                     self.cut_short = True
                     break
-                if not variant.first and variant.description not in failed:
+                if not variant.first and not any(_implies(known, variant) for known in failed):
                     self._record(probe, variant)
 
     def _record(self, probe: str, variant: Variant) -> None:
@@ -100,8 +100,7 @@ class Search:
     def _try(self, variant: Variant) -> Outcome:
         if variant.skipped:
             raise NotApplicableError(variant.skipped)
-        reference = self._reference_for(variant.case)
-        accepted = self.plain.values if variant.case is self.subject.case and self.plain.passed else None
+        reference, accepted = self._known(variant.case) or (self._reference_for(variant.case), None)
         outcome = try_on_device(
             reference, variant.setting, aliasing=variant.aliasing, accepted=accepted, judge=not variant.bitwise
         )
@@ -117,9 +116,15 @@ class Search:
             raise NotApplicableError("these values fail in any layout: they are tied or degenerate")
         return outcome
 
-    def _reference_for(self, case: Case) -> Reference:
+    def _known(self, case: Case) -> tuple[Reference, Values] | None:
+        """Return the reference and the device's accepted values for a case that has run before."""
         if case is self.subject.case:
-            return self.subject.reference
+            return self.subject.reference, self.plain.values if self.plain.passed else {}
+        if (compact := self.subject.compact) and case is compact[0].case:
+            return compact[0], compact[1].values
+        return None
+
+    def _reference_for(self, case: Case) -> Reference:
         if self._latest is None or self._latest[0] is not case:
             try:
                 self._latest = case, _reference(case, Setting(context=_RefuseHugeSizes) if case.huge else Setting())
@@ -147,6 +152,12 @@ class Search:
                         case = smaller
                         break
         return None if case is variant.case else case
+
+
+def _implies(failed: Variant, variant: Variant) -> bool:
+    """Tell whether a variant's failure would say nothing new: it is the same, or its inputs fail as they are."""
+    is_bare = bool(failed.case.values) and not failed.setting.placements
+    return failed.description == variant.description or (is_bare and failed.case is variant.case)
 
 
 def _reference(case: Case, setting: Setting) -> Reference:

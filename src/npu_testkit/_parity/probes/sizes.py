@@ -10,13 +10,12 @@ from npu_testkit._layout.ids import Format
 from npu_testkit._parity.case import Case
 from npu_testkit._parity.probes import formats, memory
 from npu_testkit._parity.probes.resizing import Dimension, resize
-from npu_testkit._parity.probes.variant import Subject, Variant
+from npu_testkit._parity.probes.variant import LARGE, Subject, Variant
 from npu_testkit._parity.running import UPSTREAM, Setting
 
 _SIZES = (0, 1, 15, 17, 31, 33)
 _CROSSED = (1, 17)
-_LARGE = 2**16  # elements: above this, the other dimensions are cut while one is varied
-_CUT = 32
+_CUT = 32  # the other dimensions of a large input, while one is varied
 
 
 def describe_shapes(case: Case, names: list[str]) -> str:
@@ -44,7 +43,7 @@ def _crossed(subject: Subject, case: Case, description: str) -> Iterator[Variant
 
 
 def _base(subject: Subject, varied: Dimension) -> dict[Dimension, int]:
-    if max(tensor.numel() for tensor in subject.case.inputs.values()) <= _LARGE:
+    if max(tensor.numel() for tensor in subject.case.inputs.values()) <= LARGE:
         return {}
     return {other: _CUT for other in subject.dimensions if other != varied and other.size > _CUT}
 

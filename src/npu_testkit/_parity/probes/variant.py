@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from npu_testkit._parity.case import Case
 from npu_testkit._parity.copying import is_dense
-from npu_testkit._parity.probes.resizing import Dimension, find_dimensions
+from npu_testkit._parity.probes.resizing import Dimension, find_dimensions, resize
 from npu_testkit._parity.reference import Reference
 from npu_testkit._parity.running import UPSTREAM, Setting
+from npu_testkit._parity.trial import Outcome, try_on_device
 
+LARGE = 2**16  # elements
+
+_BLOCK = 32
 _TOLD_APART = 6  # with more parameters and buffers than this, they are varied together
 
 
@@ -56,6 +61,29 @@ class Subject:
     @cached_property
     def dimensions(self) -> list[Dimension]:
         return find_dimensions(self.case)
+
+    @cached_property
+    def compact(self) -> tuple[Reference, Outcome] | None:
+        """A large input cut along its leading dimensions, if it passes so. Rows keep their length."""
+        case = self.case
+        if all(tensor.numel() < 2 * LARGE for tensor in case.inputs.values()):
+            return None
+        for dimension in sorted(self.dimensions, key=lambda dimension: dimension.axes[0][1]):
+            excess = max(case.inputs[name].numel() for name, _ in dimension.axes) // LARGE
+            blocks, tail = divmod(dimension.size, _BLOCK)
+            if excess > 1 and blocks > 1:
+                case = resize(case, {dimension: max(blocks // excess, 1) * _BLOCK + tail})
+        if case is not self.case:
+            with contextlib.suppress(Exception):  # the whole input serves as well
+                reference = Reference(case)
+                if (outcome := try_on_device(reference, Setting())).passed:
+                    return reference, outcome
+        return None
+
+    @property
+    def cheap_case(self) -> Case:
+        """The case for variants whose fault does not depend on how large the input is."""
+        return self.compact[0].case if self.compact else self.case
 
     @cached_property
     def arguments(self) -> list[str]:

@@ -1,0 +1,128 @@
+"""Choosing probes, what they skip, and what a failure tells."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import npu_testkit as nt
+from npu_testkit._device.selection import backend
+from tests.parity.kernels import read_as_contiguous
+
+
+def careless(x):
+    return read_as_contiguous(x) * 2
+
+
+def double(x):
+    return x * 2
+
+
+def failure(*args, **options):
+    with pytest.raises(nt.MismatchError) as caught:
+        nt.assert_parity(*args, **options)
+    return str(caught.value)
+
+
+def test_the_rerun_line_runs_just_that_case():
+    args, seen = (torch.randn(8, 8),), []
+    text = failure(careless, args, reference=double, probes="all", seed=7)
+    assert "plain input passes; fails only with argument 0 transposed" in text
+    assert "smallest failing shape found: argument 0 (2, 2)" in text
+    line = re.search("rerun just this case: (.*)", text)[1]
+    assert line == 'assert_parity(careless, args, reference=double, probes=["layouts: argument 0 transposed"], seed=7)'
+    names = {"assert_parity": nt.assert_parity, "args": args, "double": double}
+    with pytest.raises(nt.MismatchError, match="only with argument 0 transposed: "):
+        eval(line, {**names, "careless": careless})
+    eval(line, {**names, "careless": lambda x: seen.append(x.stride()) or x * 2})
+    assert seen == [(8, 1), (1, 8)]
+
+
+def test_a_probe_or_a_variant_can_be_left_out():
+    x = torch.randn(8)
+    nt.assert_parity(careless, (x,), reference=double, probes="all", skip_probes=[" Layouts "])
+    left_out = ["layouts: argument 0 stepped", "layouts: argument 0 expanded"]
+    nt.assert_parity(careless, (x,), reference=double, probes="layouts", skip_probes=left_out)
+
+
+def test_a_plain_failure_is_shrunk_when_probing():
+    text = failure(lambda x: x[:, :2].sum(1), (torch.randn(20, 40),), reference=lambda x: x.sum(1), probes="all")
+    assert "argument 0 (1, 3)" in text and "the probes were not run" in text
+
+
+def test_what_the_reference_refuses_is_listed(capsys):
+    nt.assert_parity(lambda x: x.view(32) * 2, (torch.randn(4, 8),), probes="all")
+    listed = capsys.readouterr().err
+    assert "skipped [layouts] because the reference refuses it with RuntimeError: argument 0 transposed" in listed
+    assert "the reference takes no other size: axis 0 of argument 0" in listed
+
+
+def test_a_layout_that_only_the_device_refuses_fails():
+    text = failure(
+        lambda x: x.view(-1) * 2, (torch.randn(4, 8),), reference=lambda x: x.flatten() * 2, probes="layouts"
+    )
+    assert "transposed or as listed below: the device raised RuntimeError" in text
+
+
+@pytest.mark.ascend
+def test_a_format_that_did_not_take_effect_is_listed(capsys, monkeypatch):
+    def cast_format(tensor, format):
+        if format == nt.Format.FRACTAL_Z:
+            raise RuntimeError("unsupported cast")
+        return tensor
+
+    monkeypatch.setattr(backend(), "cast_format", cast_format)
+    with pytest.warns(nt.WeakCheckWarning, match="formats tried nothing.*allow_internal_format"):
+        nt.assert_parity(double, (torch.randn(4, 8, requires_grad=True),), probes=["formats"])
+    listed = capsys.readouterr().err
+    assert "argument 0 in format FRACTAL_NZ" in listed and "cannot make the format: unsupported cast" in listed
+
+
+def test_formats_are_listed_as_not_applicable_elsewhere(capsys, monkeypatch):
+    monkeypatch.setattr(backend(), "has_formats", False)
+    nt.assert_parity(double, (torch.tensor(True),), probes="all")
+    listed = capsys.readouterr().err
+    assert "not applicable on" in listed and "skipped [values] because no input suits it" in listed
+
+
+def test_saturation_mode_is_named(monkeypatch):
+    monkeypatch.setattr(backend(), "saturates", lambda: True)
+    kernel, x = lambda x: (x * 2).nan_to_num(), torch.randn(8).half()
+    assert "saturation mode" in failure(kernel, (x,), reference=double, probes=["values"])
+
+
+def test_tied_dimensions_change_together():
+    shapes = set()
+
+    def product(a, b, bias):
+        shapes.add((*a.shape, *b.shape, *bias.shape))
+        return a @ b + bias
+
+    tensors = torch.randn(8, 8), torch.randn(8, 8), torch.randn(8)
+    nt.assert_parity(product, tensors, reference=lambda a, b, bias: torch.addmm(bias, a, b), probes=["sizes"])
+    for size in (0, 1, 15, 17, 31, 33):
+        assert {(size, 8, 8, 8, 8), (8, size, size, 8, 8), (8, 8, 8, size, size)} < shapes
+
+
+def test_huge_integers_are_not_used_as_sizes(capsys):
+    nt.assert_parity(torch.bincount, (torch.arange(6),), probes="all")
+    assert "OverflowError: integers past 2^24" in capsys.readouterr().err
+
+
+def test_a_large_input_is_cut_for_most_variants():
+    sizes = []
+    kernel, x = lambda x: sizes.append(x.numel()) or x * 2, torch.randn(512, 260)
+    nt.assert_parity(kernel, (x,), reference=double, probes=["sizes", "layouts"])
+    assert sizes.count(x.numel()) == 2 and len(sizes) > 15
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_correct_modules_and_formulas_pass_every_probe(dtype):
+    x = torch.randn(4, 16).to(dtype).requires_grad_()
+    layers = [nn.Linear(16, 16), nn.GELU(), nn.LayerNorm(16), nn.Linear(16, 4), nn.LayerNorm(4)]
+    nt.assert_parity(nn.Sequential(*layers).to(dtype), (x,), probes="all")
+    nt.assert_parity(lambda x: (x - x.logsumexp(-1, True)).exp(), (x,), reference=lambda x: x.softmax(-1), probes="all")
+    nt.assert_parity(lambda x: (x.sum(), x.exp()), (x,), probes="all")
+    nt.assert_parity(F.cross_entropy, (x, torch.tensor([0, 3, 1, 2])), probes="all")
