@@ -124,6 +124,7 @@ def test_the_audit_is_one_table(tmp_path, arguments, result):
         ["hollow", "test_it.py::test_warns"],
         ["hidden", "test_it.py::TestIt::test_sound"],
     ]
+    assert "test_it.py:9: " in rows[0]
     assert rows[0].endswith(" more)")
     assert "line 11 is hidden by line 14" in rows[2]
     assert "2 with a hollow pass, 1 hidden" in output

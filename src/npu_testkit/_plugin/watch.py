@@ -7,6 +7,7 @@ import dataclasses
 import json
 import sys
 from collections.abc import Callable, Generator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -42,7 +43,8 @@ class Watcher:
 
     def observe(self, result: Any) -> None:
         if self._options.audit and (result.passed or _settings.strict()):
-            self._facts.weaknesses += [weakness.text for weakness in getattr(result, "weaknesses", ())]
+            where = f"{Path(location).name}: " if (location := getattr(result, "location", None)) else ""
+            self._facts.weaknesses += [f"{where}{weakness.text}" for weakness in result.weaknesses]
         if self._options.report:
             self._facts.records.append(result._record())
 
