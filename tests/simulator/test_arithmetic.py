@@ -135,6 +135,14 @@ def test_int32_indices_and_targets(operator):
     assert torch.equal(operator(values.npu(), index.int().npu()).cpu(), operator(values, index))
 
 
+def test_matrix_products_promote_mixed_floats():
+    low, full = torch.randn(3, 4).half(), torch.randn(4, 2)
+    assert torch.equal((low.npu() @ full.npu()).cpu(), (low.float() @ full).half())
+    assert torch.equal((full.t().npu() @ low.t().npu()).cpu(), full.t() @ low.t().float())
+    with pytest.raises(RuntimeError, match="dtype"):
+        low.int().npu() @ full.npu()
+
+
 def test_half_to_float_softmax():
     values = torch.randn(2, 5).half()
     leaf = values.npu().requires_grad_()

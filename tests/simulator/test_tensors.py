@@ -141,6 +141,18 @@ def test_training_follows_the_cpu(npu, make):
     torch.testing.assert_close(device.state_dict(), host.state_dict(), check_device=False, atol=1e-4, rtol=1e-4)
 
 
+def test_a_moved_module_keeps_its_parameters_and_their_hooks(npu):
+    layer, seen = nn.Linear(2, 1), []
+    weight = layer.weight
+    weight.register_hook(seen.append)
+    layer.npu()(torch.ones(2, device=npu)).backward()
+    assert layer.weight is weight
+    assert [(gradient.device, gradient.tolist()) for gradient in seen] == [(npu, [[1, 1]])]
+    assert (layer.cpu().weight is weight, weight.grad.is_cpu) == (True, True)
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        layer.npu().weight.data = torch.ones(1, 2, device="meta")
+
+
 def test_backward_in_another_thread(npu):
     leaf = torch.ones(2, device=npu, requires_grad=True)
     thread = threading.Thread(target=(leaf * 3).sum().backward)

@@ -57,6 +57,7 @@ def _channel_plan(lifted: tuple[int, ...], format: Format) -> _Plan:
     n, c, *space = lifted
     *depth, h, w = space
     c1, n1 = _blocks(c), _blocks(n)
+    order: tuple[int, ...]
     if format in (Format.NC1HWC0, Format.NDC1HWC0):
         order = (0, 3, 1, 4, 5, 2) if depth else (0, 1, 3, 4, 2)
         return _Plan(lifted, (n, c1 * BLOCK, *space), (n, c1, BLOCK, *space), order, (n, *depth, c1, h, w, BLOCK))

@@ -12,7 +12,7 @@ from npu_testkit._sim.signature import find_operator
 from npu_testkit._sim.transfer import map_tensors, tensors_in
 
 _KEY = "AutocastPrivateUse1"
-_AUTOCAST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_AUTOCAST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
 
 _IN_LOW_PRECISION = """_convolution _thnn_fused_gru_cell _thnn_fused_lstm_cell addbmm addmm addmv addr baddbmm bmm
     chain_matmul conv1d conv1d.padding conv2d conv2d.padding conv3d conv3d.padding conv_tbc conv_transpose1d

@@ -45,7 +45,7 @@ class DeviceGuard(torch._C._acc.DeviceGuard):
     type_ = staticmethod(_device_type_reporter())
 
 
-class _Engine(torch._C._ImperativeEngine):  # type: ignore[misc,name-defined]
+class _Engine(torch._C._ImperativeEngine):
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         try:
             # The engine has no worker thread for this device. The setting is per thread, so it is made per call.

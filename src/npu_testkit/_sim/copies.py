@@ -102,6 +102,14 @@ def _zero_tensor(size: Sequence[int], **options: Any) -> torch.Tensor:
     return torch.zeros(size, dtype=options.get("dtype"), device=memory.DEVICE)
 
 
+def can_share_parameter(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    """Let `.data =` cross between host and device, so that a moved module keeps its parameters and their hooks."""
+    plain = not any(torch._C._dispatch_keys(t).has(torch._C.DispatchKey.Python) for t in (tensor, other))
+    if plain and tensor.layout == other.layout and {tensor.device, other.device} == {memory.DEVICE, memory.HOST}:
+        return True
+    return bool(aten._has_compatible_shallow_copy_type.default.decompose(tensor, other))
+
+
 KERNELS: dict[str, Callable[..., Any]] = {
     "aten::_to_copy": _to_copy,
     "aten::copy_": _copy_,

@@ -67,7 +67,7 @@ def _bare_name(qualified_name: str) -> str:
 
 
 def _operators_with(*keys: str) -> set[str]:
-    found = (torch._C._dispatch_get_registrations_for_dispatch_key(key) for key in keys)  # type: ignore[arg-type]
+    found = (torch._C._dispatch_get_registrations_for_dispatch_key(key) for key in keys)
     return {name for names in found for name in names if name.startswith("aten::")}
 
 
@@ -123,6 +123,8 @@ def install(bodies: dict[str, Body]) -> None:
     for key, host_key in sparse.HOST_KEY_OF.items():
         for name in sorted(_operators_with(host_key) | {"aten::_to_copy"}):
             register(name, key, copies.KERNELS.get(name) or _sparse_kernel(name, host_key))
+    for key in (DENSE, f"Autograd{DENSE}"):
+        register("aten::_has_compatible_shallow_copy_type", key, copies.can_share_parameter)
     register("aten::_pin_memory", "CPU", storages.pin_memory)
     register("aten::is_pinned", "CPU", storages.is_pinned)
     library("_").fallback(_fall_back, DENSE)

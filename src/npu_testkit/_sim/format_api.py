@@ -78,7 +78,7 @@ def npu_format_cast(
         request = Format.FRACTAL_NZ  # this chip takes NZ weights whatever the switch says
     else:
         request = formats.permitted(request)
-    return _Recast.apply(self, request)  # type: ignore[no-any-return]
+    return _Recast.apply(self, request)  # type: ignore[no-any-return,no-untyped-call]
 
 
 def npu_format_cast_(self: torch.Tensor, acl_format: int | torch.Tensor, **options: Any) -> torch.Tensor:

@@ -35,9 +35,16 @@ def for_host_body(signature: Signature, body: Body) -> Body:
     step = precision.shorten_matrix_operands(signature, step)
 
     def run(arguments: Arguments) -> Any:
+        precision.require_supported_dtypes(signature, tensors_in(*arguments.values()))
         written = tensors_in(*map(arguments.get, signature.written))
-        # The body may return an input, or a tensor that it keeps.
-        return map_tensors(lambda t: t if any(t is w for w in written) else t.detach().clone(), step(arguments))
+
+        def own(result: torch.Tensor) -> torch.Tensor:
+            if any(result is tensor for tensor in written):
+                return result
+            # The body may return an input, or a tensor that it keeps.
+            return precision.narrow(result.detach().clone(), result.dtype)
+
+        return map_tensors(own, step(arguments))
 
     return on_device(signature, run)
 

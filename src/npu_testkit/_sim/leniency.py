@@ -44,7 +44,17 @@ def _half_to_float(signature: Signature, step: Step, arguments: Arguments, error
     return None
 
 
-_ADAPTATIONS: tuple[Adaptation, ...] = (_half_to_float, _int32_indices, _no_16_bit_kernel)
+def _mixed_matrix_dtypes(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
+    """A matrix product promotes its operands, and gives its result the first matrix's dtype."""
+    if signature.family not in precision.MATMULS:
+        return None
+    dtypes = {tensor.dtype for tensor in tensors_in(*arguments.values())}
+    if len(dtypes) == 1 or not dtypes <= {torch.float32, *precision.HALVES}:
+        return None
+    return lambda given: precision.run_widened(signature, step, given, given[signature.inputs[-2]].dtype)
+
+
+_ADAPTATIONS: tuple[Adaptation, ...] = (_half_to_float, _int32_indices, _no_16_bit_kernel, _mixed_matrix_dtypes)
 
 
 def accept_what_ascend_accepts(signature: Signature, step: Step) -> Step:

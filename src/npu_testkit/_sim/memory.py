@@ -169,8 +169,8 @@ def follow_host(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     if not CAN_SWAP_BYTES:
         return moved
     # A swap needs equal sizes or one empty side.
-    storage._swap_data_ptr_(_storage_over(0, DEVICE, 0))
-    storage._swap_data_ptr_(moved)
+    for replacement in (_storage_over(0, DEVICE, 0), moved):
+        storage._swap_data_ptr_(replacement)  # type: ignore[attr-defined]
     return storage
 
 

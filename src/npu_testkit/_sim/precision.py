@@ -42,7 +42,7 @@ _CONVOLUTIONS = frozenset(
     _slow_conv2d_backward slow_conv3d_forward slow_conv_dilated2d slow_conv_dilated3d slow_conv_transpose2d
     slow_conv_transpose3d""".split()
 )
-_MATMULS = frozenset({"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "_addmm_activation"})
+MATMULS = frozenset({"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "_addmm_activation"})
 _FP16_LIMIT = torch.finfo(torch.float16).max
 
 
@@ -59,6 +59,11 @@ def refuse(signature: Signature, dtype_name: str) -> RuntimeError:
     return RuntimeError(f"{signature.name} is not implemented for {dtype_name} on the simulated {state.chip.name}")
 
 
+def require_supported_dtypes(signature: Signature, inputs: list[torch.Tensor]) -> None:
+    if not state.chip.family.bf16 and any(tensor.dtype == torch.bfloat16 for tensor in inputs):
+        raise refuse(signature, "DT_BFLOAT16")
+
+
 def compute_halves_in_fp32(signature: Signature, step: Step) -> Step:
     """Widen 16-bit inputs, run the operator, and round its results once."""
     if signature.family in _KEEP_DTYPE or "device" in signature.names or signature.name.endswith("_copy"):
@@ -69,8 +74,7 @@ def compute_halves_in_fp32(signature: Signature, step: Step) -> Step:
         dtypes = {tensor.dtype for tensor in floats}
         if not dtypes & HALVES:
             return step(arguments)
-        if torch.bfloat16 in dtypes and not state.chip.family.bf16:
-            raise refuse(signature, "DT_BFLOAT16")
+        require_supported_dtypes(signature, floats)
         if signature.family in _RESULT_DTYPES_FROM:
             return run_widened(signature, step, arguments, floats[0].dtype)
         if signature.pointwise:  # a 0-dim operand takes no part in type promotion
@@ -138,7 +142,7 @@ def _shorten(tensor: torch.Tensor, hf32: bool) -> torch.Tensor:
 
 
 def uses_cube_unit(signature: Signature) -> bool:
-    return signature.family in _CONVOLUTIONS or signature.family in _MATMULS
+    return signature.family in _CONVOLUTIONS or signature.family in MATMULS
 
 
 def shorten_matrix_operands(signature: Signature, step: Step) -> Step:

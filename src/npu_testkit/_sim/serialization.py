@@ -12,8 +12,9 @@ from npu_testkit._sim import formats, memory
 
 
 def install() -> None:
-    reduce = torch.Tensor._reduce_ex_internal
-    read_notes, apply_notes = torch._utils.get_tensor_metadata, torch._utils.set_tensor_metadata
+    reduce: Any = torch.Tensor._reduce_ex_internal
+    read_notes: Any = torch._utils.get_tensor_metadata
+    apply_notes: Any = torch._utils.set_tensor_metadata
 
     @functools.wraps(reduce)
     def reduce_unpacked(tensor: torch.Tensor, protocol: int) -> Any:
@@ -36,6 +37,6 @@ def install() -> None:
             if tensor.device == memory.DEVICE:
                 formats.reformat_storage(tensor, formats.permitted(Format[name]))
 
-    torch.Tensor._reduce_ex_internal = reduce_unpacked  # type: ignore[assignment,method-assign]
+    torch.Tensor._reduce_ex_internal = reduce_unpacked  # type: ignore[method-assign]
     torch._utils.get_tensor_metadata = notes_with_format
-    torch._utils.set_tensor_metadata = restore_format  # type: ignore[assignment]
+    torch._utils.set_tensor_metadata = restore_format

@@ -30,7 +30,6 @@ def _compressed_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 
 def _rebuild(tensor: torch.Tensor, move: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    rebuilt: torch.Tensor
     with torch._C._AutoDispatchBelowAutograd():
         parts = [*map(move, (tensor._indices(), tensor._values()) if tensor.is_sparse else _compressed_parts(tensor))]
         options = {"dtype": tensor.dtype, "layout": tensor.layout, "device": parts[0].device}
@@ -45,7 +44,7 @@ def _rebuild(tensor: torch.Tensor, move: Callable[[torch.Tensor], torch.Tensor])
             )
         else:
             rebuilt = aten._sparse_compressed_tensor_unsafe(*parts, tensor.shape, **options)
-    return rebuilt
+    return rebuilt  # type: ignore[no-any-return]
 
 
 def to_host(tensor: torch.Tensor, read: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:

@@ -12,7 +12,7 @@ import torch
 from npu_testkit._sim import memory, placement
 from npu_testkit._sim.memory import Memory
 
-_Base: Any = torch._C.StorageBase  # type: ignore[attr-defined]
+_Base: Any = torch._C.StorageBase
 _pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
@@ -98,6 +98,6 @@ def is_pinned(tensor: torch.Tensor, device: torch.device | None = None) -> bool:
 
 
 def install() -> None:
-    torch.UntypedStorage.__new__ = staticmethod(_construct)  # type: ignore[assignment,method-assign]
+    torch.UntypedStorage.__new__ = staticmethod(_construct)  # type: ignore[method-assign]
     for name, method in _DEVICE_METHODS.items():
         _divert(name, method)

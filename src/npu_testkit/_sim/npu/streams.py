@@ -59,7 +59,7 @@ class Stream(torch.Stream):
     def __new__(cls, device: DeviceLike = None, priority: int = 0) -> Stream:
         set_device(device)
         kind = int(torch._C._autograd.DeviceType.PrivateUse1.value)
-        created = super().__new__(cls, stream_id=next(_ids), device_index=memory.DEVICE.index, device_type=kind)  # type: ignore[call-arg]
+        created = super().__new__(cls, stream_id=next(_ids), device_index=memory.DEVICE.index, device_type=kind)
         created.priority = priority
         created._outer = []
         return created

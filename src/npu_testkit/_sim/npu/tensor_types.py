@@ -16,7 +16,7 @@ class _TensorType(type):
         return isinstance(instance, torch.Tensor) and (instance.device, instance.dtype) == (memory.DEVICE, cls.dtype)
 
     def __call__(cls, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return torch.empty(0, dtype=cls.dtype, device=memory.DEVICE).new(*args, **kwargs)  # type: ignore[no-any-return]
+        return torch.empty(0, dtype=cls.dtype, device=memory.DEVICE).new(*args, **kwargs)
 
 
 def _tensor_type(kind: str) -> _TensorType:
