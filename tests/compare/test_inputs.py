@@ -62,6 +62,14 @@ def test_any_layout_on_either_side(layout, dtype, monkeypatch):
             nt.TestCase().assertEqual(*sides)
 
 
+def test_a_tensor_that_is_costly_to_slice_is_fetched_at_once(monkeypatch):
+    monkeypatch.setattr(arrays, "_SLAB", 2)
+    lazy = torch.ones(9, dtype=torch.cfloat).conj()
+    assert isinstance(arrays.as_array(lazy).data, torch.Tensor)
+    monkeypatch.setattr(arrays, "costly_to_slice", [torch.is_complex])
+    assert isinstance(arrays.as_array(lazy).data, np.ndarray)
+
+
 DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any
 
@@ -19,6 +19,9 @@ CHUNK = 32768
 
 _SLAB = 1 << 19  # elements fetched from a device at a time
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+costly_to_slice: list[Callable[[torch.Tensor], bool]] = []
+"""A device adds a test for the tensors that it converts whole for each slice. Those are fetched at once instead."""
 
 Shape = tuple[int, ...]
 Index = tuple[int | slice, ...]
@@ -51,7 +54,10 @@ class Array:
         self.literal = literal
         self.decoded = decoded
         self.label = label or dtype.name
-        self.shape: Shape = tuple(data.shape)
+        self.shape: costly_to_slice: list[Callable[[torch.Tensor], bool]] = []
+"""A device adds a test for the tensors that it converts whole for each slice. Those are fetched at once instead."""
+
+Shape = tuple(data.shape)
         self.size = math.prod(self.shape)
 
     def reshaped(self, shape: Shape) -> Array:
@@ -129,7 +135,8 @@ def _from_tensor(tensor: torch.Tensor) -> Array:
     if dtype is dtypes.FP4:
         return Array(dtypes.unpack_fp4(host_view(tensor)), dtype, decoded=True)
     needs_copy = not tensor.is_cpu or tensor.is_conj() or tensor.is_neg()
-    return Array(tensor if needs_copy and tensor.numel() > _SLAB else host_view(tensor), dtype)
+    in_pieces = needs_copy and tensor.numel() > _SLAB and not any(test(tensor) for test in costly_to_slice)
+    return Array(tensor if in_pieces else host_view(tensor), dtype)
 
 
 def host_view(tensor: torch.Tensor) -> Values:

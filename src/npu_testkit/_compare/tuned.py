@@ -40,9 +40,11 @@ class _TunedBound(Bound):
 
     def shares(self, actual: Values, expected: Values, baseline: Values | None = None) -> Values:
         sizes = np.maximum(elements.magnitude(actual), elements.magnitude(expected))
-        shares = elements.share(elements.distance(actual, expected), self.allowances(sizes))
-        over = np.flatnonzero(shares > 1)
-        if over.size:
+        errors, allowances = elements.distance(actual, expected), self.allowances(sizes)
+        shares = elements.share(errors, allowances)
+        if shares.max() > 1:
+            # Narrow arithmetic is slow, so it is tried only within generous reach of bf16's rounding.
+            over = np.flatnonzero((shares > 1) & (errors <= 3 * allowances + 2.0**-5 * sizes + 2 * _GUARD16))
             shares[over[self.met_narrowly(widen(actual[over]), widen(expected[over]))]] = 1
         return shares
 
