@@ -54,10 +54,7 @@ class Array:
         self.literal = literal
         self.decoded = decoded
         self.label = label or dtype.name
-        self.shape: costly_to_slice: list[Callable[[torch.Tensor], bool]] = []
-"""A device adds a test for the tensors that it converts whole for each slice. Those are fetched at once instead."""
-
-Shape = tuple(data.shape)
+        self.shape: Shape = tuple(data.shape)
         self.size = math.prod(self.shape)
 
     def reshaped(self, shape: Shape) -> Array:
