@@ -225,6 +225,7 @@ def test_paged_caches():
         [c.view(4, 2, 2, 4, 4) for c in blocked],
     ):
         close(infer(query, *caches, block_table=table, block_size=4, actual_seq_lengths_kv=lengths)[0], expected)
+    close(infer(query, key, value, actual_seq_lengths_kv=torch.tensor(lengths))[0], expected)
     out = torch.empty(2, 4, 8, device="npu")
     torch.ops.npu._npu_paged_attention(
         query[:, :, 0].npu(), *plain, 2, 4, SCALE, table.npu(), torch.tensor(lengths), out

@@ -160,6 +160,8 @@ def test_rotary_embeddings(mode):
     expected = turned(x, angles, mode)
     matrix = turned(torch.eye(8), torch.tensor(torch.pi / 2), mode)
     close(ops.npu_rotary_mul(x, *tables(angles, mode), rotate=matrix), expected)
+    with pytest.raises(RuntimeError, match="no gradient"):
+        ops.npu_rotary_mul(x.clone().requires_grad_(), x, x, rotate=matrix).sum().backward()
     query, key = on_device((x, 2 * x))
     results = torch.ops.npu.npu_apply_rotary_pos_emb(query, key, *on_device(tables(angles, mode)), rotary_mode=mode)
     assert results[0] is query and results[1] is key

@@ -102,6 +102,7 @@ def test_norms_that_quantise():
     same(ops.npu_rms_norm_quant(x + other, gamma[None], beta[None], scale, zero), expected)
     same(ops.npu_add_rms_norm_quant(x, other, gamma, scale, zero, beta)[::2], (expected, x + other))
     same(ops.npu_add_rms_norm_quant(x, other, gamma, 1 / scale, zero, beta, div_mode=False)[0], expected)
+    same(ops.npu_add_rms_norm_quant(x, other, gamma, gamma, None, beta, scale, zero)[1], expected)
     out = torch.empty(3, 8, dtype=torch.int8, device="npu")
     torch.ops.npu._npu_quant_rms_norm(*on_device((x + other, gamma, beta, scale, zero)), out, 1e-6)
     same(out.cpu(), expected)
@@ -114,6 +115,8 @@ def test_gates_that_quantise():
     gated = values[:, :4] * functional.silu(values[:, 4:]) * smooth[[0, 1, 1]]
     options = {"weight_scale": weights, "activation_scale": tokens, "bias": bias, "quant_scale": smooth}
     close(ops.npu_dequant_swiglu_quant(x, **options, group_index=counts, quant_mode=1), by_row(gated))
+    static = options | {"quant_scale": 1 / smooth, "quant_offset": torch.ones(2)}
+    same(ops.npu_dequant_swiglu_quant(x, **static, group_index=counts)[0], to_int8(gated + 1))
     close(ops.npu_dequant_swiglu_quant(values, quant_mode=1, swiglu_mode=1), by_row(ops.npu_clipped_swiglu(values)))
     options = {"smooth_scales": smooth, "group_index": counts, "group_list_type": 1}
     close(ops.npu_swiglu_quant(values, **options, quant_mode=1), (by_row(gated)[0], 1 / by_row(gated)[1]))
@@ -151,6 +154,10 @@ def test_weight_quantisation():
     groups, bias, product = torch.arange(10) // 4, torch.randn(8), ops.npu_weight_quant_batchmatmul
     expected = x @ ((weight + offset[groups]) * scale[groups]) + bias
     close(product(x, packed_int4(weight), scale, offset, None, None, bias, 4), expected)
+    x, scale, offset = x.bfloat16(), scale.bfloat16(), offset.bfloat16()
+    rounded_once = ((weight + offset[0].double()) * scale[0].double()).bfloat16()
+    same(product(torch.eye(10).bfloat16(), weight, scale[0], offset[0]), rounded_once)
+    x, scale = x.float(), scale.float()
     same(product(x, weight, scale[0], None, scale[1], bias), to_int8(x @ (weight * scale[0]) * scale[1] + bias))
 
 

@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import inspect
 import re
@@ -89,6 +90,14 @@ def test_writes_reach_the_device_through_a_view(mode, write):
         assert base.tolist() == [[0, 7], [0, 7]]
 
 
+@pytest.mark.parametrize("view", [lambda t: t[::3], lambda t: t[:0], lambda t: t[0], lambda t: (t * 1j).conj()])
+def test_odd_views_pass_through_untouched(view):
+    nt.sim.stand_in(lambda x: x * 2, name="npu_twice")
+    x = view(torch.ones(3, device="npu"))
+    same(torch.ops.npu.npu_twice(x).cpu(), 2 * x.cpu())
+    assert x._version == 0
+
+
 def test_a_body_sees_neither_autocast_nor_a_default_device():
     nt.sim.stand_in(lambda x: x @ torch.eye(2), name="npu_plain")
     x = torch.ones(2, 2, device="npu")
@@ -103,6 +112,22 @@ def test_an_operator_without_a_derivative_runs_but_refuses_backward():
     for result in (npu.npu_forward_only(x), npu.npu_transpose(x, [1, 0]), npu.npu_moe_gating_top_k_softmax(x)[0]):
         with pytest.raises(RuntimeError, match=r"derivative for npu::npu_\w+ is not implemented"):
             result.sum().backward()
+
+
+def test_overwriting_an_input_without_a_derivative_blocks_its_gradient():
+    leaf, table = torch.ones(2, 2, device="npu", requires_grad=True), torch.ones(2, device="npu")
+    query = leaf * 2
+    returned = torch.ops.npu.npu_apply_rotary_pos_emb(query, leaf.detach().requires_grad_(), table, table)
+    assert returned[0] is query
+    for result in returned:
+        with pytest.raises(RuntimeError, match="derivative for npu::npu_apply_rotary_pos_emb"):
+            result.sum().backward()
+
+
+def test_overloads_are_reached_through_torch_npu(torch_npu):
+    operator = torch_npu.npu_transpose
+    assert operator.out is torch.ops.npu.npu_transpose.out and not hasattr(operator, "_private")
+    assert repr(copy.deepcopy(operator)) == "<simulated torch_npu.npu_transpose>"
 
 
 def test_a_kernel_for_a_library_operator():

@@ -24,6 +24,7 @@ _NAME = re.compile(r"[A-Za-z_]\w*|[A-Za-z_]\w*::[A-Za-z_]\w*(\.\w+)?")
 _FORMAT_OPERATORS = {"npu_format_cast", "npu_format_cast_", "get_npu_format", "empty_with_format", "get_storage_size"}
 
 _users: dict[str, Operator] = {}
+_forwarders: dict[str, _Forwarder] = {}
 _libraries: list[torch.library.Library] = []  # a definition lasts as long as its library
 _being_defined: set[str] = set()  # torch looks a name up while it defines it
 _lock = threading.RLock()
@@ -181,23 +182,29 @@ def install() -> None:
             _activate(operator)
 
 
-@functools.cache
-def _forwarder(name: str) -> Callable[..., Any]:
-    """Return a function that stays valid when its stand-in is replaced."""
+class _Forwarder:
+    """What `torch_npu.<name>` is. It stays valid when its stand-in is replaced."""
 
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return getattr(torch.ops.npu, name)(*args, **kwargs)
+    def __init__(self, name: str) -> None:
+        self.__name__ = self.__qualname__ = name
 
-    forward.__name__ = forward.__qualname__ = name
-    forward.__module__ = "torch_npu"
-    return forward
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(torch.ops.npu, self.__name__)(*args, **kwargs)
+
+    def __getattr__(self, overload_name: str) -> Any:
+        if overload_name.startswith("_"):
+            raise AttributeError(overload_name)
+        return getattr(getattr(torch.ops.npu, self.__name__), overload_name)
+
+    def __repr__(self) -> str:
+        return f"<simulated torch_npu.{self.__name__}>"
 
 
 def lookup(name: str) -> Callable[..., Any] | int | None:
     """Return `torch_npu.<name>` if it is an operator with a stand-in or one of the dtype constants."""
     if name in dtypes.CONSTANTS:
         return dtypes.CONSTANTS[name]
-    return _forwarder(name) if _find(name) else None
+    return _forwarders.setdefault(name, _Forwarder(name)) if _find(name) else None
 
 
 def names() -> list[str]:

@@ -97,7 +97,8 @@ def npu_clipped_swiglu(
 ) -> Tensor:
     gate, value = halves(wide(x), dim)
     if interleaved:
-        gate, value = wide(x).unflatten(dim, (-1, 2)).unbind(dim % x.dim() + 1)
+        refuse(**{"interleaved along another dim than the last": dim % x.dim() != x.dim() - 1})
+        gate, value = wide(x).unflatten(-1, (-1, 2)).unbind(-1)
     return rounded(clipped_swiglu(gate, value, alpha, limit, bias), x)
 
 

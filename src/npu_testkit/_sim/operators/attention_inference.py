@@ -10,7 +10,7 @@ from torch import Tensor
 from npu_testkit._sim.operators import attending
 from npu_testkit._sim.operators.attending import UNLIMITED, Masking
 from npu_testkit._sim.operators.catalogue import operator
-from npu_testkit._sim.operators.schemas import optional_tensors
+from npu_testkit._sim.operators.schemas import Lengths, optional_tensors
 from npu_testkit._sim.operators.support import given, has_rank, one_of, refuse, require, rounded, same_dtype, wide
 
 _LAYOUTS = (
@@ -64,7 +64,8 @@ def _pages(
         "key_antiquant_scale key_antiquant_offset value_antiquant_scale value_antiquant_offset query_padding_size "
         "kv_padding_size key_shared_prefix value_shared_prefix key_rope_antiquant_scale"
     )
-    + "int[]? actual_shared_prefix_len=None, int antiquant_mode=0, int key_antiquant_mode=0, int value_antiquant_mode=0"
+    + "SymInt[]? actual_shared_prefix_len=None, "
+    "int antiquant_mode=0, int key_antiquant_mode=0, int value_antiquant_mode=0"
 )
 def npu_fused_infer_attention_score(
     query: Tensor,
@@ -73,8 +74,8 @@ def npu_fused_infer_attention_score(
     *,
     pse_shift: Tensor | None = None,
     atten_mask: Tensor | None = None,
-    actual_seq_lengths: Sequence[int] | None = None,
-    actual_seq_lengths_kv: Sequence[int] | None = None,
+    actual_seq_lengths: Lengths | None = None,
+    actual_seq_lengths_kv: Lengths | None = None,
     block_table: Tensor | None = None,
     query_rope: Tensor | None = None,
     key_rope: Tensor | None = None,
@@ -156,8 +157,8 @@ def npu_fused_infer_attention_score_v2(
     key_rope: Tensor | None = None,
     pse_shift: Tensor | None = None,
     atten_mask: Tensor | None = None,
-    actual_seq_qlen: Sequence[int] | None = None,
-    actual_seq_kvlen: Sequence[int] | None = None,
+    actual_seq_qlen: Lengths | None = None,
+    actual_seq_kvlen: Lengths | None = None,
     block_table: Tensor | None = None,
     num_query_heads: int = 1,
     num_key_value_heads: int = 0,
@@ -218,7 +219,7 @@ def npu_incre_flash_attention(
     *,
     atten_mask: Tensor | None = None,
     pse_shift: Tensor | None = None,
-    actual_seq_lengths: Sequence[int] | None = None,
+    actual_seq_lengths: Lengths | None = None,
     block_table: Tensor | None = None,
     num_heads: int = 1,
     scale_value: float = 1.0,

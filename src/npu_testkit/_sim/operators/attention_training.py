@@ -14,6 +14,7 @@ from npu_testkit._sim.operators import attending, dropout
 from npu_testkit._sim.operators.attending import UNLIMITED, Masking
 from npu_testkit._sim.operators.catalogue import operator
 from npu_testkit._sim.operators.packing import unpack_bits
+from npu_testkit._sim.operators.schemas import Lengths
 from npu_testkit._sim.operators.support import (
     given,
     has_rank,
@@ -173,7 +174,7 @@ def npu_fusion_attention_v3(
     pre_tockens: int = UNLIMITED,
     next_tockens: int = UNLIMITED,
     inner_precise: int = 0,
-    prefix: Sequence[int] | None = None,
+    prefix: Lengths | None = None,
     actual_seq_qlen: Tensor | None = None,
     actual_seq_kvlen: Tensor | None = None,
     sparse_mode: int = 0,

@@ -42,9 +42,9 @@ def npu_scatter_pa_kv_cache(
     value_cache: Tensor,
     slot_mapping: Tensor,
     *,
-    cache_mode: str = "PA_NZ",
+    cache_mode: str | None = "PA_NZ",
 ) -> None:
-    one_of("cache_mode", cache_mode, ("PA_NZ", "Norm"))
+    one_of("cache_mode", cache_mode, ("PA_NZ", "Norm", None))
     _store("key", key, key_cache, slot_mapping, blocked=cache_mode == "PA_NZ")
     _store("value", value, value_cache, slot_mapping, blocked=cache_mode == "PA_NZ")
 

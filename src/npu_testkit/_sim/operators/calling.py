@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,16 +13,19 @@ from torch.utils import _pytree as pytree
 
 from npu_testkit._sim import precision, state
 from npu_testkit._sim.operators.catalogue import Operator
-from npu_testkit._sim.operators.support import not_modelled, write_out
+from npu_testkit._sim.operators.support import as_bytes, not_modelled, write_out
 
 
 class _NoDerivative(torch.autograd.Function):
     """Ties a result to the inputs that need a gradient, so that asking for one is an error and not a silent None."""
 
     @staticmethod
-    def forward(context: Any, name: str, result: Tensor, *inputs: Tensor) -> Tensor:
+    def forward(context: Any, name: str, in_place: bool, result: Tensor, *inputs: Tensor) -> Tensor:
         context.operator = name
-        return result.clone()
+        if not in_place:
+            return result.clone()
+        context.mark_dirty(result)
+        return result
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> None:
@@ -70,15 +73,15 @@ def _saturated(tensor: Tensor) -> Tensor:
     return precision.narrow(tensor, torch.float16) if tensor.dtype == torch.float16 and tensor.is_cpu else tensor
 
 
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().resolve_conj().resolve_neg().flatten().contiguous().view(torch.uint8)
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
-def _was_changed(host: Tensor, original: Tensor) -> bool:
+def _was_changed(host: Tensor, version: int, original: Tensor) -> bool:
     # The version counter alone would miss writes through numpy or `.data`, and inference tensors have none.
-    if not host.is_inference() and host._version:
+    if _version(host) != version:
         return True
-    return not host.is_meta and not torch.equal(_bytes(host), _bytes(original.detach().cpu()))
+    return not host.is_meta and not torch.equal(as_bytes(host), as_bytes(original.detach().cpu()))
 
 
 def _run_on_host(
@@ -88,13 +91,14 @@ def _run_on_host(
     originals = {id(tensor): tensor for tensor in tensors}
     place = "meta" if device.type == "meta" else "cpu"
     hosts = {key: tensor.to(place, copy=True) for key, tensor in originals.items()}
+    versions = {key: _version(host) for key, host in hosts.items()}
     host_args, host_kwargs = pytree.tree_map_only(Tensor, lambda tensor: hosts[id(tensor)], (args, kwargs))
     with contextlib.nullcontext() if torch.get_default_device().type == place else torch.device(place):
         result = operator.body(*host_args, **host_kwargs)
     _require_dtypes(operator.name, _tensors(result))
 
     if operator.mutates is None:
-        changed = {key for key, host in hosts.items() if _was_changed(host, originals[key])}
+        changed = {key for key, host in hosts.items() if _was_changed(host, versions[key], originals[key])}
     else:
         changed = _named(operator, operator.mutates, args, kwargs)
     returned = {id(hosts[key]): originals[key].copy_(_saturated(hosts[key])) for key in changed}
@@ -105,14 +109,19 @@ def _run_on_host(
     return pytree.tree_map_only(Tensor, to_device, result)
 
 
-def _barrier(name: str, tensors: list[Tensor]) -> Callable[[Tensor], Tensor]:
-    def tie(result: Tensor) -> Tensor:
-        if not result.is_floating_point() or any(result is tensor for tensor in tensors):
-            return result
-        tied: Tensor = _NoDerivative.apply(name, result, *tensors)  # type: ignore[no-untyped-call]
-        return tied
+def _block_gradients(name: str, result: Any, inputs: list[Tensor], versions: list[int]) -> Any:
+    """Make a backward pass raise if it reaches a result, or an input that was overwritten."""
+    for tensor, version in zip(inputs, versions, strict=True):
+        if tensor.grad_fn is not None and _version(tensor) != version:
+            _NoDerivative.apply(name, True, tensor)  # type: ignore[no-untyped-call]
 
-    return tie
+    def tie(tensor: Tensor) -> Any:
+        is_input = any(tensor is other for other in inputs)
+        if not tensor.is_floating_point() or (is_input and not (tensor.is_leaf and tensor.requires_grad)):
+            return tensor
+        return _NoDerivative.apply(name, False, tensor, *inputs)  # type: ignore[no-untyped-call]
+
+    return pytree.tree_map_only(Tensor, tie, result)
 
 
 def call(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
@@ -125,12 +134,12 @@ def call(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     device = _common_device(operator.name, [tensor for tensor in tensors if id(tensor) not in exempt])
     out = kwargs.pop("out", None) if operator.has_out else None
 
-    recording = torch.is_grad_enabled()
+    recording, versions = torch.is_grad_enabled(), [*map(_version, tensors)]
     with torch.set_grad_enabled(recording and operator.differentiable), torch._C._DisableAutocast():
         if operator.on_device:
             result = operator.body(*args, **kwargs)
         else:
             result = _run_on_host(operator, args, kwargs, tensors, device)
     if recording and not operator.differentiable and any(tensor.requires_grad for tensor in tensors):
-        result = pytree.tree_map_only(Tensor, _barrier(operator.name, tensors), result)
+        result = _block_gradients(operator.name, result, tensors, versions)
     return result if out is None else write_out(out, result)

@@ -59,10 +59,15 @@ def npu_moe_gating_top_k_softmax(
 
 @operator()
 def npu_moe_gating_top_k_softmax_v2(
-    x: Tensor, *, k: int = 1, finished: Tensor | None = None, renorm: int = 0, output_softmax: bool = False
+    x: Tensor,
+    *,
+    k: int = 1,
+    finished: Tensor | None = None,
+    renorm: int | None = 0,
+    output_softmax: bool | None = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     has_rank("x", x, 2, 3)
-    one_of("renorm", renorm, (0, 1))
+    one_of("renorm", renorm or 0, (0, 1))
     experts, shares = _best(x, k), wide(x).softmax(-1)
     chosen = wide(x).gather(-1, experts).softmax(-1) if renorm else shares.gather(-1, experts)
     every_share = shares.float() if output_softmax and not renorm else torch.empty(0, dtype=torch.float32)

@@ -125,10 +125,15 @@ def npu_group_norm_silu(
 
 @operator(differentiable=True)
 def npu_group_norm_swish(
-    input: Tensor, num_groups: int, weight: Tensor, bias: Tensor, eps: float = 1e-05, swish_scale: float = 1.0
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float | None = 1e-05,
+    swish_scale: float | None = 1.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    y, mean, rstd = _group_norm(input, num_groups, weight, bias, eps)
-    return rounded(y * torch.sigmoid(swish_scale * y), input), mean, rstd
+    y, mean, rstd = _group_norm(input, num_groups, weight, bias, 1e-05 if eps is None else eps)
+    return rounded(y * torch.sigmoid(y if swish_scale is None else swish_scale * y), input), mean, rstd
 
 
 @operator()

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from npu_testkit._sim.operators import dtypes
 from npu_testkit._sim.operators.catalogue import operator
-from npu_testkit._sim.operators.support import has_rank, not_modelled, one_of, require
+from npu_testkit._sim.operators.support import as_bytes, has_rank, not_modelled, one_of, require
 
 _SCALE_BITS = 0xFFFFE000  # fp32's sign, exponent and first ten mantissa bits
 _OFFSET_SHIFT = 37
@@ -37,7 +37,7 @@ def pack_int4(values: Tensor) -> Tensor:
 
 
 def unpack_int4(packed: Tensor) -> Tensor:
-    pairs = packed.flatten().contiguous().view(torch.int8)
+    pairs = as_bytes(packed).view(torch.int8)
     return torch.stack([pairs << 4 >> 4, pairs >> 4], -1).view(*packed.shape[:-1], 8 * packed.shape[-1])
 
 

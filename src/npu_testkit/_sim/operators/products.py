@@ -32,14 +32,14 @@ def npu_transpose_batchmatmul(
     perm_x1: Sequence[int] | None = None,
     perm_x2: Sequence[int] | None = None,
     perm_y: Sequence[int] | None = None,
-    batch_split_factor: int = 1,
+    batch_split_factor: int | None = 1,
 ) -> Tensor:
     perm_x1, perm_x2, perm_y = list(perm_x1 or [0, 1, 2]), list(perm_x2 or [0, 1, 2]), list(perm_y or [1, 0, 2])
     one_of("perm_x1", perm_x1, ([0, 1, 2], [1, 0, 2]))
     one_of("perm_x2", perm_x2, ([0, 1, 2], [0, 2, 1]))
     one_of("perm_y", perm_y, ([1, 0, 2],))
     product = torch.bmm(input.permute(perm_x1), weight.permute(perm_x2)).permute(perm_y)
-    if batch_split_factor != 1:
+    if batch_split_factor is not None and batch_split_factor != 1:
         require(
             batch_split_factor > 0 and product.shape[1] % batch_split_factor == 0,
             f"batch_split_factor {batch_split_factor} must divide the batch of {product.shape[1]}",

@@ -56,10 +56,11 @@ def _dequantized_weight(x: Tensor, weight: Tensor, scale: Tensor, offset: Tensor
     if weight.is_floating_point() or not (x.is_floating_point() and scale.is_floating_point()):
         raise not_modelled(f"weight quantisation with x {x.dtype}, weight {weight.dtype} and scale {scale.dtype}")
     depth = x.shape[-1]
-    values = unpack_weight(weight, depth).to(x.dtype)
+    working = torch.float32 if x.dtype == torch.bfloat16 else x.dtype  # as in the vendor's references
+    values = unpack_weight(weight, depth).to(working)
     if offset is not None:
-        values = values + _along_depth(offset, depth, group_size).to(x.dtype)
-    return wide(values * _along_depth(scale, depth, group_size).to(x.dtype))
+        values = values + _along_depth(offset, depth, group_size).to(working)
+    return wide((values * _along_depth(scale, depth, group_size).to(working)).to(x.dtype))
 
 
 def _integer_product(x: Tensor, weight: Tensor) -> Tensor:

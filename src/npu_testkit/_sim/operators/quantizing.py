@@ -237,11 +237,15 @@ def npu_add_rms_norm_quant(
     div_mode: bool = True,
     dst_type: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    refuse(scales2=scales2, zero_points2=zero_points2)
     x = norms.residual_sum(x1, x2)
     y = plus(norms.rms_norm(x, gamma, epsilon)[0], beta)
-    y1 = quantize(plus(y / wide(scales1) if div_mode else y * wide(scales1), zero_points1), dtypes.decode(dst_type))
-    return y1, torch.zeros_like(y1), rounded(x, x1)
+
+    def by(scales: Tensor, zero_points: Tensor | None) -> Tensor:
+        return quantize(plus(y / wide(scales) if div_mode else y * wide(scales), zero_points), dtypes.decode(dst_type))
+
+    y1 = by(scales1, zero_points1)
+    y2 = torch.zeros_like(y1) if scales2 is zero_points2 is None else by(given("scales2", scales2), zero_points2)
+    return y1, y2, rounded(x, x1)
 
 
 @operator()
@@ -265,11 +269,13 @@ def npu_dequant_swiglu_quant(
     glu_bias: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     refuse(round_mode=bool(round_mode), activate_dim=activate_dim not in (None, -1), swiglu_mode=swiglu_mode > 1)
-    refuse(**{"quant_mode=0": quant_mode != 1, "quant_offset": quant_offset})
+    one_of("quant_mode", quant_mode, (0, 1))
+    refuse(**{"quant_offset with quant_mode=1": quant_offset if quant_mode else None})
     ends = None if group_index is None else group_index.cumsum(0)
-    if ends is not None:  # one group's scales need no leading dimension
-        weight_scale, bias, quant_scale = (
-            None if table is None else torch.atleast_2d(table) for table in (weight_scale, bias, quant_scale)
+    if ends is not None:  # one group's tables need no leading dimension
+        weight_scale, bias, quant_scale, quant_offset = (
+            None if table is None else table.reshape(len(ends), -1)
+            for table in (weight_scale, bias, quant_scale, quant_offset)
         )
     values = wide(x)
     if x.dtype == torch.int32:
@@ -284,7 +290,11 @@ def npu_dequant_swiglu_quant(
         values = activations.clipped_swiglu(values[..., ::2], values[..., 1::2], glu_alpha, clamp_limit, glu_bias)
     else:
         values = activations.swiglu(values, activate_left=activate_left)
-    return quantize_rows(times(values, _per_row(quant_scale, x, ends)), dtypes.decode(dst_type))
+    factor, dtype = _per_row(quant_scale, x, ends), dtypes.decode(dst_type)
+    if quant_mode:
+        return quantize_rows(times(values, factor), dtype)
+    values = values if factor is None else values / wide(factor)
+    return quantize(plus(values, _per_row(quant_offset, x, ends)), dtype), torch.zeros(x.shape[:-1])
 
 
 @operator()

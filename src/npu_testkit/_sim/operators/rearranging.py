@@ -85,6 +85,7 @@ def npu_indexing(
 ) -> Tensor:
     refuse(begin_mask=begin_mask != 0, end_mask=end_mask != 0, ellipsis_mask=ellipsis_mask != 0)
     refuse(new_axis_mask=new_axis_mask != 0, shrink_axis_mask=shrink_axis_mask != 0)
+    refuse(**{"strides below 1": min(strides, default=1) < 1})
     require(len(begin) == len(end) == len(strides), "begin, end and strides must have one length")
     return _fresh(self[tuple(map(slice, begin, end, strides))])
 

@@ -43,7 +43,10 @@ def npu_rotary_mul(
     self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half", rotate: Tensor | None = None
 ) -> Tensor:
     one_of("rotary_mode", rotary_mode, ("half", "interleave"))
-    return _rotate(self, r1, r2, rotary_mode if rotate is None else rotate)
+    result = _rotate(self, r1, r2, rotary_mode if rotate is None else rotate)
+    if rotate is not None and result.requires_grad:
+        result.register_hook(lambda _: require(False, "npu_rotary_mul has no gradient when it is given `rotate`"))
+    return result
 
 
 @operator(mutates=("query", "key"))
@@ -71,11 +74,12 @@ def npu_mrope(
     head_size: int,
     *,
     mrope_section: Sequence[int] | None = None,
-    rotary_mode: str = "half",
-    cache_mode: str = "default",
+    rotary_mode: str | None = "half",
+    cache_mode: str | None = "default",
 ) -> tuple[Tensor, Tensor]:
+    rotary_mode = rotary_mode or "half"
     one_of("rotary_mode", rotary_mode, ("half", "interleave"))
-    one_of("cache_mode", cache_mode, ("default", "interleave"))
+    one_of("cache_mode", cache_mode, ("default", "interleave", None))
     has_rank("positions", positions, 2 if any(mrope_section or ()) else 1)
     table = cos_sin_cache[positions]
     if mrope_section and any(mrope_section):

@@ -9,8 +9,15 @@ from typing import Any, TypeAlias
 import torch
 
 Scalar: TypeAlias = float  # a schema's Scalar, which leaves an int an int
+Lengths: TypeAlias = Sequence[int]  # a schema's SymInt[], for which a tensor may be passed too
 
-_TYPES = {"list[Tensor]": "Tensor[]", "Sequence[int]": "int[]", "Sequence[bool]": "bool[]", "None": "()"}
+_TYPES = {
+    "Lengths": "SymInt[]",
+    "list[Tensor]": "Tensor[]",
+    "Sequence[int]": "int[]",
+    "Sequence[bool]": "bool[]",
+    "None": "()",
+}
 _EITHER = "Tensor | Sequence[int]"  # becomes two overloads
 
 

@@ -22,6 +22,11 @@ def rounded(result: Tensor, like: Tensor) -> Tensor:
     return result.to(like.dtype)
 
 
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Return a copy of the elements' bytes in logical order."""
+    return tensor.detach().to_dense().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
 def plus(tensor: Tensor, term: Tensor | None) -> Tensor:
     return tensor if term is None else tensor + wide(term)
 
