@@ -40,11 +40,14 @@ def errors_of(leaf: Mapping[str, Any]) -> str:
 def error_by_layer(report: Mapping[str, Any]) -> str:
     """Draw each call's own error and the drift, for the forward pass and the backward pass."""
     rows = report["rows"]
+    # A container's row comes before those of its children, but its output after theirs: drift skips it.
+    depths = np.array([*(row["depth"] for row in rows), 0])
+    innermost = depths[1:] <= depths[:-1]
     with _figure(2.9) as figure:
         forward, backward = figure.subplots(1, 2)
-        _draw_phase(forward, "Forward: outputs", [[row["output"]] for row in rows])
+        _draw_phase(forward, "Forward: outputs", [[row["output"]] for row in rows], innermost)
         gradients = [[row["input_gradient"], row["parameter_gradients"]] for row in rows]
-        _draw_phase(backward, "Backward: gradients (runs right to left)", gradients)
+        _draw_phase(backward, "Backward: gradients (runs right to left)", gradients, innermost)
         forward.set_ylabel("relative RMS error")
         figure.legend(*forward.get_legend_handles_labels(), loc="outside lower center", ncols=3)
         return _data_uri(figure)
@@ -84,7 +87,7 @@ def _draw_histogram(axes: Axes, histogram: Mapping[str, Any]) -> None:
     axes.set_xlabel("error / limit (the end bars hold all beyond them)")
 
 
-def _draw_phase(axes: Axes, title: str, rows: Sequence[Sequence[Mapping[str, Any] | None]]) -> None:
+def _draw_phase(axes: Axes, title: str, rows: Sequence[Sequence[Mapping[str, Any] | None]], innermost: Any) -> None:
     cells = [[cell for cell in row if cell] for row in rows]
 
     def worst(field: str) -> Any:
@@ -100,7 +103,7 @@ def _draw_phase(axes: Axes, title: str, rows: Sequence[Sequence[Mapping[str, Any
     errors, drifts = np.clip(errors, zero, top), np.clip(drifts, zero, top)
     numbers = np.arange(1, len(rows) + 1)
     wrong = np.array([not all(cell["passed"] for cell in row) for row in cells])
-    known = ~np.isnan(drifts)
+    known = innermost & ~np.isnan(drifts)
     axes.plot(numbers[known], drifts[known], color=_GREY, linewidth=1.2, label="drift: the model on its own values")
     axes.scatter(numbers[~wrong], errors[~wrong], 12, _BLUE, zorder=2, label="own error, fed the reference's inputs")
     axes.scatter(numbers[wrong], errors[wrong], 60, _RED, marker="X", zorder=3, label="wrong")

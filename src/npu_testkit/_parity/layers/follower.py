@@ -221,7 +221,9 @@ class Follower(Walker):
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_machinery(frame.filename)]
         where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
         text = f"the device raised {type(error).__name__}{where}: {str(error).strip()[:600]}"
-        self._outcome.problems.append(Problem(call or self.trace.root, phase, self._order + 0.75, "the call", text))
+        self._outcome.problems.append(
+            Problem(call or self.trace.root, phase, self.trace.event_count + 1, "the call", text)
+        )
         self._outcome.cut_short = True
 
     def _compare_other_gradients(self, model: nn.Module) -> None:

@@ -96,8 +96,10 @@ class Judge:
             return
         baseline = value.tensor if suspect.baseline is None else suspect.baseline
         apart = relative_error(value.tensor, wide)[0] if wide.is_floating_point() else 0.0
-        if value.role.phase == "backward" or not _UNRELATED < apart < math.inf:
+        if value.role.phase == "backward" or apart <= _UNRELATED:
             self._settle(key, wide, baseline)
+        elif self._standard is None and self._passes(self.measurements[key], suspect.actual, wide, None):
+            del self.suspects[key]  # it is the CPU that went wrong, by overflowing for one
 
     def look_at_drift(self, value: Value, actual: torch.Tensor) -> None:
         if (measurement := self.measurements.get(_key(value))) and actual.shape == value.tensor.shape:
@@ -134,7 +136,9 @@ class Judge:
         measurement.limit_used = leaf.limit_used
         if self._standard is not None:
             return leaf.passed
-        passed = leaf.passed or (baseline is not None and is_as_noisy_as(actual, expected, baseline))
+        passed = leaf.passed
+        if not passed and baseline is not None and is_as_noisy_as(actual, expected, baseline):
+            passed, measurement.limit_used = True, None
         return passed and not (measurement.error > LARGEST_FACTOR and has_common_factor(actual, expected, baseline))
 
     def _form_problem(self, value: Value, actual: torch.Tensor) -> str:

@@ -10,9 +10,10 @@ import torch
 LARGEST_FACTOR = 0.01
 """Rounding has no direction, so a common factor shows well below bf16's allowance for one element."""
 
-_FEWEST_FOR_A_FACTOR = 16
+_FEWEST = 16
 _CHUNK = 1 << 16
 _SAMPLE = 4096
+_LARGE = 0.95
 _PEAK_MULTIPLE = 4.0
 _RMS_MULTIPLE = 2.0
 
@@ -21,14 +22,15 @@ def is_as_noisy_as(actual: torch.Tensor, expected: torch.Tensor, baseline: torch
     """Tell whether the errors are like the baseline's, at their worst and overall, wherever they lie.
 
     Code of several operators, such as attention, has errors with a long tail, whose peaks fall on other elements
-    in each implementation. Errors are weighed against their element's size, so that huge values excuse no others.
+    in each implementation. Those of the largest values are weighed against their size, so that they excuse no others.
     """
     flat = [side.reshape(-1) for side in (actual, expected, baseline)]
-    sizes = flat[1][:: len(flat[1]) // _SAMPLE | 1].abs().double()
+    samples = [side[:: len(side) // _SAMPLE | 1] for side in flat]
+    sizes = samples[1][samples[0] != samples[2]].abs().double()  # which leaves out masks and zeros
     sizes = sizes[(sizes > 0) & sizes.isfinite()]
-    if not (len(sizes) and actual.is_floating_point()):
+    if len(sizes) < _FEWEST or not actual.is_floating_point():
         return False
-    typical = float(sizes.median())
+    typical = float(sizes.quantile(_LARGE))
     peaks, squares = np.zeros(2), np.zeros(2)
     with np.errstate(all="ignore"):
         for chunks in zip(*(side.split(_CHUNK) for side in flat), strict=True):
@@ -41,7 +43,7 @@ def is_as_noisy_as(actual: torch.Tensor, expected: torch.Tensor, baseline: torch
 
 
 def has_common_factor(actual: torch.Tensor, expected: torch.Tensor, baseline: torch.Tensor | None) -> bool:
-    if actual.numel() < _FEWEST_FOR_A_FACTOR or actual.dtype != torch.bfloat16:
+    if actual.numel() < _FEWEST or actual.dtype != torch.bfloat16:
         return False
     error, factor = relative_error(actual, expected)
     explained = 0.0 if baseline is None else abs(relative_error(baseline, expected)[1])
@@ -55,7 +57,8 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> tuple[float,
     error = size = product = 0.0
     for first, second in zip(*(side.reshape(-1).split(_CHUNK) for side in flat), strict=False):
         sums = _sums(first, second, torch.float64 if precise else torch.float32)
-        if not 1e-20 < sums[1] < math.inf or not math.isfinite(sums[0]):  # out of range, or not finite
+        out_of_range = not (1e-20 < sums[1] < math.inf and math.isfinite(sums[0]))
+        if out_of_range and (any(sums) or first.count_nonzero() or second.count_nonzero()):
             first, second = first.double(), second.double()
             agreed = (first == second) & second.isinf() | first.isnan() & second.isnan()
             sums = _sums(first.masked_fill(agreed, 0), second.masked_fill(agreed, 0), torch.float64)

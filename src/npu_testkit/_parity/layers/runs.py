@@ -68,7 +68,9 @@ class Runs:
             else:  # nothing was replaced, so the run on its own values would be the same run
                 for measurement in judge.measurements.values():
                     measurement.drift = 0.0
-        return Results(trace, outcome, list(judge.measurements.values()), [*self._notes, *outcome.notes], self._weaknesses)
+        return Results(
+            trace, outcome, list(judge.measurements.values()), [*self._notes, *outcome.notes], self._weaknesses
+        )
 
     def _common_names(self) -> set[str]:
         """Return the names of the modules and parameters that both sides have."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -45,11 +45,11 @@ class Side:
     def copy(self, device: torch.device, dtypes: Dtypes, *, tracking: torch.Tensor | None = None) -> Side:
         """Return a copy on a device, with no `.grad`. The copy of `tracking` requires a gradient."""
         parts = (self.model, self.args, self.kwargs)
-        originals = list(tree.tensors(parts).values())
         staying = {id(tensor) for tensor in self._host_arguments()}
-        replacements: dict[int, Any] = {}
+        # Each module has a dozen empty hook tables, and copying them the general way would cost more than a run.
+        replacements: dict[int, Any] = {id(table): type(table)() for table in self._empty_tables}
         for place, stays in ((device, False), (copying.CPU, True)):
-            group = [tensor for tensor in originals if (id(tensor) in staying) == stays]
+            group = [tensor for tensor in self._tensors if (id(tensor) in staying) == stays]
             for old, new in zip(group, copying.copy_tensors(group, place, dtypes), strict=True):
                 if isinstance(old, nn.Parameter):
                     new = nn.Parameter(new, old.requires_grad)
@@ -60,6 +60,15 @@ class Side:
         for module in model.modules():
             _redirect_patches(module, replacements)
         return Side(model, args, kwargs)
+
+    @functools.cached_property
+    def _tensors(self) -> list[torch.Tensor]:
+        return list(tree.tensors((self.model, self.args, self.kwargs)).values())
+
+    @functools.cached_property
+    def _empty_tables(self) -> list[object]:
+        held = (value for module in self.model.modules() for value in vars(module).values())
+        return [value for value in held if type(value) in (dict, OrderedDict, set) and not value]
 
     def _host_arguments(self) -> list[torch.Tensor]:
         """Return the arguments that belong on the CPU, such as the lengths of sequences."""
