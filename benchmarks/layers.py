@@ -94,9 +94,7 @@ def main():
         print(measure(*options.measure))
         return
     print(f"device: {nt.device()}; targets: time at most 5x, memory at most 3x")
-    print(
-        f"{'model':<14}{'layers':>7}{'steps s':>9}{'ours s':>9}{'ratio':>7}{'steps MiB':>11}{'ours MiB':>10}{'ratio':>7}"
-    )
+    print("model          layers  steps s   ours s  ratio  steps MiB  ours MiB  ratio")
     for model in options.only:
         for depth in options.depths:
             steps, ours, steps_memory, our_memory = (

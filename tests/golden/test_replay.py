@@ -48,6 +48,7 @@ def test_mode_argument_outranks_the_variable(tmp_path, set_mode):
         nt.golden(tmp_path, mode="replay")(torch.sin)(values(1))
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
 def test_results_keep_their_structure(tmp_path):
     @dataclasses.dataclass(frozen=True)
     class Local:
@@ -181,6 +182,7 @@ def test_a_refusal_is_replayed_but_never_outranks_values(tmp_path, set_mode):
     assert picky(1) == 2
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
 def test_what_cannot_be_replayed_is_refused(tmp_path):
     total = torch.zeros(1)
     with pytest.raises(ValueError, match="not among its arguments"):
@@ -210,6 +212,32 @@ def test_what_cannot_be_replayed_is_refused(tmp_path):
 def test_misuse(misuse, error):
     with pytest.raises(error, match="golden"):
         misuse()
+
+
+@pytest.mark.parametrize("first_mode", ["auto", "record"])
+def test_as_the_reference_of_a_parity_check(tmp_path, set_mode, first_mode):
+    calls = []
+
+    @nt.golden(tmp_path)
+    def reference(x):
+        calls.append(1)
+        return x.tanh()
+
+    def wrong_gradient(x):
+        return x.tanh() + (x - x.detach()) / 50
+
+    x = values(3, 5).requires_grad_()
+    set_mode(first_mode)
+    nt.assert_parity(torch.tanh, (x,), reference=reference, probes=["layouts", "sizes"])
+    calls.clear()
+    set_mode("replay")
+    nt.assert_parity(torch.tanh, (x,), reference=reference, probes=["layouts", "sizes"])
+    with pytest.raises(nt.MismatchError, match="gradient"):
+        nt.assert_parity(wrong_gradient, (x,), reference=reference)
+    for unrecorded in ({"seed": 1}, {"probes": ["values"]}):
+        with pytest.raises(ValueError, match="is missing"):
+            nt.assert_parity(torch.tanh, (x,), reference=reference, **unrecorded)
+    assert not calls
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):

@@ -238,6 +238,7 @@ def test_the_callers_context(context):
         (lambda: nt.compare_layers(nn.Sequential(nn.LazyLinear(1))), ValueError, "model.0 is a lazy"),
         (lambda: nt.compare_layers(Function(None, _orig_mod=mlp())), ValueError, "compiled"),
         (lambda: nt.compare_layers(Function(lambda self: None)), ValueError, "nothing to compare"),
+        (lambda: nt.compare_layers(mlp().half(), torch.ones(8)), RuntimeError, "same dtype"),
         (lambda: nt.compare_layers(mlp(), torch.ones(3)), RuntimeError, "cannot be multiplied"),
     ],
 )

@@ -52,7 +52,8 @@ class Call:
         differentiable = document["differentiable"]
         if differentiable:
             tracked = [self._inputs[index] for index in self._tracked]
-            connected = _Replayed.apply(self, differentiable, [tensors[index] for index in differentiable], *tracked)
+            results = [tensors[index] for index in differentiable]
+            connected = _Replayed.apply(self, differentiable, results, *tracked)  # type: ignore[no-untyped-call]
             for index, tensor in zip(differentiable, connected, strict=True):
                 tensors[index] = tensor
         for target, index, through_autograd in document["changed"]:

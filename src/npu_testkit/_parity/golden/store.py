@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import os
 import warnings
@@ -41,7 +40,7 @@ class Store:
             if "raised" not in entry.document:
                 return entry
             if self.mode == "replay":
-                raise _recorded_error(*entry.document["raised"], path)
+                raise _recorded_error(path, *entry.document["raised"])
         stale = self._staleness(key) if self.mode != "record" and not path.exists() else None
         if self.mode == "replay":
             problem = f"is stale: {stale}" if stale else f"is missing: there is no {path}. {self._neighbours(key)}"
@@ -99,9 +98,9 @@ class Store:
         )
 
 
-def _recorded_error(name: str, message: str, path: Path) -> Exception:
+def _recorded_error(path: Path, name: str, message: str) -> Exception:
     known = (TypeError, ValueError, IndexError, NotImplementedError, ZeroDivisionError, OverflowError)
-    kind = next((kind for kind in known if kind is vars(builtins).get(name)), RuntimeError)
+    kind = next((kind for kind in known if kind.__name__ == name), RuntimeError)
     return kind(f"{message} ({name}, raised by the reference when {path.name} was recorded)")
 
 

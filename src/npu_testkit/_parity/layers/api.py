@@ -85,5 +85,5 @@ def _check_model(model: object, role: str) -> None:
         where = f"{role}.{name}" if name else role
         if "_orig_mod" in module._modules or module._compiled_call_impl is not None:
             raise ValueError(f"{where} is compiled, so the calls of its modules cannot be seen; pass it uncompiled")
-        if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
+        if any(map(nn.parameter.is_lazy, (*module._parameters.values(), *module._buffers.values()))):
             raise ValueError(f"{where} is a lazy module that has no weights yet; call the model once first")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -13,7 +13,7 @@ from npu_testkit._compare import tree
 GradientHandler = Callable[[torch.Tensor], torch.Tensor | None]
 
 
-def is_ordinary(value: object) -> bool:
+def is_ordinary(value: object) -> TypeGuard[torch.Tensor]:
     """Tell whether a value is a dense tensor whose memory can be read and written."""
     if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter):
         return False
@@ -54,7 +54,7 @@ def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
 def gate(tensor: torch.Tensor, handler: GradientHandler) -> torch.Tensor:
     """Return an alias whose gradient passes through `handler` alone, apart from that of the tensor's other uses."""
     anchor = None if tensor.requires_grad else torch.zeros((), device=tensor.device, requires_grad=True)
-    alias: torch.Tensor = _Gate.apply(tensor, handler, anchor)
+    alias: torch.Tensor = _Gate.apply(tensor, handler, anchor)  # type: ignore[no-untyped-call]
     return alias
 
 
@@ -62,7 +62,7 @@ def adopt_history(tensor: torch.Tensor, alias: torch.Tensor) -> None:
     """Tell autograd that `tensor` now has the value of its alias, which a module has changed in place."""
     base = tensor if tensor._base is None else tensor._base
     if not (base.is_leaf and base.requires_grad):
-        _Adopt.apply(tensor, alias)
+        _Adopt.apply(tensor, alias)  # type: ignore[no-untyped-call]
 
 
 class _Gate(torch.autograd.Function):

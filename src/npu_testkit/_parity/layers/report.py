@@ -185,4 +185,5 @@ def _row_from(record: dict[str, Any]) -> LayerRow:
     def cell(error: Any, drift: Any, passed: bool) -> Difference:
         return Difference(float(error), None if drift is None else float(drift), passed)
 
-    return LayerRow(**record | {name: record[name] and cell(**record[name]) for name in _CELLS})
+    cells: dict[str, Any] = {name: record[name] and cell(**record[name]) for name in _CELLS}
+    return LayerRow(**record | cells)

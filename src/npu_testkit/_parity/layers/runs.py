@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -24,6 +25,7 @@ from npu_testkit._parity.operands import device_precision
 from npu_testkit._parity.randomness import RandomState
 
 _NAMES_IN_A_NOTE = 4
+_NO_KERNEL = re.compile(r"not implemented for|[Uu]nsupported dtype")
 
 
 @dataclass(frozen=True)
@@ -88,25 +90,25 @@ class Runs:
         return modules | common
 
     def _record(self) -> Trace:
-        """Run the reference, at the device's dtype if the CPU can, and with a gradient for the input if it can."""
-        choices = [self._to_native]
-        if self._dtype.itemsize == 2:
-            choices.append(dict.fromkeys({*self._to_native, self._dtype}, torch.float32))
-        attempts = [(dtypes, tracked) for dtypes in choices for tracked in dict.fromkeys((self._tracked, None))]
-        errors = []
-        for attempt in attempts:
-            self._to_native, self._tracked = attempt
-            recorder = Recorder(self._names, self._progress.tick)
-            side = self._start("reference", self._reference, CPU, self._to_native)
-            try:
-                with self._cpu_autocast():
-                    trace = recorder.run(side, self._dtype)
-            except Exception as error:
-                errors.append(error)
-                continue
+        """Run the reference: at the device's dtype if the CPU can, and with a gradient for the input if it can."""
+        recorder = Recorder(self._names, self._progress.tick)
+        side = self._start("reference", self._reference, CPU, self._to_native)
+        try:
+            with self._cpu_autocast():
+                trace = recorder.run(side, self._dtype)
+        except Exception as error:
+            is_narrow = self._dtype.itemsize == 2 and self._dtype in self._to_native.values()
+            if is_narrow and _NO_KERNEL.search(str(error)):
+                self._to_native = dict.fromkeys({*self._to_native, self._dtype}, torch.float32)
+            elif self._tracked is not None:
+                self._tracked = None
+            else:
+                raise
+        else:
             self._review(trace, recorder.draws.turned_off)
             return trace
-        raise errors[len(attempts) // len(choices) - 1]  # that of the call as it was given
+        del recorder, side
+        return self._record()
 
     def _review(self, trace: Trace, turned_off: set[str]) -> None:
         results = [*(value.tensor for value in trace.of(trace.root, Role.OUTPUT).values()), *trace.extras.values()]
