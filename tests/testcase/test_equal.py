@@ -72,6 +72,7 @@ ROWS = {
     "within precision": (PASS, 1.0, 1.0 + 1e-9),
     "beyond precision": (FAIL, 1.0, 1.00002),
     "exactly at prec": (PASS, tensor(1.0), tensor(1.5), {"prec": 0.5}),
+    "at prec once rounded": (PASS, tensor(1.0), tensor(1.5 + 1e-9, dtype=torch.float64), {"prec": 0.5}),
     "identical at prec=0": (PASS, tensor(1.0), tensor(1.0), {"prec": 0}),
     "atol": (PASS, 1.0, 1.4, {"atol": 0.5}),
     "rtol": (PASS, tensor(100.0), tensor(101.0), {"rtol": 0.01}),

@@ -184,7 +184,30 @@ CRASHES = {
     "prec=None": (PASS, tensor(1.0), tensor(1.00005), {"prec": None}),
     "prec as a tensor": (PASS, tensor(1.0), tensor(1.005), {"prec": torch.tensor(0.01)}),
 }
-ROWS = {**WRONG_DATA, **RIGHT_DATA, **CRASHES}
+EDGES = {
+    "just beyond the default prec": (FAIL, tensor(1.0), tensor(1.00011)),
+    "two fp16 steps": (FAIL, half(1), half(1.002)),
+    "relative to the larger, first": (PASS, tensor(10.0).cdouble(), tensor(6.0).cdouble(), {"prec": 0.45}),
+    "relative to the larger, second": (PASS, tensor(6.0).cdouble(), tensor(10.0).cdouble(), {"prec": 0.45}),
+    "the wider bound of bf16": (PASS, bf16(1.1875), bf16(1), {"prec16": 0.1}),
+    "beyond the wider bound of bf16": (FAIL, bf16(1.25), bf16(1), {"prec16": 0.1}),
+    "a wrap beside another outlier": (FAIL, *(ones_but(20_000, *v, dtype=torch.int8) for v in ((100, 5), (-28, 6)))),
+    "a NaN beside another outlier": (FAIL, torch.ones(20_000), ones_but(20_000, NAN, 1.001)),
+    "an infinity beside another outlier": (FAIL, torch.ones(20_000), ones_but(20_000, INF, 1.001)),
+    "an infinity beside integers": (FAIL, ones_but(10_000, INF), ONES.long(), CONVERT),
+    "a gross outlier beside a mild one": (WARN, torch.ones(20_000), ones_but(20_000, 5, 1.001)),
+    "outliers in two chunks add up": (FAIL, torch.ones(40_000), ones_but(40_000, *[1.001] * 5).roll(2)),
+    "one of two integers excused at p=1": (WARN, tensor(50, 60), tensor(51, 70), {"prec": 1}),
+    "one of two integers excused by rtol": (WARN, tensor(50, 60), tensor(51, 62), {"atol": 1, "rtol": 0.1}),
+    "a Python integer beside a float": (PASS, 1_000_000, 1_000_001.0),
+    "a list at p=1": (WARN, [5.0] * 40, [-5.0] * 40, {"prec": 1}),
+    "an outlier in a list": (PASS, ONES, [1.0] * 9_999 + [1.001]),
+    "a number takes the tolerance of fp16": (PASS, torch.tensor(1.0).half(), 1.0009),
+    "zeros against one value above noise": (WARN, torch.zeros(40_000), ones_but(40_000, 0) * -3e-6 + 3e-6),
+    "values at the bound, which zeros meet": (WARN, *twice(lambda: tensor(0.25)), {"prec": 0.25}),
+    "a one-hot beside atol": (PASS, *twice(lambda: ones_but(10_000, 0) - 1), {"atol": 0.1}),
+}
+ROWS = {**WRONG_DATA, **RIGHT_DATA, **CRASHES, **EDGES}
 
 
 @pytest.mark.parametrize("name", ROWS)
