@@ -4,6 +4,9 @@ Each deterministic entry is checked in fp32, fp16 and bf16 with gradients, three
 decomposition (`torch._refs`, or else `torch._decomp`) against it, and the operator with its float outputs 2% too large.
 An entry counts once for each dtype, and raises an alarm if any of its samples does. Exits 1 below a target.
 
+A few decompositions are themselves wrong: they lose a gradient, or give NaN. An alarm is counted apart, as a true one,
+if `torch.testing.assert_close` also tells the decomposition from the operator on the CPU in fp64.
+
     python checks/opinfo_parity.py [--samples 3] [--shard 0/2] [--only softmax topk] [--verbose]
 """
 
@@ -119,6 +122,35 @@ def runs_on_cpu(function, args, kwargs):
     return [result] if isinstance(result, (int, float, complex)) else tensors_in(result) or None
 
 
+def differs_in_fp64(kernel, op, args, kwargs):
+    """Tell, without this library, whether the kernel computes another function or another gradient than the operator."""
+
+    def widen(tensor):
+        wide = tensor.detach().to(torch.float64 if tensor.is_floating_point() else tensor.dtype)
+        if tensor.layout == torch.strided and 0 not in tensor.stride():
+            wide = torch.empty_strided(tensor.shape, tensor.stride(), dtype=wide.dtype).copy_(wide)
+        return wide.requires_grad_(tensor.requires_grad)
+
+    def results(function):
+        wide_args, wide_kwargs = tree_map_only(torch.Tensor, widen, (args, kwargs))
+        outputs = tensors_in(function(*wide_args, **wide_kwargs))
+        leaves = [tensor for tensor in tensors_in((wide_args, wide_kwargs)) if tensor.requires_grad]
+        torch.manual_seed(0)
+        if outputs[0].requires_grad:
+            outputs[0].backward(torch.rand(outputs[0].shape).to(outputs[0].dtype))
+        return outputs[0], [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
+
+    try:
+        expected = results(op)
+    except Exception:
+        return False
+    try:
+        torch.testing.assert_close(results(kernel), expected, rtol=0.1, atol=1e-3, equal_nan=True)
+    except Exception:
+        return True
+    return False
+
+
 def is_deterministic(entry, args, kwargs):
     """OpInfo marks uninitialised outputs. Random operators are wrapped in a function that seeds, or move the stream."""
     if entry.has_nondeterministic_output or "empty" in entry.name:
@@ -161,6 +193,14 @@ def python_refs():
     return refs
 
 
+def decomposition_of(entry, args, kwargs):
+    ref = python_refs().get((entry.name, entry.variant_test_name))
+    if ref is not None and runs_on_cpu(ref, args, kwargs) is not None:
+        return ref
+    kernel, mode = decomposed(entry.op)
+    return kernel if runs_on_cpu(kernel, args, kwargs) is not None and mode.used else None
+
+
 def measure(entry, dtype, count):
     """Return, for each way that applies to the entry, the failure or None for each sample."""
     results = collections.defaultdict(list)
@@ -171,13 +211,11 @@ def measure(entry, dtype, count):
         if not is_deterministic(entry, args, kwargs):
             return {}
         results["itself"].append(verdict(entry.op, entry.op, args, kwargs))
-        ref = python_refs().get((entry.name, entry.variant_test_name))
-        if ref is not None and runs_on_cpu(ref, args, kwargs) is not None:
-            results["decomposition"].append(verdict(ref, entry.op, args, kwargs))
-        else:
-            kernel, mode = decomposed(entry.op)
-            if runs_on_cpu(kernel, args, kwargs) is not None and mode.used:
-                results["decomposition"].append(verdict(kernel, entry.op, args, kwargs))
+        if kernel := decomposition_of(entry, args, kwargs):
+            error = verdict(kernel, entry.op, args, kwargs)
+            is_true = error is not None and differs_in_fp64(kernel, entry.op, args, kwargs)
+            results["decomposition"].append(None if is_true else error)
+            results["true alarm"].append(error if is_true else None)
         if dtype != torch.bfloat16 and has_float_result(outputs) and results["itself"][-1] is None:
             results["planted"].append(verdict(planted(entry.op), entry.op, args, kwargs))
     return results
@@ -212,14 +250,15 @@ def main():
                     print(f"{way} {entry.full_name} {label}: {text}")
     print(f"\n{'kernel':<15}{'dtype':<7}{'entries':>8}{'wrong':>7}{'share':>8}")
     met = True
-    for way in ("itself", "decomposition", "planted"):
+    for way in ("itself", "decomposition", "true alarm", "planted"):
         rows = {label: (totals[way, label], wrong[way, label]) for label in DTYPES if totals[way, label]}
         rows["all"] = total, count = sum(row[0] for row in rows.values()), sum(row[1] for row in rows.values())
         for label, (entries, bad) in rows.items():
             print(f"{way:<15}{label:<7}{entries:>8}{bad:>7}{bad / max(entries, 1):>8.2%}")
-        met &= (
-            count <= (1 - DETECTION_TARGET) * total if way == "planted" else count < FALSE_ALARM_TARGET * max(total, 1)
-        )
+        if way == "planted":
+            met &= count <= (1 - DETECTION_TARGET) * total
+        elif way != "true alarm":
+            met &= count < FALSE_ALARM_TARGET * max(total, 1)
     print(f"device: {nt.device()}; torch {torch.__version__}; targets {'met' if met else 'NOT met'}")
     return 0 if met else 1
 

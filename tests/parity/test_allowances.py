@@ -109,6 +109,16 @@ def test_ties_that_rounding_makes():
     nt.assert_parity(from_the_back(lambda x: x.sigmoid().topk(8)), (x,), reference=lambda x: x.sigmoid().topk(8))
 
 
+def test_a_router_whose_scores_carry_earlier_error():
+    x, w = draw(512, 32, dtype=torch.bfloat16, grad=False), draw(32, 16, dtype=torch.bfloat16, grad=False)
+
+    def route(x, w):
+        return (x @ w).softmax(-1).topk(2).indices
+
+    nt.assert_parity(lambda x, w: split_product(x, w).softmax(-1).topk(2).indices, (x, w), reference=route)
+    fails(lambda x, w: (x @ w).softmax(-1).topk(3).indices[:, ::2], (x, w), reference=route)
+
+
 def test_indices_that_no_tie_explains():
     ones = torch.ones(2, 4)
 

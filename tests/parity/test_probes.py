@@ -106,6 +106,59 @@ def test_tied_dimensions_change_together():
         assert {(size, 8, 8, 8, 8), (8, size, size, 8, 8), (8, 8, 8, size, size)} < shapes
 
 
+def test_attention_keeps_keys_and_values_equally_long():
+    def attention(q, k, v):
+        assert k.shape[-2] == v.shape[-2]
+        return (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
+
+    tensors = [torch.randn(3, 2, 6, 8, requires_grad=True) for _ in range(3)]
+    nt.assert_parity(attention, tensors, reference=F.scaled_dot_product_attention, probes=["sizes"])
+
+
+def test_results_beyond_the_dtype_may_overflow_in_any_order():
+    def in_halves(x, w):
+        return (x[:, :8] @ w[:8] + x[:, 8:] @ w[8:]).relu()
+
+    tensors = [torch.randn(16, 16).half().requires_grad_() for _ in range(2)]
+    nt.assert_parity(in_halves, tensors, reference=lambda x, w: (x @ w).relu(), probes=["values"])
+
+
+def test_an_operator_that_trusts_its_shapes_is_not_given_wrong_ones():
+    def normalise(x, mean, variance):
+        return torch.native_batch_norm(x, None, None, mean, variance, True, 0.1, 1e-5)[0]
+
+    shapes = set()
+
+    def kernel(x, mean, variance):
+        shapes.add((x.shape[1], len(mean), len(variance)))
+        return (
+            F.batch_norm(x, mean, variance, training=True) if len(x) > 1 and x.numel() else normalise(x, mean, variance)
+        )
+
+    nt.assert_parity(kernel, (torch.randn(40, 3), torch.zeros(3), torch.ones(3)), reference=normalise, probes=["sizes"])
+    assert (17, 17, 17) in shapes and all(len(set(sizes)) == 1 for sizes in shapes)
+
+
+def test_an_empty_reduction_may_give_anything_and_variants_do_not_warn(recwarn):
+    x = torch.randn(4, 8)
+    nt.assert_parity(
+        lambda x: x.var(-1).nan_to_num() if not x.numel() else x.var(-1),
+        (x,),
+        reference=lambda x: x.var(-1),
+        probes=["sizes"],
+    )
+    assert not recwarn.list
+
+
+def test_values_that_the_reference_cannot_hold_either_are_skipped(capsys):
+    def kernel(x):
+        return (x * 1.5).softmax(-1).where(x.abs().max() < 6e4, 0) if x.isfinite().all() else (x * 1.5).softmax(-1)
+
+    x = torch.rand(4, 8).half()
+    nt.assert_parity(kernel, (x,), reference=lambda x: (x * 1.5).softmax(-1), probes=["values"])
+    assert "itself overflows in the device's dtype: very large values" in capsys.readouterr().err
+
+
 def test_huge_integers_are_not_used_as_sizes(capsys):
     nt.assert_parity(torch.bincount, (torch.arange(6),), probes="all")
     assert "OverflowError: integers past 2^24" in capsys.readouterr().err

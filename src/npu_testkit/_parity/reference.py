@@ -85,7 +85,8 @@ class Reference:
         else:
             self.has_native = True
         self.draws = case.random_state.host_drew()
-        self.backward_applies = case.gradients and not case.is_test
+        overflowed = case.extreme and not all(value.isfinite().all() for value in self.native.results.values())
+        self.backward_applies = case.gradients and not case.is_test and not overflowed
         self.upstream = self.upstream_for(self.native)
         self.changed = [name for name in case.shared if not case.is_test and self._changes(self.native, name)]
         self.changed_visibly = list(self.changed)
@@ -109,6 +110,13 @@ class Reference:
         return any(
             not given[name].is_leaf or (before := given[name].grad) is None or not same_bits(gradient, before)
             for name, gradient in self.native.stored_gradients().items()
+        )
+
+    @property
+    def overflows_inside(self) -> bool:
+        """In the device's dtypes the reference gives NaN for a number, so the input is beyond what they can hold."""
+        return any(
+            (value.isnan() & ~self.best.results[path].isnan()).any() for path, value in self.native.results.items()
         )
 
     def upstream_for(self, run: Run) -> Values:
@@ -165,7 +173,7 @@ class Reference:
     def noisy(self, attempt: int) -> list[Values]:
         """Return a mirrored pair of runs in which every rounding goes a random way."""
         if attempt not in self._noisy:
-            runs = (self._noisy_run(attempt, direction) for direction in (1, -1))
+            runs = (self.noisy_run(attempt, direction, contextlib.nullcontext()) for direction in (1, -1))
             self._noisy[attempt] = [run for run in runs if run is not None]
         return self._noisy[attempt]
 
@@ -176,12 +184,20 @@ class Reference:
             self._nudged[attempt] = [run for run in runs if run is not None and self._has_same_outputs(run)]
         return self._nudged[attempt]
 
-    def _noisy_run(self, attempt: int, direction: int) -> Values | None:
+    def noisy_run(
+        self, attempt: int, direction: int, watcher: contextlib.AbstractContextManager[object]
+    ) -> Values | None:
         generator = seeded_generator(self.case.seed, f"rounding {attempt}")
         case = self.case
         if case.extreme:
             case = self._moved(generator, lambda x: x.double().abs() * 2 * NOISE[x.dtype] * direction, {})
-        return self.rerun(lambda: RoundedAtRandom(generator, direction), case=case)
+
+        @contextlib.contextmanager
+        def context() -> Iterator[None]:
+            with RoundedAtRandom(generator, direction), watcher:
+                yield
+
+        return self.rerun(context, case=case)
 
     def _nudged_run(self, attempt: int, direction: int) -> Values | None:
         generator = seeded_generator(self.case.seed, f"nudge {attempt}")

@@ -6,12 +6,12 @@ in place of its own, so that everything downstream, gradients included, is still
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
+from npu_testkit._parity.bits import same_bits
 from npu_testkit._parity.interception import Interceptor, base_name
 from npu_testkit._parity.rounding_noise import NOISE, typical_size
 
@@ -26,6 +26,7 @@ _RUNNING = ("cummax", "cummin")
 _REDUCTIONS = ("max", "min", "argmax", "argmin", "kthvalue", "median", "nanmedian", "mode")
 SELECTING = frozenset({*_POOLS, *_ORDERINGS, *_RUNNING, *_REDUCTIONS})
 
+_SPREADS = 2
 _NEAR = 4  # roundings by which computed values may differ and still count as tied
 
 
@@ -61,21 +62,36 @@ class _Selection:
         selected: torch.Tensor = self.operand.gather(self.dim, self._aligned(indices))
         return selected
 
-    def accepts(self, indices: torch.Tensor, dtype: torch.dtype | None) -> bool:
-        """Tell whether these indices are as right as the operator's own, for a device that computes in `dtype`."""
+    def accepts(self, indices: torch.Tensor, dtype: torch.dtype | None, disturbed: list[torch.Tensor]) -> bool:
+        """Tell whether these indices are as right as the operator's own, for a device that computes in `dtype`.
+
+        `disturbed` holds the operand as it came out of runs that rounded differently.
+        """
         if indices.min() < 0 or indices.max() >= self.operand.shape[self.dim] or not self._reaches(indices):
             return False
         theirs, ours = self.values(indices), self.values(self.indices)
         if self.options.get("sorted") is False:
             theirs, ours = theirs.sort(self.dim).values, ours.sort(self.dim).values
         tied = (theirs == ours) | (theirs.isnan() & ours.isnan())
-        if dtype and ours.is_floating_point() and not torch.equal(self.operand.to(dtype).to(ours.dtype), self.operand):
-            tied |= (
-                (theirs - ours).abs() <= _NEAR * NOISE[dtype] * (ours.abs() + typical_size(ours))
-            ) & ours.isfinite()
+        if dtype and ours.is_floating_point() and not self._is_exact(dtype, disturbed):
+            slack = _NEAR * NOISE[dtype] * (ours.abs() + typical_size(ours))
+            for other in (
+                other.reshape(self.operand.shape) for other in disturbed if other.shape == self.args[0].shape
+            ):
+                moved = (other - self.operand).abs().nan_to_num(0, 0, 0)
+                reach = sum(moved.gather(self.dim, self._aligned(each)) for each in (indices, self.indices))
+                slack = slack.maximum(_SPREADS * reach)
+            tied |= ((theirs - ours).abs() <= slack) & ours.isfinite()
         elif self.options.get("stable"):
             return False
         return bool(tied.all())
+
+    def _is_exact(self, dtype: torch.dtype, disturbed: list[torch.Tensor]) -> bool:
+        """Tell whether every implementation has these very values to choose from."""
+        versions = (self.args[0].to(dtype), *disturbed)
+        return all(
+            same_bits(version.to(self.operand.dtype).nan_to_num(), self.args[0].nan_to_num()) for version in versions
+        )
 
     def _reaches(self, indices: torch.Tensor) -> bool:
         """Tell whether the operator could have returned these positions, whatever they hold."""
@@ -96,16 +112,18 @@ class _Selection:
 
 
 class IndexRecorder(Interceptor):
-    """Collects the indices that a run's operators choose, whether or not the function returns them."""
+    """Collects the indices that a run's operators choose, returned by the function or not, and what they choose from."""
 
     def __init__(self) -> None:
         super().__init__()
         self.indices: list[torch.Tensor] = []
+        self.operands: list[torch.Tensor] = []
 
     def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = operator(*args, **kwargs)
         if (indices := _indices_of(operator, result)) is not None:
             self.indices.append(indices.to("cpu", copy=True))
+            self.operands.append(args[0].to("cpu", copy=True))
         return result
 
 
@@ -115,10 +133,13 @@ class TieBreaker(Interceptor):
     The first run under it decides which `candidates` are; later runs, in other precisions, just follow.
     """
 
-    def __init__(self, candidates: Iterable[torch.Tensor], dtypes: Iterable[torch.dtype]) -> None:
+    def __init__(
+        self, candidates: Iterable[torch.Tensor], dtypes: Iterable[torch.dtype], disturbed: Sequence[IndexRecorder] = ()
+    ) -> None:
         super().__init__()
         self._candidates = [candidate.long() for candidate in candidates]
         self._dtype = max((dtype for dtype in dtypes if dtype in NOISE), key=NOISE.__getitem__, default=None)
+        self._disturbed = disturbed
         self._position = 0
         self.choices: list[torch.Tensor | None] = []
         self.changed_any = False
@@ -136,7 +157,10 @@ class TieBreaker(Interceptor):
             fitting = (
                 candidate.reshape(own.shape) for candidate in self._candidates if candidate.numel() == own.numel()
             )
-            self.choices.append(next(filter(functools.partial(selection.accepts, dtype=self._dtype), fitting), None))
+            disturbed = [run.operands[self._position] for run in self._disturbed if self._position < len(run.operands)]
+            self.choices.append(
+                next((each for each in fitting if selection.accepts(each, self._dtype, disturbed)), None)
+            )
         chosen = self.choices[self._position]
         self._position += 1
         if chosen is not None and chosen.shape == own.shape and not torch.equal(chosen, own):

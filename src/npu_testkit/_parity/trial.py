@@ -19,6 +19,7 @@ from npu_testkit._parity.running import NEVER_CAUGHT, Context, NotApplicableErro
 from npu_testkit._parity.saved_statistics import conform_statistics
 from npu_testkit._parity.ties import IndexRecorder, TieBreaker
 
+_DISTURBED_RUNS = 6
 _ERROR_LENGTH = 600
 
 
@@ -123,6 +124,9 @@ def _tie_breaker(actual: Values, reference: Reference, setting: Setting) -> TieB
         recorder = IndexRecorder()
         with contextlib.suppress(Exception):  # without its inner choices, the device just gets no allowance for them
             run_on_device(reference, dataclasses.replace(setting, context=lambda: recorder))
-        breaker = TieBreaker([*returned, *recorder.indices], dtypes)
+        disturbed = [IndexRecorder() for _ in range(_DISTURBED_RUNS)]
+        for index, watcher in enumerate(disturbed):
+            reference.noisy_run(index // 2, (-1) ** index, watcher)
+        breaker = TieBreaker([*returned, *recorder.indices], dtypes, disturbed)
         reference.rerun(lambda: breaker, wide=True)
     return breaker

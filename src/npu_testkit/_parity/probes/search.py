@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,6 +43,14 @@ class _RefuseHugeSizes(Interceptor):
         return operator(*args, **kwargs)
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """A warning about an input that a probe made is not the user's concern, and must not turn into an error."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
 @dataclass(frozen=True)
 class Finding:
     probe: str
@@ -75,6 +85,7 @@ class Search:
                 if variant.first:
                     self._record("memory", variant)
 
+    @_quietly()
     def run_rest(self) -> None:
         for probe in self.selection.probes:
             for variant in self.selection.variants(probe, self.subject):
@@ -112,6 +123,8 @@ class Search:
             # The reference ran on contiguous tensors. With this layout it may refuse, or copy where it gave a view.
             laid_out = _reference(variant.case, Setting(placements=variant.setting.placements))
             outcome = try_on_device(laid_out, variant.setting)
+        if variant.case.extreme and not outcome.passed and reference.overflows_inside:
+            raise NotApplicableError("the reference itself overflows in the device's dtype")
         if variant.control and not outcome.passed and not try_on_device(reference, Setting()).passed:
             raise NotApplicableError("these values fail in any layout: they are tied or degenerate")
         return outcome
@@ -134,6 +147,7 @@ class Search:
             raise self._latest[1]
         return self._latest[1]
 
+    @_quietly()
     def shrink(self, variant: Variant, outcome: Outcome) -> Case | None:
         """Return a smaller case that fails in the same way, if a bounded search finds one."""
         if variant.bitwise or variant.case.is_recorded:

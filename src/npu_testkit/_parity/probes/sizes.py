@@ -10,6 +10,7 @@ from npu_testkit._layout.ids import Format
 from npu_testkit._parity.case import Case
 from npu_testkit._parity.probes import formats, memory
 from npu_testkit._parity.probes.resizing import Dimension, resize
+from npu_testkit._parity.probes.values import free_of_nan
 from npu_testkit._parity.probes.variant import LARGE, Subject, Variant
 from npu_testkit._parity.running import UPSTREAM, Setting
 
@@ -57,6 +58,8 @@ def probe(subject: Subject) -> Iterator[Variant]:
     for dimension in subject.dimensions:
         for size in _SIZES:
             case = resize(subject.case, {**_base(subject, dimension), dimension: size})
+            if not size:  # the mean of nothing is undefined
+                case = case.with_values({}, free=free_of_nan)
             description = describe_shapes(case, [name for name, _ in dimension.axes]) + (", empty" if not size else "")
             if size != dimension.size:
                 yield Variant(description, case)

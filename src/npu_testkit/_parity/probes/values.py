@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -12,16 +13,15 @@ from npu_testkit._parity.case import Case
 from npu_testkit._parity.probes.variant import Subject, Variant
 from npu_testkit._parity.rounding_noise import NOISE, typical_size
 
-# The largest magnitude after scaling. exp overflows at 89, squares overflow fp16 at 256, and fp16 ends at 65504.
-_PEAKS = {"large values": (2.0**10, 2.0**10), "very large values": (6e4, 2.0**20), "tiny values": (2.0**-10, 2.0**-30)}
 _OFFSETS = {"2^24": 2**24 + 1, "2^31": 2**31 + 1, "2^53": 2**53 + 1}
 _ONE_BY_ONE = 4
 _FLOOR = 8  # roundings
+_SUBNORMAL_FLOOR = 2.0**-20  # 16 of fp16's smallest steps, far below what flushing to zero loses
 _ROOMY = 64  # elements: with this many, the last is special too, since a kernel's tail is separate code
 
 
-def _free_of_nan(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
-    """inf - inf and 0 * inf arise or not by the formula, so a NaN from an infinity has no one right answer."""
+def free_of_nan(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
+    """inf - inf and 0 * inf arise or not by the formula, so such a NaN has no one right answer."""
     return expected.isnan()
 
 
@@ -29,13 +29,23 @@ def _free_of_overflow(expected: torch.Tensor, actual: torch.Tensor) -> torch.Ten
     return expected.isnan() | (expected.isinf() & actual.isnan())
 
 
-_SPECIAL = {"NaN": (math.nan, None), "+inf": (math.inf, _free_of_overflow), "-inf": (-math.inf, _free_of_nan)}
+def _free_once_overflowed(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
+    """Where true results exceed the dtype, the order of a sum decides which others overflow on the way."""
+    return ~actual.isfinite() & expected.to(actual.dtype).isinf().any()
 
 
-def _scaled(tensor: torch.Tensor, peaks: tuple[float, float]) -> torch.Tensor:
-    values = on_host(tensor).to(torch.promote_types(tensor.dtype, torch.float32))
-    largest = float(values.abs().nan_to_num(0, 0, 0).max()) or 1.0
-    return (values / largest * peaks[tensor.dtype != torch.float16]).to(tensor.dtype)
+_SPECIAL = {"NaN": (math.nan, None), "+inf": (math.inf, _free_of_overflow), "-inf": (-math.inf, free_of_nan)}
+
+
+def _scaled(case: Case, names: list[str], fp16_peak: float, peak: float, **changes: Any) -> Case:
+    """Return the case with each of these tensors scaled so that its largest magnitude is the peak."""
+    values = {}
+    for name in names:
+        given = on_host(case.inputs[name])
+        largest = float(given.abs().nan_to_num(0, 0, 0).max()) or 1.0
+        factor = (fp16_peak if given.dtype == torch.float16 else peak) / largest
+        values[name] = (given.double() * factor).to(given.dtype)
+    return case.with_values(values, extreme=True, free=_free_once_overflowed, **changes)
 
 
 def _with_special(tensor: torch.Tensor, special: float) -> torch.Tensor:
@@ -58,11 +68,16 @@ def _floats(subject: Subject, names: list[str]) -> Iterator[Variant]:
     case = subject.cheap_case
     groups = {name: [name] for name in names} if len(names) <= _ONE_BY_ONE else {}
     together = {"every float argument": names} if len(names) > 1 else {}
-    for label, peaks in _PEAKS.items():
-        for target, members in {**groups, **together}.items():
-            values = {name: _scaled(case.inputs[name], peaks) for name in members}
-            floors = _floors(subject, members) if peaks[0] > 1 else {}
-            yield Variant(f"{label} in {target}", case.with_values(values, extreme=True, floors=floors))
+    for target, members in {**groups, **together}.items():
+        # exp overflows at 89, a square overflows fp16 at 256, and fp16 ends at 65504. Factors share the scale out.
+        power, floors = 1 / min(len(members), 2), _floors(subject, members)
+        large = 2.0 ** (10 * power)
+        yield Variant(f"large values in {target}", _scaled(case, members, large, large, floors=floors))
+        very_large = _scaled(case, members, 6e4, 2.0**20, floors=floors, gradients=False)
+        yield Variant(f"very large values in {target}", very_large)
+        underflows = any(case.inputs[name].dtype == torch.float16 for name in members)
+        floors = dict.fromkeys(floors, _SUBNORMAL_FLOOR) if underflows else {}
+        yield Variant(f"tiny values in {target}", _scaled(case, members, 1 / large, large**-3, floors=floors))
     for label, (special, free) in _SPECIAL.items():
         for name in names:
             # Where a NaN spreads in a backward pass differs between correct formulas, so these run forward only.
