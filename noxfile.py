@@ -149,7 +149,7 @@ def build(session):
 
 @nox.session(reuse_venv=False, requires=["build"])
 def downstream(session):
-    """Install from the wheel, then from a git URL; each time test and type-check a small project outside the checkout."""
+    """Test and type-check a small project outside the checkout, installing from the wheel and then from git."""
     session.install(TORCH)
     session.install("pytest", "mypy")
     for source in (str(next(ROOT.glob("dist/*.whl"))), f"git+{ROOT.as_uri()}"):

@@ -127,6 +127,7 @@ def test_the_float64_rule(npu):
         lambda x, index: functional.nll_loss(x, index),
         lambda x, index: x.index_fill(0, index, 7),
         lambda x, index: x.take(index),
+        lambda x, index: functional.one_hot(index),
         lambda x, index: x.index_copy(0, index, x),
     ],
 )

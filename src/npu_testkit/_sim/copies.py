@@ -120,5 +120,6 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "aten::set_.source_Tensor": _set_tensor,
     "aten::as_strided": _as_strided,
     "aten::_efficientzerotensor": _zero_tensor,
+    "aten::_lazy_clone": torch.clone,
     "aten::record_stream": lambda tensor, stream: None,
 }

@@ -18,12 +18,14 @@ DENSE = "PrivateUse1"
 _COMPOSITE_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 # The composite kernels of these only edit metadata, or call other operators and must see the device's tensors.
 _LEFT_TO_TORCH = frozenset(
-    """_assert_tensor_metadata _has_same_storage_numel _lazy_clone _new_zeros_with_same_feature_meta
+    """_assert_tensor_metadata _has_same_storage_numel _new_zeros_with_same_feature_meta
     _pack_padded_sequence _pin_memory _reshape_copy _resize_output_ _unsafe_view as_strided_ copy dense_dim detach_
     is_coalesced is_pinned is_same_size lift sparse_dim squeeze_ t_ transpose_ unsafe_split unsafe_split_with_sizes
     unsqueeze_ convolution_overrideable convolution_backward_overrideable""".split()
 )
 _METADATA_ONLY = frozenset({"_reshape_alias", "is_set_to", "unfold", "view", "view_as_complex", "view_as_real"})
+# Their composite kernels would refuse what Ascend accepts before any of ours saw it.
+_CHECKED_BEFORE_DISPATCH = frozenset({"aten::one_hot"})
 
 _libraries: dict[str, torch.library.Library] = {}
 _kernels: dict[str, Body] = {}
@@ -108,7 +110,7 @@ def _fall_back(operator: torch._ops.OpOverload[..., Any], *args: Any, **kwargs: 
 
 def install(bodies: dict[str, Body]) -> None:
     """Register a kernel for every operator that the CPU has, and the `bodies` of those that only Ascend has."""
-    dense = _operators_with("CPU")
+    dense = _operators_with("CPU") | _CHECKED_BEFORE_DISPATCH
     composite = _operators_with(*_COMPOSITE_KEYS) - dense
     for name, special in copies.KERNELS.items():
         _register_lazily(name, lambda _, special=special: special)  # type: ignore[misc]

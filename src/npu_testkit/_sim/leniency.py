@@ -18,7 +18,7 @@ _INDEX_NAMES = frozenset({"index", "indices", "target", "targets", "offsets", "s
 
 
 def _int32_indices(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
-    names = [name for name in signature.inputs if name in _INDEX_NAMES]
+    names = [name for name in signature.inputs if name in _INDEX_NAMES or signature.name == "one_hot"]
     if not any(tensor.dtype == torch.int32 for tensor in tensors_in(*map(arguments.get, names))):
         return None
 

@@ -58,6 +58,12 @@ def _through_host(name: str) -> Callable[..., Any]:
     return method
 
 
+def _write_file(storage: torch.UntypedStorage, *args: Any) -> None:
+    # Where torch cannot swap bytes, a view keeps a storage that is shorter than the memory has since become.
+    host: Any = memory.memory_of(storage).host
+    host[: storage.nbytes()]._write_file(*args)
+
+
 def _set_from_file(storage: torch.UntypedStorage, *args: Any) -> torch.UntypedStorage:
     """The legacy file format fills a storage after its tensors have been rebuilt, in whichever format they took."""
     held = memory.memory_of(storage)
@@ -72,7 +78,8 @@ _DEVICE_METHODS: dict[str, Callable[..., Any]] = {
     "new": lambda storage: _on_device(torch.UntypedStorage()),
     "clone": _clone,
     "resize_": _resize_in_place,
-    **{name: _through_host(name) for name in ("resizable", "_byteswap", "_write_file")},
+    **{name: _through_host(name) for name in ("resizable", "_byteswap")},
+    "_write_file": _write_file,
     "_set_from_file": _set_from_file,
 }
 
