@@ -1,11 +1,13 @@
 """Verdicts at the very limit, and where only one chunk or one element decides them."""
 
+import numpy as np
 import pytest
 import torch
 
 import npu_testkit as nt
 from npu_testkit import standards
-from npu_testkit._compare.arrays import CHUNK
+from npu_testkit._compare.arrays import CHUNK, as_array
+from npu_testkit._compare.scale import typical_magnitude
 from tests.compare.test_default_standard import passes
 
 
@@ -130,3 +132,130 @@ class TestBaseline:
 
     def test_a_small_error_in_all_is_not_rescued_by_a_better_baseline(self):
         assert not passes(torch.full((9,), 1.0001), torch.ones(9), baseline=torch.full((9,), 1.000001))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("size", [3, CHUNK + 1])
+def test_no_shortcut_takes_a_negation_for_a_match(dtype, size):
+    values = torch.full((size,), 3.0, dtype=dtype)
+    opposite_bits = (-values.view(torch.int16)).view(dtype) if dtype.itemsize == 2 else -values
+    for other in (-values, opposite_bits):
+        assert not passes(values, other)
+        for check in (nt.TestCase().assertRtolEqual, nt.TestCase().assertEqual):
+            with pytest.raises(nt.MismatchError):
+                check(values, other)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "p"),
+    [
+        (np.ones(1, ">f2"), np.full(1, 2, ">f2"), 1e-3),
+        (np.array([0x3C], "<u2").view(">f2"), np.array([0x3D], "<u2").view(">f2"), 1e-3),
+        (np.array([0x3C00], "<u2").view("<f2"), np.array([0x3C00], "<u2").view(">f2"), 1e-3),
+        (np.ones(1, np.float32), np.ones(1), 1e-4),
+        (wide(0.5), wide(0.25 - 1e-8), 0.25),
+        (wide(8), wide(6 - 1e-7), 0.25),
+        (wide(6 - 1e-7), wide(8), 0.25),
+        (2**70, -(2**70), 1e-4),
+        (torch.ones(1).half(), torch.ones(1).half() + 2**-10, 9e-4),
+    ],
+)
+def test_no_shortcut_clears_what_is_just_off(first, second, p):
+    with pytest.raises(nt.MismatchError):
+        nt.TestCase().assertRtolEqual(first, second, p, p)
+
+
+@pytest.mark.parametrize(
+    ("values", "p"), [([0.25], 0.25), ([1, 0, 0, 0], 0.25), ([0, 0, 0, 1, 1, 0, 0, 0], 0.25), ([0, 0.25], 0.25)]
+)
+def test_no_shortcut_hides_a_hollow_pass(values, p):
+    with pytest.warns(nt.WeakCheckWarning, match="zeros"):
+        nt.TestCase().assertRtolEqual(wide(*values), wide(*values), p)
+
+
+def test_empty_and_meta_arrays_get_past_the_shortcut():
+    nt.TestCase().assertRtolEqual(np.ones(0), np.ones(0))
+    for sides in ((torch.ones(1, device="meta"), torch.ones(1)), (torch.ones(1), torch.ones(1, device="meta"))):
+        with pytest.raises(ValueError, match="no data"):
+            nt.TestCase().assertRtolEqual(*sides)
+
+
+def test_no_error_is_within_a_tolerance_of_zero_beside_one_that_is_not():
+    assert nt.compare(wide(0, 1, 0), wide(0, 2, 0), rtol=0, atol=0).failures[0].mismatched == 1
+    assert not passes(wide(0, 1), wide(0, float("inf")), rtol=0.1, atol=0)
+
+
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch has no fp4")
+def test_the_values_of_fp4():
+    packed = torch.tensor([0x10, 0x32, 0x54, 0x76, 0xFE], dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    assert passes(packed, [[0, 0.5], [1, 1.5], [2, 3], [4, 6], [-4, -6]], rtol=0, atol=0)
+    assert not passes(packed, [[0, 0.5], [1, 1.5], [2, 3], [4, 6], [-4, -4.6]])
+
+
+@pytest.mark.parametrize(
+    ("revision", "dtype", "hf32", "cap"),
+    [
+        (2, torch.float32, False, 0.01),
+        (2, torch.float32, True, 0.1),
+        (2, torch.float16, False, 0.1),
+        (2, torch.float8_e4m3fn, False, 1),
+        (2, torch.float8_e5m2, False, 0.1),
+        (3, torch.float32, True, 0.1),
+        (3, torch.bfloat16, False, 0.1),
+        (3, torch.float8_e4m3fn, False, 1),
+        (3, torch.float8_e5m2, False, 1),
+    ],
+)
+def test_the_caps_of_the_mixed_tolerance(revision, dtype, hf32, cap):
+    standard, expected = standards.mixed_tolerance(revision, hf32=hf32), ones_but_first(0, 200, torch.float64)
+    assert passes(ones_but_first(0.9 * cap, 200).to(dtype), expected, standard=standard)
+    assert not passes(ones_but_first(1.2 * cap, 200).to(dtype), expected, standard=standard)
+
+
+@pytest.mark.parametrize("size", [300, CHUNK + 9])
+def test_a_tie_for_the_worst_error_takes_the_tighter_cap(size):
+    expected = ones_but_first(2**20, size)
+    actual = expected.clone()
+    actual[[0, -1]] += 0.5
+    for order in (lambda side: side, lambda side: side.flip(0)):
+        assert not passes(order(actual), order(expected), standard=standards.mixed_tolerance())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "small", "error"), [(torch.float16, 2**-11, 2**-16), (torch.bfloat16, 2**-8, 2**-16)]
+)
+def test_the_small_values_of_three_way(dtype, small, error):
+    def judge(value, by):
+        actual, expected = torch.full((3,), value, dtype=dtype), wide(*[value + by] * 3)
+        return nt.compare(actual, expected, standard=standards.three_way(), baseline=expected).passed
+
+    assert judge(small / 2, error)
+    assert not judge(small / 2, 1.1 * error)
+    assert not judge(small, error / 2)
+
+
+def test_three_way_weighs_an_error_against_its_value():
+    expected = wide(1, 100)
+    assert not passes(wide(1.1, 100), expected, standard=standards.three_way(), baseline=wide(1, 100.1))
+
+
+@pytest.mark.parametrize("standard", [standards.three_way("L2"), standards.no_worse_than_baseline(1.1)], ids=repr)
+def test_a_rule_that_uses_the_baseline_gives_no_second_chance(standard):
+    assert not passes(wide(1.2, 1.2), wide(1, 1), standard=standard, baseline=wide(1.1, 1.1))
+
+
+@pytest.mark.parametrize(
+    ("values", "scale"),
+    [
+        ([*[1e4, 2e4, 3e4] * 3, 1], 1),
+        ([*[1e4, 2e4, 3e4, 4e4] * 3, 1], 3e4),
+        ([*[-1e4 - i for i in range(9)], 300], 300),
+        ([*[-1e4 - i for i in range(9)], 1e4, 1], 10_005),
+        ([*[1e4] * 9, 0], 0),
+        ([*[0] * 9000, 1e9, 2e9, 3e9, 1], 1),
+        ([*[1e4 + i for i in range(10)], *[0] * 30], 0),
+    ],
+    ids=lambda value: str(value)[-24:],
+)
+def test_what_counts_as_a_mask(values, scale):
+    assert typical_magnitude(as_array(wide(*values))) == scale

@@ -123,6 +123,7 @@ DIFFER = {
     "lengths": ([1, 2], [1], "lengths differ: actual is 2, expected is 1"),
     "keys": ({"a": 1, "b": 1}, {"a": 1, "c": 1}, "only actual has ['b']; only expected has ['c']"),
     "a ragged list": (torch.ones(2, 2), [[1, 1], [1]], "[1]: shapes differ"),
+    "a row that is a dict": (torch.ones(2, 1), [[1], {1: 1}], "[1]: types differ"),
     "a list with text": (torch.ones(2), [1, "1"], "[1]: types differ"),
     "None": (torch.ones(1), None, "actual is Tensor of shape (1,), expected is None"),
     "masks": (np.ma.array([1, 2], mask=[0, 1]), np.ma.array([1, 2], mask=[1, 0]), "['mask']"),
