@@ -123,7 +123,7 @@ def runs_on_cpu(function, args, kwargs):
 
 
 def differs_in_fp64(kernel, op, args, kwargs):
-    """Tell, without this library, whether the kernel computes another function or another gradient than the operator."""
+    """Tell, without this library, whether the kernel has other values or gradients than the operator."""
 
     def widen(tensor):
         wide = tensor.detach().to(torch.float64 if tensor.is_floating_point() else tensor.dtype)

@@ -193,6 +193,13 @@ def test_scripted_and_parametrized_modules():
     nt.assert_parity(nn.utils.parametrizations.weight_norm(nn.Linear(4, 3)), (x,))
 
 
+def test_a_forward_that_closes_over_its_module_uses_the_copy():
+    layer = nn.Linear(4, 3)
+    layer.forward = lambda x: off(F.linear(x, layer.weight, layer.bias))
+    with mismatch("gradient of parameter weight"):
+        nt.assert_parity(layer, (torch.randn(2, 4),))
+
+
 def test_a_reference_module_is_matched_by_name_and_rounded_to_the_subjects_dtype():
     reference, x = nn.Linear(4, 3), torch.randn(2, 4).half()
     subject = nn.Linear(4, 3).half()
@@ -221,6 +228,11 @@ def test_a_function_may_run_its_own_backward():
     nt.assert_parity(step, (torch.randn(4), 1.0))
     with mismatch(r"\.grad of argument 0"):
         nt.assert_parity(step, (torch.randn(4), 1.1))
+
+
+def test_a_nan_that_is_written_back_is_no_change():
+    x = torch.tensor([1.0, torch.nan])
+    nt.assert_parity(lambda x: x.copy_(torch.where(x.isnan(), -x, x))[0] * 2, (x,), reference=lambda x: x[0] * 2)
 
 
 def test_stored_gradients_are_copied():

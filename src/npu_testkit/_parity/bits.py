@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
+_GLANCE = 256
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -28,6 +29,14 @@ def _as_integers(tensor: torch.Tensor) -> np.ndarray[tuple[int, ...], np.dtype[n
     return values.view(_INTEGERS[values.itemsize]).numpy()
 
 
-def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    # numpy compares several times faster than torch.equal.
-    return first.dtype == second.dtype and np.array_equal(_as_integers(first), _as_integers(second))
+def same_bits(first: torch.Tensor, second: torch.Tensor, *, any_nan: bool = False) -> bool:
+    """With `any_nan`, NaNs are the same whatever their sign and payload, which arithmetic on one may change."""
+    if first.dtype != second.dtype:
+        return False
+    # numpy compares several times faster than torch.equal, and a difference nearly always shows at the start.
+    ours, theirs = _as_integers(first), _as_integers(second)
+    if np.array_equal(ours.flat[:_GLANCE], theirs.flat[:_GLANCE]) and np.array_equal(ours, theirs):
+        return True
+    if not (any_nan and first.is_floating_point() and ours.shape == theirs.shape):
+        return False
+    return bool(((ours == theirs) | (on_host(first).isnan() & on_host(second).isnan()).numpy()).all())

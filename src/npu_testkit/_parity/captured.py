@@ -68,12 +68,15 @@ def find_slots(roots: Iterable[object]) -> tuple[Slot, ...]:
             waiting += [value.__func__, value.__self__]
         if isinstance(value, functools.partial):
             waiting.append(value.func)
+        if isinstance(value, torch.nn.Module):  # a patched or compiled `forward` closes over the original module
+            waiting += [*value.children(), *filter(callable, vars(value).values())]
         for slot in _slots_of(value):
             held = slot.get()
             if isinstance(
                 held.__self__ if isinstance(held, types.MethodType) else held, (torch.Tensor, torch.nn.Module)
             ):
                 found[id(slot.holder), slot.name] = slot
+                waiting.append(held)
             elif isinstance(slot.holder, types.CellType) or getattr(held, "__globals__", None) is slot.holder:
                 waiting.append(held)
     return tuple(found.values())

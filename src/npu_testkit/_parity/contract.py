@@ -82,7 +82,7 @@ def effect_problems(run: Run, reference: Reference, *, aliasing: bool) -> Iterat
     if case.is_test:
         return
     for name in case.shared:
-        changed = not same_bits(run.inputs[name], case.inputs[name])
+        changed = not same_bits(run.inputs[name], case.inputs[name], any_nan=True)
         if changed and name not in reference.changed:
             yield after_label(name), "the device changed (mutated) this input in place, and the reference does not"
         elif not changed and name in reference.changed_visibly and not _is_close_call(name, reference):

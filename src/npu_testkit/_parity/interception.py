@@ -13,7 +13,7 @@ class Interceptor(TorchDispatchMode):
     """A context in which every operator goes through `call`."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

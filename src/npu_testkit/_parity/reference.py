@@ -237,7 +237,7 @@ class Reference:
     def _changes(self, run: Run, name: str) -> bool:
         before = on_host(self.case.values.get(name, self.case.reference.tensors[name]))
         after = on_host(run.inputs[name])
-        return not same_bits(after, before.to(after.dtype))
+        return not same_bits(after, before.to(after.dtype), any_nan=True)
 
     def _backward(self, run: Run) -> None:
         if not self.backward_applies:

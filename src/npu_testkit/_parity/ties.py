@@ -79,8 +79,8 @@ class _Selection:
                 other.reshape(self.operand.shape) for other in disturbed if other.shape == self.args[0].shape
             ):
                 moved = (other - self.operand).abs().nan_to_num(0, 0, 0)
-                reach = sum(moved.gather(self.dim, self._aligned(each)) for each in (indices, self.indices))
-                slack = slack.maximum(_SPREADS * reach)
+                reaches = [moved.gather(self.dim, self._aligned(each)) for each in (indices, self.indices)]
+                slack = slack.maximum(_SPREADS * (reaches[0] + reaches[1]))
             tied |= ((theirs - ours).abs() <= slack) & ours.isfinite()
         elif self.options.get("stable"):
             return False
@@ -89,9 +89,7 @@ class _Selection:
     def _is_exact(self, dtype: torch.dtype, disturbed: list[torch.Tensor]) -> bool:
         """Tell whether every implementation has these very values to choose from."""
         versions = (self.args[0].to(dtype), *disturbed)
-        return all(
-            same_bits(version.to(self.operand.dtype).nan_to_num(), self.args[0].nan_to_num()) for version in versions
-        )
+        return all(same_bits(version.to(self.operand.dtype), self.args[0], any_nan=True) for version in versions)
 
     def _reaches(self, indices: torch.Tensor) -> bool:
         """Tell whether the operator could have returned these positions, whatever they hold."""
@@ -112,7 +110,7 @@ class _Selection:
 
 
 class IndexRecorder(Interceptor):
-    """Collects the indices that a run's operators choose, returned by the function or not, and what they choose from."""
+    """Collects the indices that a run's operators choose, returned or not, and what they choose from."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from npu_testkit import _run
 from npu_testkit._compare.result import LeafComparison
 from npu_testkit._device.selection import backend
 from npu_testkit._parity import agreement, contract
@@ -80,16 +81,23 @@ def try_on_device(
     if not problems:
         problems += contract.effect_problems(run, reference, aliasing=aliasing)
         problems += contract.gradient_problems(run, reference)
-        known = accepted or {}
-        new = {
-            label: value for label, value in actual.items() if not (label in known and same_bits(value, known[label]))
-        }
-        leaves = agreement.by_standard(new, reference) if judge else {}
+        known = accepted or _agreed_unmeasured(reference)
+        same = [label for label, value in actual.items() if label in known and same_bits(value, known[label])]
+        leaves = {label: LeafComparison(label, passed=True) for label in same}
+        if judge:
+            leaves |= agreement.by_standard(
+                {label: actual[label] for label in actual if label not in leaves}, reference
+            )
         if not (draws and reference.draws):
             leaves = _with_allowances(leaves, actual, reference, setting)
     found = {path: contract.failure((path, problem)) for path, problem in problems}
     every = (*found.values(), *(leaf for label, leaf in leaves.items() if label not in found or not leaf.passed))
     return Outcome(every, run, actual, fallbacks=tuple(fallbacks), draws=draws)
+
+
+def _agreed_unmeasured(reference: Reference) -> Values:
+    """The CPU's own bits pass the default standard by its baseline. Only a report needs to know by how much."""
+    return reference.native.results if reference.case.standard is None and not _run.observers else {}
 
 
 def _with_allowances(leaves: Leaves, actual: Values, reference: Reference, setting: Setting) -> Leaves:

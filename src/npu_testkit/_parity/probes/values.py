@@ -34,7 +34,7 @@ def _free_once_overflowed(expected: torch.Tensor, actual: torch.Tensor) -> torch
     return ~actual.isfinite() & expected.to(actual.dtype).isinf().any()
 
 
-_SPECIAL = {"NaN": (math.nan, None), "+inf": (math.inf, _free_of_overflow), "-inf": (-math.inf, free_of_nan)}
+_SPECIAL = {"NaN": (math.nan, None), "+inf": (math.inf, _free_of_overflow), "-inf": (-math.inf, _free_of_overflow)}
 
 
 def _scaled(case: Case, names: list[str], fp16_peak: float, peak: float, **changes: Any) -> Case:
