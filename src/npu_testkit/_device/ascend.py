@@ -42,9 +42,7 @@ class AscendBackend(Backend):
         super().__init__(DeviceInfo(kind, f"npu:{index}", torch_npu.npu.get_device_name(index), reason))
         self._chip = _chips.identify(self.info.name)
         # Slicing an internal format converts the whole tensor each time.
-        arrays.costly_to_slice.append(
-            lambda tensor: tensor.device.type == "npu" and self.format_of(tensor) not in PLAIN
-        )
+        arrays.costly_to_slice.append(lambda t: t.device.type == "npu" and self.format_of(t) not in PLAIN)
 
     def operand_bits(self) -> OperandBits:
         bits = self._chip.family.hf32_bits if self._chip else _FP16_MANTISSA
