@@ -259,3 +259,41 @@ def test_a_rule_that_uses_the_baseline_gives_no_second_chance(standard):
 )
 def test_what_counts_as_a_mask(values, scale):
     assert typical_magnitude(as_array(wide(*values))) == scale
+
+
+def test_cosine_at_its_ends():
+    assert passes(wide(0.1, 0.2, 0.7) * 3, wide(0.1, 0.2, 0.7), standard=standards.cosine(1))
+    assert not passes(wide(0, 0), wide(1, 2), standard=standards.cosine(0))
+
+
+def test_a_reference_with_the_same_range_or_the_same_precision_may_be_wider():
+    assert passes(torch.ones(1).to(torch.float8_e4m3fnuz), torch.ones(1).to(torch.float8_e4m3fn))
+
+
+def test_a_scale_is_not_taken_from_rare_huge_values_that_the_sample_missed():
+    values = torch.zeros(1_000_000)
+    values[1:4] = torch.tensor([1e9, 2e9, 3e9])
+    assert typical_magnitude(as_array(values)) == 0
+    assert typical_magnitude(as_array(wide(*[-1e9] * 3, *[5] * 2))) == 5
+
+
+def test_tuned_tolerances_keep_their_rounding():
+    case = nt.TestCase()
+    case.assertRtolEqual(torch.tensor([100.2]), torch.tensor([100.0]).bfloat16(), prec16=0, auto_trans_dtype=True)
+    case.assertRtolEqual(torch.tensor([1.3e-6, 1]), torch.tensor([1.31e-6, 1]).half(), 0, 0, True)
+    with pytest.raises(nt.MismatchError):
+        case.assertEqual(torch.tensor([1000.1]), np.array([1000.1]), 1e-7)
+    with pytest.raises(nt.MismatchError):
+        case.assertRtolEqual(torch.tensor([1 + 1e-9], dtype=torch.cdouble), torch.ones(1).cfloat(), 0, 0, True)
+
+
+def test_one_of_several_integers_excused_by_the_relative_bound_is_enough():
+    first, second = ones_but_first(50_000, 10_000, torch.int64), ones_but_first(50_001, 10_000, torch.int64)
+    second[1] = 2
+    with pytest.warns(nt.WeakCheckWarning, match="(?s)unequal integers.*first 50000, second 50001"):
+        nt.TestCase().assertRtolEqual(first, second)
+
+
+def test_an_infinity_beside_an_integer_is_no_outlier():
+    with pytest.raises(nt.MismatchError, match="an infinity on one side is never excused"):
+        nt.TestCase().assertRtolEqual(ones_but_first(1, dtype=torch.int8), ones_but_first(torch.inf), 0.1, 0.1, True)
