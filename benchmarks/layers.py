@@ -1,14 +1,14 @@
 """Time and peak memory of compare_layers, beside one CPU training step plus one device step, at 12 and 120 layers.
 
-Each figure comes from a process of its own. Time is CPU time, the best of three. Memory is the growth of the peak
-resident size from before the model is built, so it is meaningful where the device's memory is the host's: on the
-simulator, under Linux.
+Each of the three is measured in a process of its own, and "steps" is the sum of the two steps. Time is CPU time,
+the better of two runs. Memory is the growth of the peak resident size from before the model is built to the end of the
+first run. So it is meaningful where the device's memory is the host's: on the simulator, under Linux.
 """
 
 from __future__ import annotations
 
 import argparse
-import copy
+import functools
 import json
 import os
 import subprocess
@@ -42,15 +42,14 @@ def small_layers(depth):
 MODELS = {build.__name__: build for build in (transformer, convolutions, small_layers)}
 
 
-def two_steps(model, x):
-    """Return the work of a forward and a backward pass on each side. There is no optimizer, which favours the peer."""
-    sides = [(model, x), (copy.deepcopy(model).to(nt.device()), x.to(nt.device()))]
+def training_step(model, x, device):
+    """Return the work of a forward and a backward pass. There is no optimizer, which would flatter the ratios."""
+    model, x = model.to(device), x.to(device)
 
     def run():
-        for module, inputs in sides:
-            module.zero_grad()
-            output = module(inputs)
-            output.backward(torch.randn_like(output))
+        model.zero_grad()
+        output = model(x)
+        output.backward(torch.randn_like(output))
 
     return run
 
@@ -64,18 +63,20 @@ def resident_bytes(field):
     return int(line.split()[1]) * 1024
 
 
-def measure(model, depth, work, quantity):
-    prepare = {"steps": two_steps, "compare": layer_comparison}[work]
+def measure(model, depth, work):
+    device = "cpu" if work == "cpu" else nt.device()
+    prepare = layer_comparison if work == "compare" else functools.partial(training_step, device=device)
     torch.manual_seed(0)
     prepare(*MODELS[model](1))()  # loads what is loaded once
     before = resident_bytes("VmRSS")
     run = prepare(*MODELS[model](int(depth)))
-    seconds = []
-    for _ in range(3 if quantity == "time" else 1):
+    seconds, peaks = [], []
+    for _ in range(2):
         start = time.process_time()
         run()
         seconds.append(time.process_time() - start)
-    return min(seconds) if quantity == "time" else (resident_bytes("VmHWM") - before) / 2**20
+        peaks.append((resident_bytes("VmHWM") - before) / 2**20)
+    return [min(seconds), peaks[0]]
 
 
 def in_new_process(*arguments):
@@ -88,23 +89,24 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--depths", nargs="+", type=int, default=DEPTHS)
-    parser.add_argument("--measure", nargs=4, help=argparse.SUPPRESS)
+    parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
         print(measure(*options.measure))
         return
     print(f"device: {nt.device()}; targets: time at most 5x, memory at most 3x")
-    print("model          layers  steps s   ours s  ratio  steps MiB  ours MiB  ratio")
+    print("model          layers  steps s   ours s  ratio  steps MiB  ours MiB  ratio  to larger step")
     for model in options.only:
         for depth in options.depths:
-            steps, ours, steps_memory, our_memory = (
-                in_new_process(model, depth, work, quantity)
-                for quantity in ("time", "memory")
-                for work in ("steps", "compare")
-            )
+            cpu, cpu_memory = in_new_process(model, depth, "cpu")
+            device, device_memory = in_new_process(model, depth, "device")
+            steps, steps_memory = cpu + device, cpu_memory + device_memory
+            ours, our_memory = in_new_process(model, depth, "compare")
             times = f"{steps:>9.3f}{ours:>9.3f}{ours / steps:>7.1f}"
             memory = f"{steps_memory:>11.0f}{our_memory:>10.0f}{our_memory / steps_memory:>7.1f}"
-            print(f"{model:<14}{depth:>7}{times}{memory}", flush=True)
+            print(
+                f"{model:<14}{depth:>7}{times}{memory}{our_memory / max(cpu_memory, device_memory):>16.1f}", flush=True
+            )
 
 
 if __name__ == "__main__":

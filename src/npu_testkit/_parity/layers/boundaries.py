@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeGuard
 
+import numpy as np
 import torch
 
 from npu_testkit._compare import tree
@@ -40,6 +41,19 @@ def replace(value: Any, replacements: Mapping[int, torch.Tensor]) -> Any:
         elif tree.is_record(value):
             object.__setattr__(value, key, new)
     return value
+
+
+def keep(values: torch.Tensor) -> torch.Tensor:
+    """Return a copy of a CPU tensor that is to outlive the run.
+
+    numpy allocates it. glibc cannot reuse a freed block for another of torch's aligned ones of the same size, so
+    long-lived clones amid a run's temporaries leave holes that double the process's memory.
+    """
+    if not values.numel():
+        return values.clone()
+    memory = torch.from_numpy(np.empty(values.numel() * values.itemsize, np.uint8)).view(values.dtype)
+    strides = values.stride() if values.is_contiguous() else torch.empty_like(values).stride()
+    return memory.as_strided(values.shape, strides).copy_(values)
 
 
 def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:

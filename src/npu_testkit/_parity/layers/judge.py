@@ -20,6 +20,7 @@ from npu_testkit._compare.pairs import Pairing
 from npu_testkit._compare.result import LeafComparison
 from npu_testkit._compare.standard import Standard
 from npu_testkit._parity.bits import same_bits
+from npu_testkit._parity.layers.boundaries import keep
 from npu_testkit._parity.layers.measures import LARGEST_FACTOR, has_common_factor, is_as_noisy_as, relative_error
 from npu_testkit._parity.layers.trace import Call, Role, Value
 
@@ -79,15 +80,16 @@ class Judge:
         measurement.error = relative_error(actual, expected)[0]
         needs_more = self._standard is not None and self.uses_baseline
         if needs_more or not self._passes(measurement, actual, expected, None):
-            self.suspects[key] = _Suspect(actual.clone())
+            self.suspects[key] = _Suspect(keep(actual))
 
     def look_at_baseline(self, value: Value, baseline: torch.Tensor) -> None:
         """Take a value of the CPU's run with operands rounded as on the device."""
         key = _key(value)
         if (suspect := self.suspects.get(key)) and baseline.shape == suspect.actual.shape:
-            suspect.baseline = baseline.clone()
             if self._standard is None and self._passes(self.measurements[key], suspect.actual, value.tensor, baseline):
                 del self.suspects[key]
+            else:
+                suspect.baseline = keep(baseline)
 
     def look_at_wide(self, value: Value, wide: torch.Tensor) -> None:
         """Take a value of the CPU's run in higher precision."""

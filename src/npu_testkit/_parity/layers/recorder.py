@@ -12,6 +12,7 @@ from torch import nn
 from npu_testkit import _settings
 from npu_testkit._compare.tree import map_leaves
 from npu_testkit._parity.bits import on_host, same_bits
+from npu_testkit._parity.layers import boundaries
 from npu_testkit._parity.layers.sides import Side
 from npu_testkit._parity.layers.trace import Call, Role, Trace
 from npu_testkit._parity.layers.walker import Tensors, Walker, extras, first_paths
@@ -40,7 +41,7 @@ class Recorder(Walker):
         values = on_host(tensor)
         earlier = self._snapshots.get(values.data_ptr())
         if earlier is None or earlier.stride() != values.stride() or not same_bits(earlier, values):
-            earlier = self._snapshots[values.data_ptr()] = values.clone()
+            earlier = self._snapshots[values.data_ptr()] = boundaries.keep(values)
         return earlier
 
     def _begin(self, key: tuple[int, str, int], module: nn.Module, inputs: Tensors, arguments: Any) -> Call:
