@@ -48,6 +48,15 @@ def test_a_reference_that_drifts_excuses_nothing():
         nt.assert_parity(lambda x: x + 0.01 * next(calls), (torch.randn(20),))
 
 
+def test_probes_leave_a_compiled_function_compiled():
+    def miscompile(graph, inputs):
+        return lambda *args: [output * 1.01 for output in graph(*args)]
+
+    kernel = torch.compile(lambda x: x.sin(), backend=miscompile)
+    with pytest.raises(nt.MismatchError, match="the plain input fails"):
+        nt.assert_parity(kernel, (torch.randn(1),), reference=torch.sin, probes=["memory"])
+
+
 def test_results_that_are_all_nan_or_empty(monkeypatch):
     with weak("every value is NaN") as caught:
         nt.assert_parity(torch.log, (-torch.ones(3),))

@@ -159,6 +159,12 @@ def test_values_that_the_reference_cannot_hold_either_are_skipped(capsys):
     assert "itself overflows in the device's dtype: very large values" in capsys.readouterr().err
 
 
+def test_unchecked_offsets_are_left_as_they_are(capsys):
+    bags = torch.tensor([0, 1, 2, 1]), torch.randn(3, 4), torch.tensor([0, 2])
+    nt.assert_parity(F.embedding_bag, bags, probes="all", skip_probes=["formats"])
+    assert "the reference takes no other size" in capsys.readouterr().err
+
+
 def test_huge_integers_are_not_used_as_sizes(capsys):
     nt.assert_parity(torch.bincount, (torch.arange(6),), probes="all")
     assert "OverflowError: integers past 2^24" in capsys.readouterr().err

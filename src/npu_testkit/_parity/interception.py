@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from typing_extensions import Self
 
 
 class Interceptor(TorchDispatchMode):
@@ -14,6 +17,20 @@ class Interceptor(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
+        self._entries: list[contextlib.ExitStack] = []
+
+    def __enter__(self) -> Self:
+        entry = contextlib.ExitStack()
+        # A compiled function that is first called under a mode stays uncompiled for good, and so would go unchecked.
+        if "torch._dynamo" in sys.modules:
+            entry.enter_context(torch.compiler.set_stance("force_eager"))
+        self._entries.append(entry)
+        super().__enter__()  # type: ignore[no-untyped-call, unused-ignore]
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        with self._entries.pop():
+            super().__exit__(*failure)  # type: ignore[no-untyped-call, unused-ignore]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

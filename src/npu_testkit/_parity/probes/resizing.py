@@ -6,7 +6,6 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -14,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from npu_testkit._parity.bits import on_host
 from npu_testkit._parity.case import Case
 from npu_testkit._parity.copying import is_dense
-from npu_testkit._parity.interception import Interceptor, base_name
+from npu_testkit._parity.probes.safety import RefuseUnsafeShapes
 from npu_testkit._parity.running import NEVER_CAUGHT, Run, Setting
 from npu_testkit._parity.upstream import seeded_generator
 
@@ -83,23 +82,11 @@ def _ties(axis: Axis, peers: list[Axis], case: Case) -> Iterator[tuple[Axis, ...
     yield axis, *others
 
 
-class _CheckShapes(Interceptor):
-    """Refuses for the low-level CPU operators that trust their caller, and would run past the end of a tensor."""
-
-    def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = base_name(operator)
-        if "batch_norm" in name and "backward" not in name:
-            per_channel = (arg for arg in args[1:] if isinstance(arg, torch.Tensor) and arg.dim() == 1 and arg.numel())
-            if any(len(vector) != args[0].shape[1] for vector in per_channel):
-                raise ValueError(f"{name} needs one value for each channel")
-        return operator(*args, **kwargs)
-
-
 def _accepted(case: Case) -> bool:
     try:
         # The CPU's fused attention does not check its shapes, and runs past the end of a tensor that is too short.
         with sdpa_kernel(SDPBackend.MATH):
-            Run(case, Setting(context=_CheckShapes), on_device=False)
+            Run(case, Setting(context=RefuseUnsafeShapes), on_device=False)
     except NEVER_CAUGHT:
         if not case.is_recorded:
             raise

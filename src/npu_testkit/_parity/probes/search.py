@@ -7,17 +7,14 @@ import dataclasses
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
-
-import torch
 
 from npu_testkit._compare.api import evaluate
 from npu_testkit._compare.linear import Exact
 from npu_testkit._parity.bits import same_bits
 from npu_testkit._parity.case import Case
 from npu_testkit._parity.contract import failure
-from npu_testkit._parity.interception import Interceptor, base_name
 from npu_testkit._parity.probes.resizing import resize
+from npu_testkit._parity.probes.safety import RefuseHugeSizes
 from npu_testkit._parity.probes.selection import Selection
 from npu_testkit._parity.probes.variant import Subject, Variant
 from npu_testkit._parity.reference import Reference, Values
@@ -27,20 +24,6 @@ from npu_testkit._parity.trial import Outcome, try_on_device
 _FAILURES_PER_PROBE = 3
 _SHRINKING_ATTEMPTS = 24
 _SMALLER = (1, 2, 3, 4, 8, 16, 17, 32, 33, 65, 129)
-_HUGE = 2**24
-_SIZED_BY_VALUE = ("bincount", "repeat_interleave")
-
-
-class _RefuseHugeSizes(Interceptor):
-    """Stops a reference that takes a huge integer for a size or a count, before it fills the memory."""
-
-    def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = base_name(operator)
-        if name in (*_SIZED_BY_VALUE, "_local_scalar_dense"):
-            operand = args[0]
-            if operand.dtype in (torch.int32, torch.int64) and operand.numel() and operand.max() >= _HUGE:
-                raise OverflowError(f"{name} would use the integers as sizes")
-        return operator(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -140,7 +123,7 @@ class Search:
     def _reference_for(self, case: Case) -> Reference:
         if self._latest is None or self._latest[0] is not case:
             try:
-                self._latest = case, _reference(case, Setting(context=_RefuseHugeSizes) if case.huge else Setting())
+                self._latest = case, _reference(case, Setting(context=RefuseHugeSizes) if case.huge else Setting())
             except NotApplicableError as refusal:
                 self._latest = case, refusal
         if isinstance(self._latest[1], NotApplicableError):
