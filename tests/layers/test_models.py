@@ -212,6 +212,19 @@ def test_a_model_that_the_cpu_cannot_run_in_half_precision():
     assert "ran in float32" in str(assert_clean_and_sensitive(model, "1", torch.randn(4, 8).half()))
 
 
+def test_a_device_that_is_right_where_the_cpu_overflows():
+    model = Function(lambda self, x: x * x / x if x.is_cpu else x * 1)
+    assert nt.compare_layers(model, torch.full((4,), 300.0).half(), gradients=False)
+
+
+def test_an_optional_output_that_the_device_leaves_out():
+    inner = Function(lambda self, x: (x * 2, x[:0].detach() if x.is_cpu else None))
+    report = nt.compare_layers(Function(lambda self, x: self.inner(x)[0], inner=inner), torch.ones(2))
+    assert report.passed
+    assert "output[1] of inner is missing on the device" in str(report)
+    assert blamed(nt.compare_layers(inner, torch.ones(2))) == [("", "forward")]
+
+
 def test_a_model_that_cannot_differentiate_its_input():
     model = Function(lambda self, x: x * float(x.cpu().numpy().sum()))
     assert "only the forward pass" in str(nt.compare_layers(model, torch.ones(2)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ from typing import Any, overload
 import torch
 from torch import nn
 
+from npu_testkit._compare.tree import leaves
 from npu_testkit._errors import WeakCheckWarning
 
 _NEVER_FIRED = "no backward pass reached it while the hook was registered"
@@ -249,15 +249,5 @@ class _Watcher:
         self._cleanup.enter_context(base.register_hook(on_base))
 
 
-def _tensors(value: object, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield path, value
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _tensors(item, f"{path}[{key!r}]")
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from _tensors(item, f"{path}[{index}]")
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        for field in dataclasses.fields(value):
-            yield from _tensors(getattr(value, field.name, None), f"{path}.{field.name}")
+def _tensors(value: object) -> list[tuple[str, torch.Tensor]]:
+    return [(path, leaf) for path, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
