@@ -157,7 +157,8 @@ def _beyond_rounding(pair: Pair, first: Values, second: Values) -> str:
 def _zeros_would_pass(pair: Pair, atol: float, allowed: int) -> bool:
     """Tell whether either side, taken as the reference, would accept zeros. Most calls put the reference first."""
     count = 0
-    for (values,) in arrays.chunks(pair.actual, any_order=True):
+    enough = min(max(2 * allowed, arrays.CHUNK // 8), arrays.CHUNK)  # the first run nearly always settles it
+    for (values,) in arrays.chunks(pair.actual, any_order=True, limit=enough):
         count += values.size - int(np.count_nonzero(np.abs(widen(values)) <= atol))
         if count > allowed:
             return False
