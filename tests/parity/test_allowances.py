@@ -65,6 +65,24 @@ def test_any_slope_at_a_kink_but_no_other():
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_textbook_softmax_in_16_bits(dtype):
+    def textbook(x):
+        powers = (x - x.amax(-1, keepdim=True)).exp()
+        return powers / powers.sum(-1, keepdim=True)
+
+    def one_cell_off(x, factor):
+        y = textbook(x)
+        return torch.where(y == y.max(), y * factor, y)
+
+    x, options = draw(64, 33, dtype=dtype), {"reference": lambda x: x.softmax(-1)}
+    nt.assert_parity(textbook, (x,), probes=["values"], **options)
+    small = 1 + 6 * torch.finfo(dtype).eps
+    fails(lambda x: one_cell_off(x, small), (x,), match="output", **options)
+    fails(lambda x: one_cell_off(x, 1.5 if x.dtype == dtype else 1), (x,), match="output", **options)
+    fails(lambda x: textbook(x) * (small if x.dtype == dtype else 1), (x,), match="output", **options)
+
+
 def from_the_back(select):
     """The same selection, but ties go to the last index."""
 

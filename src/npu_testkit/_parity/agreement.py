@@ -17,7 +17,7 @@ from npu_testkit._parity.rounding_noise import typical_size
 
 Leaves = dict[str, LeafComparison]
 
-_SIDES = ("device", "reference")
+SIDES = ("device", "reference")
 _ATTEMPTS = 4  # mirrored pairs of disturbed runs
 _MOST_ATTEMPTS = 16
 _SPREADS = 2.0  # how far beyond the disturbed runs an element may lie
@@ -36,7 +36,7 @@ def _judge(
         expected = torch.where(
             (actual.to(expected.dtype) - expected).abs() <= floor, actual.to(expected.dtype), expected
         )
-    return evaluate(actual, expected, standard=case.standard, baseline=baseline, path=label, names=_SIDES).leaves[0]
+    return evaluate(actual, expected, standard=case.standard, baseline=baseline, path=label, names=SIDES).leaves[0]
 
 
 def _missed(leaves: Leaves, actual: Values, reference: Reference) -> list[str]:

@@ -15,6 +15,7 @@ from npu_testkit._device.selection import backend
 from npu_testkit._parity import agreement, contract
 from npu_testkit._parity.agreement import Leaves
 from npu_testkit._parity.bits import same_bits
+from npu_testkit._parity.chains import by_formula
 from npu_testkit._parity.reference import Reference, Values, values_of
 from npu_testkit._parity.running import NEVER_CAUGHT, Context, NotApplicableError, Run, Setting
 from npu_testkit._parity.saved_statistics import conform_statistics
@@ -119,6 +120,7 @@ def _with_allowances(leaves: Leaves, actual: Values, reference: Reference, setti
         leaves = agreement.by_baseline(agreement.by_standard(actual, reference), actual, reference)
     if reference.case.standard is not None:
         return leaves
+    leaves = by_formula(leaves, actual, reference, setting)
     return agreement.by_spread(leaves, actual, reference, chooses_indices=bool(breaker.choices))
 
 
