@@ -73,6 +73,11 @@ def test_hf32_rounds_convolution_operands_with_ties_away_from_zero():
     assert convolve_with_one(tie) == (tie, tie, tie)
 
 
+def test_hf32_keeps_every_nan():
+    nans = torch.tensor([0x7FFFFFFF, 0x7F800001], dtype=torch.int32).view(torch.float32)
+    assert functional.conv1d(nans.view(1, 1, 2).npu(), torch.ones(1, 1, 1).npu()).isnan().all()
+
+
 def test_matmul_switches():
     value = 1 + 2**-11 + 2**-20
     assert multiply_by_one(value) == value

@@ -12,5 +12,5 @@ def round_mantissa(tensor: torch.Tensor, bits: int) -> torch.Tensor:
     values = tensor.detach().resolve_neg()
     dropped = _FP32_MANTISSA - bits
     rounded = (values.view(torch.int32) + (1 << (dropped - 1))).bitwise_and_(-(1 << dropped)).view(torch.float32)
-    # The carry could turn a NaN's bit pattern into an infinity or a zero.
-    return torch.where(values.isnan(), values, rounded)
+    # The carry could turn a NaN's bit pattern into an infinity or a zero. A sum finds NaNs far faster than a mask.
+    return torch.where(values.isnan(), values, rounded) if values.sum().isnan() else rounded

@@ -1,1 +1,1 @@
-"""The simulated npu device. The only user of private torch APIs."""
+"""The simulated npu device. Nearly all use of private torch APIs is here."""
