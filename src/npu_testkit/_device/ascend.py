@@ -12,11 +12,10 @@ from types import ModuleType
 import torch
 
 from npu_testkit import _chips, _settings
-from npu_testkit._compare import arrays
 from npu_testkit._device import fallbacks, loading
 from npu_testkit._device.backend import Backend, OperandBits
 from npu_testkit._errors import DeviceError
-from npu_testkit._layout.ids import PLAIN, Format
+from npu_testkit._layout.ids import Format
 from npu_testkit._run import DeviceInfo, DeviceKind
 
 _USE_SIMULATOR = f"set {_settings.DEVICE_VARIABLE}=sim to use the simulator"
@@ -41,8 +40,6 @@ class AscendBackend(Backend):
         torch_npu.npu.set_device(index)
         super().__init__(DeviceInfo(kind, f"npu:{index}", torch_npu.npu.get_device_name(index), reason))
         self._chip = _chips.identify(self.info.name)
-        # Slicing an internal format converts the whole tensor each time.
-        arrays.costly_to_slice.append(lambda t: t.device.type == "npu" and self.format_of(t) not in PLAIN)
 
     def operand_bits(self) -> OperandBits:
         bits = self._chip.family.hf32_bits if self._chip else _FP16_MANTISSA
