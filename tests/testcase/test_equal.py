@@ -182,3 +182,12 @@ def test_contradictory_tolerances():
 def test_not_equal_gives_the_message():
     with pytest.raises(AssertionError, match=r"^CTX: assertNotEqual: first and second are equal"):
         nt.TestCase().assertNotEqual(1, 1, "CTX")
+
+
+def test_a_0_dim_ndarray_stands_for_an_ndarray_of_one_element():
+    case = nt.TestCase()
+    case.assertEqual(np.array([10]), np.array(10))
+    case.assertEqual(np.array(10), np.array([[10]]))
+    for other in (np.array([11]), np.array([10, 10]), np.zeros(0), torch.tensor([10])):
+        with pytest.raises(nt.MismatchError):
+            case.assertEqual(np.array(10), other)

@@ -284,6 +284,8 @@ class EqualRule(Standard):
         first, second = pair.actual, pair.expected
         if first.shape != second.shape:
             plain = [arrays.is_number(source) or isinstance(source, np.bool_) for source in pair.sources]
+            if all(isinstance(source, np.ndarray) for source in pair.sources):
+                plain = [not side.shape for side in (first, second)]  # a 0-dim ndarray is a number too
             if _stands_for(first, second, plain[0]):
                 pair.actual = first.reshaped(second.shape)
             elif _stands_for(second, first, plain[1]):
