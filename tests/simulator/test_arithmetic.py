@@ -132,13 +132,18 @@ def test_the_float64_rule(npu):
         lambda x, index: functional.nll_loss(x, index),
         lambda x, index: x.index_fill(0, index, 7),
         lambda x, index: x.take(index),
-        lambda x, index: functional.one_hot(index),
         lambda x, index: x.index_copy(0, index, x),
     ],
 )
 def test_int32_indices_and_targets(operator):
     values, index = torch.randn(2, 3), torch.tensor([1, 0])
     assert torch.equal(operator(values.npu(), index.int().npu()).cpu(), operator(values, index))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_one_hot_answers_in_the_dtype_of_its_input(npu, dtype):
+    result = functional.one_hot(torch.tensor([1, 0], dtype=dtype, device=npu))
+    assert (result.dtype, result.tolist()) == (dtype, [[0, 1], [1, 0]])
 
 
 def test_matrix_products_promote_mixed_floats():

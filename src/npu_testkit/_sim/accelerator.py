@@ -32,6 +32,18 @@ _ANSWERS = {
 }
 
 
+def _scatter(tensor: torch.Tensor, devices: list[int], *options: Any) -> list[torch.Tensor]:
+    """Once an accelerator exists nn.DataParallel uses it, through two functions that torch has only for CUDA."""
+    if list(devices) != [0]:
+        raise RuntimeError(f"the simulator has one card, and cannot scatter a tensor to {devices}")
+    return [tensor.to("npu")]
+
+
+def _gather(tensors: list[torch.Tensor], dim: int, destination: int) -> torch.Tensor:
+    return torch.cat(tensors, dim).to("cpu" if destination == -1 else f"npu:{destination}")
+
+
 def install() -> None:
+    vars(torch._C).update(_scatter=_scatter, _gather=_gather)
     for name, answer in _ANSWERS.items():
         setattr(torch._C, f"_accelerator_{name}", answer)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from npu_testkit._layout.ids import BASE_OF, Format
-from npu_testkit._sim import memory, placement, precision, state, storages
+from npu_testkit._sim import memory, nested, placement, precision, state, storages
 from npu_testkit._sim.memory import Memory
 from npu_testkit._sim.signature import Signature
 from npu_testkit._sim.transfer import Transfer
@@ -18,8 +18,9 @@ _TO_COPY = Signature(aten._to_copy.default)
 
 
 def _called_by_torch() -> bool:
-    """Tell whether torch's own Python code wants a cast: it prints tensors and unscales gradients in float64."""
-    return bool(state.caller()[0].f_globals.get("__name__", "").startswith("torch."))
+    """Tell whether torch's own Python code wants a cast: it unscales gradients in float64, for one."""
+    module: str = state.caller()[0].f_globals.get("__name__", "")
+    return module.startswith("torch.") and module != "torch.nn.modules.module"  # module.double() is the user's wish
 
 
 def _to_copy(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
@@ -119,6 +120,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "aten::set_.source_Storage_storage_offset": _set_storage,
     "aten::set_.source_Tensor": _set_tensor,
     "aten::as_strided": _as_strided,
+    "aten::_nested_view_from_buffer": nested.view_of_buffer,
     "aten::_efficientzerotensor": _zero_tensor,
     "aten::_lazy_clone": torch.clone,
     "aten::record_stream": lambda tensor, stream: None,

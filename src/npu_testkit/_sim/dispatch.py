@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from npu_testkit import _settings
-from npu_testkit._sim import copies, kernel, memory, sparse, state, storages
+from npu_testkit._sim import copies, kernel, memory, nested, sparse, state, storages, tracing
 from npu_testkit._sim.kernel import Body
 from npu_testkit._sim.signature import Signature, find_operator
 
@@ -40,6 +40,7 @@ def library(namespace: str) -> torch.library.Library:
 
 
 def register(qualified_name: str, key: str, function: Body) -> None:
+    tracing.hide(function)
     # Library.impl inspects the stack and the schema, which would take most of the start-up time.
     library(qualified_name.partition("::")[0]).m.impl(qualified_name, key, function, False)  # type: ignore[union-attr]
 
@@ -125,10 +126,13 @@ def install(bodies: dict[str, Body]) -> None:
     for key, host_key in sparse.HOST_KEY_OF.items():
         for name in sorted(_operators_with(host_key) | {"aten::_to_copy"}):
             register(name, key, copies.KERNELS.get(name) or _sparse_kernel(name, host_key))
+    for name in _operators_with(nested.HOST_KEY):
+        register(name, nested.KEY, copies.KERNELS.get(name) or _nested_kernel(name))
     for key in (DENSE, f"Autograd{DENSE}"):
         register("aten::_has_compatible_shallow_copy_type", key, copies.can_share_parameter)
     register("aten::_pin_memory", "CPU", storages.pin_memory)
     register("aten::is_pinned", "CPU", storages.is_pinned)
+    tracing.hide(_fall_back)
     library("_").fallback(_fall_back, DENSE)
 
 
@@ -140,6 +144,17 @@ def _sparse_kernel(qualified_name: str, host_key: str) -> Body:
             return _redispatch(sparse.keys(host_key))(signature)
         if signature.name == "_sparse_mm_reduce_impl":
             return kernel.for_host_body(signature, sparse.reducing_product)
+        return kernel.for_cpu_operator(signature, dense=False)
+
+    return lambda *args, **kwargs: build()(*args, **kwargs)
+
+
+def _nested_kernel(qualified_name: str) -> Body:
+    @functools.cache
+    def build() -> Body:
+        signature = Signature(find_operator(qualified_name))
+        if signature.name in nested.STRUCTURAL or _returns_view(qualified_name):
+            return _redispatch(sparse.keys(nested.HOST_KEY))(signature)
         return kernel.for_cpu_operator(signature, dense=False)
 
     return lambda *args, **kwargs: build()(*args, **kwargs)

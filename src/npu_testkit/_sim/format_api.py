@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
+from torch._subclasses import fake_tensor
 
 from npu_testkit._layout.ids import BASE_OF, NZ_BLOCK_WIDTHS, PLAIN, Format
-from npu_testkit._sim import formats, memory, placement, state
+from npu_testkit._sim import formats, memory, placement, state, tracing
 
 __all__ = ["empty_with_format", "get_npu_format", "get_storage_size", "npu_format_cast", "npu_format_cast_"]
 
@@ -31,13 +32,23 @@ def _memory(tensor: torch.Tensor) -> memory.Memory:
         raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
     if tensor.device != memory.DEVICE:
         raise RuntimeError("Expected NPU tensor, please check whether the input tensor device is correct.")
+    if fake_tensor.is_fake(tensor):  # it has no storage to ask; torch.compile takes this error for a graph break
+        raise fake_tensor.UnsupportedOperatorException(torch.ops.npu.get_npu_format.default)
     return memory.memory_of(tensor.untyped_storage())
 
 
 def _known(number: int) -> Format:
+    if not isinstance(number, SupportsIndex):
+        raise TypeError(f"acl_format must be a Format or its id, not {type(number).__name__}")
     if number not in BASE_OF:
         raise RuntimeError(f"unknown format type:{number:d}")
     return Format(number)
+
+
+def _either(acl_format: Any, tensor: Any, name: str) -> Any:
+    if (acl_format is None) == (tensor is None):
+        raise TypeError(f"give either acl_format or {name}")
+    return acl_format if tensor is None else tensor
 
 
 class _Recast(torch.autograd.Function):
@@ -60,8 +71,10 @@ def get_storage_size(tensor: torch.Tensor) -> int:
 
 
 def npu_format_cast(
-    self: torch.Tensor, acl_format: int | torch.Tensor, *, customize_dtype: Any = None, input_dtype: Any = None
+    self: torch.Tensor, acl_format: Any = None, *, dst: Any = None, customize_dtype: Any = None, input_dtype: Any = None
 ) -> torch.Tensor:
+    """Return `self` in a format: the one named, or that of a tensor."""
+    acl_format = _either(acl_format, dst, "dst")
     if customize_dtype is not None or input_dtype is not None:
         raise NotImplementedError("the simulator does not model npu_format_cast's customize_dtype and input_dtype")
     held = _memory(self)
@@ -81,8 +94,9 @@ def npu_format_cast(
     return _Recast.apply(self, request)  # type: ignore[no-any-return,no-untyped-call]
 
 
-def npu_format_cast_(self: torch.Tensor, acl_format: int | torch.Tensor, **options: Any) -> torch.Tensor:
+def npu_format_cast_(self: torch.Tensor, acl_format: Any = None, *, src: Any = None, **options: Any) -> torch.Tensor:
     """Give `self` a format; or, given a tensor, give `self` that tensor's values."""
+    acl_format = _either(acl_format, src, "src")
     if isinstance(acl_format, torch.Tensor):
         return self.copy_(npu_format_cast(acl_format, get_npu_format(acl_format), **options))
     cast = npu_format_cast(self.detach(), acl_format, **options)
@@ -109,6 +123,8 @@ def empty_with_format(
 
 
 def install() -> None:
+    for name in __all__:
+        tracing.break_graph_at(globals()[name])
     for schema in _SCHEMAS:
         name = schema.partition("(")[0]
         _library.define(schema)

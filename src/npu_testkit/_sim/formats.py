@@ -91,7 +91,7 @@ def inherited(signature: Signature, arguments: Arguments) -> Format | None:
         return None
     operands = tensors_in(*map(arguments.get, signature.inputs))
     formats = [format_of(t) for t in operands if t.dim() and not t.is_cpu and t.layout == torch.strided]
-    if not formats:
+    if not formats or operands[0].is_nested:
         return None
     if not copies_layout and not state.chip.family.internal_formats:
         raise RuntimeError(f"{signature.name}: elementwise operators on this chip do not support internal format")

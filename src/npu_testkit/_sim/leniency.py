@@ -18,7 +18,7 @@ _INDEX_NAMES = frozenset({"index", "indices", "target", "targets", "offsets", "s
 
 
 def _int32_indices(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
-    names = [name for name in signature.inputs if name in _INDEX_NAMES or signature.name == "one_hot"]
+    names = [name for name in signature.inputs if name in _INDEX_NAMES]
     if not any(tensor.dtype == torch.int32 for tensor in tensors_in(*map(arguments.get, names))):
         return None
 
@@ -26,6 +26,13 @@ def _int32_indices(signature: Signature, step: Step, arguments: Arguments, error
         return tensor.long() if tensor.dtype == torch.int32 else tensor
 
     return lambda given: step(given | {name: map_tensors(widen, given[name]) for name in names if name in given})
+
+
+def _int32_classes(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
+    """Ascend's one_hot answers in the dtype of its input."""
+    if signature.name != "one_hot" or arguments["self"].dtype != torch.int32:
+        return None
+    return lambda given: step(given | {"self": given["self"].long()}).int()
 
 
 def _no_16_bit_kernel(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
@@ -54,7 +61,13 @@ def _mixed_matrix_dtypes(signature: Signature, step: Step, arguments: Arguments,
     return lambda given: precision.run_widened(signature, step, given, given[signature.inputs[-2]].dtype)
 
 
-_ADAPTATIONS: tuple[Adaptation, ...] = (_half_to_float, _int32_indices, _no_16_bit_kernel, _mixed_matrix_dtypes)
+_ADAPTATIONS: tuple[Adaptation, ...] = (
+    _half_to_float,
+    _int32_indices,
+    _int32_classes,
+    _no_16_bit_kernel,
+    _mixed_matrix_dtypes,
+)
 
 
 def accept_what_ascend_accepts(signature: Signature, step: Step) -> Step:

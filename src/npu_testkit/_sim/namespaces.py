@@ -11,6 +11,8 @@ from npu_testkit._layout.ids import Format
 from npu_testkit._sim import format_api, stand_ins, state
 from npu_testkit._sim.npu import amp, cards, config, memory, random, streams, tensor_types, utils
 
+_ABSENT_MODULES = frozenset({"contrib", "distributed", "dynamo", "jit", "onnx", "optim", "profiler"})
+
 
 def _exports(*pieces: ModuleType) -> dict[str, Any]:
     return {name: getattr(piece, name) for piece in pieces for name in piece.__all__}
@@ -19,6 +21,8 @@ def _exports(*pieces: ModuleType) -> dict[str, Any]:
 def _operator(name: str) -> Any:
     if name.startswith("__"):
         raise AttributeError(name)
+    if name in _ABSENT_MODULES:
+        raise AttributeError(f"the simulator does not model torch_npu.{name}, which needs Ascend hardware")
     found = stand_ins.lookup(name)
     if found is None:
         raise stand_ins.missing(name)
@@ -35,20 +39,29 @@ def build() -> dict[str, ModuleType]:
             "__dir__": lambda: [*vars(modules["torch_npu"]), *stand_ins.names()],
             "__version__": f"{torch.__version__.partition('+')[0]}+simulated",
         },
-        "torch_npu._C": {"_npu_getOption": config.get_option, "_npu_setOption": config.set_option},
+        "torch_npu._C": {
+            "_npu_getOption": config.get_option,
+            "_npu_get_soc_version": lambda: state.chip.soc,
+            "_npu_setOption": config.set_option,
+        },
         "torch_npu.npu": {
             **_exports(cards, config, memory, random, streams, utils),
             **amp.AUTOCAST_STATE,
+            **config.ATTENTION_SWITCHES,
             **tensor_types.TYPES,
+            "OutOfMemoryError": torch.OutOfMemoryError,
             "get_soc_version": lambda: state.chip.soc,
         },
         "torch_npu.npu.amp": _exports(amp),
+        "torch_npu.npu.amp.autocast_mode": _exports(amp),
+        "torch_npu.npu.amp.grad_scaler": {"GradScaler": amp.GradScaler},
         "torch_npu.npu.memory": _exports(memory),
         "torch_npu.npu.npu_config": _exports(config),
         "torch_npu.npu.random": _exports(random),
         "torch_npu.npu.streams": _exports(streams),
         "torch_npu.npu.utils": {**_exports(cards, streams, utils), "get_soc_version": lambda: state.chip.soc},
         "torch_npu.utils": {"get_cann_version": utils.get_cann_version},
+        "torch_npu.utils.collect_env": {"get_cann_version": utils.get_cann_version},
     }
     for name, members in contents.items():
         module = modules[name] = ModuleType(name, f"Simulated {name}, served by npu_testkit.")

@@ -49,7 +49,8 @@ _FP16_LIMIT = torch.finfo(torch.float16).max
 def narrow(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Round to a 16-bit dtype, saturating where the chip does."""
     narrowed = values.to(dtype)
-    if dtype == torch.float16 and state.switches.saturate and not narrowed.is_sparse and not narrowed.isfinite().all():
+    saturates = dtype == torch.float16 and state.switches.saturate and not (narrowed.is_sparse or narrowed.is_nested)
+    if saturates and not narrowed.isfinite().all():
         state.switches.overflowed = True
         return narrowed.nan_to_num(0, _FP16_LIMIT, -_FP16_LIMIT)
     return narrowed

@@ -55,6 +55,9 @@ class _AnyGenerator(type(_HostGenerator)):  # type: ignore[misc]
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, _HostGenerator) if cls is Generator else type.__instancecheck__(cls, instance)
 
+    def __subclasscheck__(cls, other: type) -> bool:
+        return issubclass(other, _HostGenerator) if cls is Generator else type.__subclasscheck__(cls, other)
+
 
 class Generator(_HostGenerator, metaclass=_AnyGenerator):  # type: ignore[misc]
     """Takes the place of torch.Generator, which cannot ask a Python backend for a generator."""

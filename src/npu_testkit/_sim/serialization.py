@@ -1,4 +1,4 @@
-"""Saving tensors in internal formats: as plain values that any torch can load, with a note of the format."""
+"""Saving tensors with their formats: as plain values that any torch can load, with a note of the format."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from npu_testkit._layout.ids import Format
+from npu_testkit._layout.ids import PLAIN, Format
 from npu_testkit._sim import formats, memory
 
 
@@ -19,12 +19,13 @@ def install() -> None:
     @functools.wraps(reduce)
     def reduce_unpacked(tensor: torch.Tensor, protocol: int) -> Any:
         ours = type(tensor) is torch.Tensor and tensor.device == memory.DEVICE and tensor.layout == torch.strided
-        if ours and (blocks := memory.memory_of(tensor.untyped_storage()).blocks):
+        if ours and (held := memory.memory_of(tensor.untyped_storage())).label is not None:
             # The file keeps no shape for a storage, so only a tensor that has that shape can restore the format.
-            whole = memory.geometry_of(tensor) == memory.memory_of(tensor.untyped_storage()).geometry
-            tensor = formats.recast(tensor, Format.ND).requires_grad_(tensor.requires_grad)
+            whole = memory.geometry_of(tensor) == held.geometry
+            plain = formats.recast(tensor, Format.ND) if held.blocks else tensor.detach()
+            tensor = plain.requires_grad_(tensor.requires_grad)
             if whole:
-                tensor._saved_format = blocks.format  # type: ignore[attr-defined]
+                tensor._saved_format = held.label  # type: ignore[attr-defined]
         return reduce(tensor, protocol)
 
     def notes_with_format(tensor: torch.Tensor) -> dict[str, bool]:
@@ -34,7 +35,11 @@ def install() -> None:
     def restore_format(tensor: torch.Tensor, notes: dict[str, bool]) -> None:
         apply_notes(tensor, notes)
         for name in notes.keys() & Format.__members__.keys():
-            if tensor.device == memory.DEVICE:
+            if tensor.device != memory.DEVICE:
+                continue
+            if Format[name] in PLAIN:
+                memory.memory_of(tensor.untyped_storage()).label = Format[name]
+            else:
                 formats.reformat_storage(tensor, formats.permitted(Format[name]))
 
     torch.Tensor._reduce_ex_internal = reduce_unpacked  # type: ignore[method-assign]

@@ -128,8 +128,10 @@ def _is_defined(name: str) -> bool:
 
 def _define(operator: Operator) -> Callable[..., Any]:
     """Return the operator as torch serves it, or as a plain function if it has no schema."""
+    from npu_testkit._sim import tracing
     from npu_testkit._sim.operators import calling
 
+    tracing.hide(calling.call)
     signatures = operator.signatures()
     if not signatures:
         function: Any = functools.partial(calling.call, operator)

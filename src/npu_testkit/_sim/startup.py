@@ -42,7 +42,7 @@ def start() -> dict[str, ModuleType]:
         if name.startswith("torch_npu.npu."):
             sys.modules[name.replace("torch_npu", "torch")] = module
     _load("dispatch").install(_load("operators.aten").BODIES)
-    for part in ("storages", "serialization", "autocast", "accelerator", "modules", "format_api", "stand_ins"):
+    for part in "storages serialization printing autocast accelerator modules format_api stand_ins".split():
         _load(part).install()
     torch.Generator = _load("randomness").Generator  # type: ignore[misc]
     return modules

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from npu_testkit._sim import memory, sparse
+from npu_testkit._sim import memory, nested, sparse
 from npu_testkit._sim.memory import Memory
 
 
@@ -45,18 +45,24 @@ class Transfer:
             return tensor
         if tensor.layout != torch.strided:
             return sparse.to_host(tensor, self.read)
+        if tensor.is_nested:
+            return nested.to_host(tensor, self.read)
         alias = memory.plain_alias(tensor)
         return self._new_alias(tensor) if alias is None else alias
 
     def write(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_cpu:
             return tensor
-        alias = self._new_alias(tensor) if tensor.layout == torch.strided else self.read(tensor)
+        alias = (
+            self._new_alias(tensor) if tensor.layout == torch.strided and not tensor.is_nested else self.read(tensor)
+        )
         self._written.append((tensor, alias))
         return alias
 
     def finish(self) -> None:
         for tensor, alias in self._written:
+            if tensor.is_nested:
+                continue  # its alias shares its bytes, and cannot be resized
             if tensor.layout == torch.strided:
                 self._carry_back(tensor, alias)
             else:
@@ -66,8 +72,10 @@ class Transfer:
         for tensor, alias in self._written:
             if result is alias:
                 return tensor
-        if result.is_quantized or result.is_nested:
-            raise NotImplementedError("the simulated npu holds neither quantized nor nested tensors")
+        if result.is_quantized:
+            raise NotImplementedError("the simulated npu holds no quantized tensors")
+        if result.is_nested:
+            return nested.to_device(result)
         return memory.adopt(result) if result.layout == torch.strided else sparse.to_device(result)
 
     def _new_alias(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -22,7 +22,10 @@ class autocast(torch.autocast):
 
 
 class GradScaler(torch.amp.GradScaler):
-    """With `dynamic=False` the scale stays fixed and no step is skipped."""
+    """Unlike torch's, an overflow skips the steps of all optimizers until the next `update`.
+
+    With `dynamic=False` the scale stays fixed and no step is skipped.
+    """
 
     def __init__(
         self,
@@ -35,18 +38,23 @@ class GradScaler(torch.amp.GradScaler):
     ) -> None:
         super().__init__("npu", init_scale, growth_factor, backoff_factor, growth_interval, enabled)
         self._dynamic = dynamic
+        self._has_overflow = False
 
     def _unscale_grads_(self, *args: Any, **kwargs: Any) -> dict[torch.device, torch.Tensor]:
         found = super()._unscale_grads_(*args, **kwargs)
         # A saturating chip leaves no infinity in the gradients, only its overflow flag.
         saturated = not utils.is_support_inf_nan() and utils.npu_check_overflow(0.0)
-        if saturated or not self._dynamic:
-            for flag in found.values():
-                flag.fill_(float(self._dynamic))
+        self._has_overflow = self._dynamic and (self._has_overflow or saturated or any(found.values()))
+        for flag in found.values():
+            flag.fill_(float(self._has_overflow))
         return found
+
+    def _maybe_opt_step(self, *args: Any, **kwargs: Any) -> float | None:
+        return None if self._has_overflow else super()._maybe_opt_step(*args, **kwargs)
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
         super().update(self.get_scale() if new_scale is None and not self._dynamic else new_scale)
+        self._has_overflow = False
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

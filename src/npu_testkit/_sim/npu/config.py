@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import warnings
+from collections.abc import Iterator
 from typing import Any
+
+import torch
 
 from npu_testkit._sim import state
 from npu_testkit._sim.state import switches
@@ -39,6 +43,13 @@ _SWITCH_OF_OPTION = {
     "jitCompile": "jit_compile",
 }
 _FIXED_OFF_ON_950 = ("allow_internal_format", "jit_compile")
+
+ATTENTION_SWITCHES = {
+    name: getattr(torch.backends.cuda, name)
+    for kind in ("flash", "math", "mem_efficient")
+    for name in (f"enable_{kind}_sdp", f"{kind}_sdp_enabled")
+}
+"""These set flags that torch keeps once for all devices."""
 
 
 class CubeMathType(enum.IntEnum):
@@ -124,6 +135,16 @@ class _Hf32Switch:
         setattr(switches, self._switch, on)
 
 
+class _AclnnSwitches(_Hf32Switch):
+    @contextlib.contextmanager
+    def flags(self, allow_hf32: bool = True) -> Iterator[None]:
+        before, self.allow_hf32 = self.allow_hf32, allow_hf32
+        try:
+            yield
+        finally:
+            self.allow_hf32 = before
+
+
 class _MatmulSwitches(_Hf32Switch):
     @property
     def cube_math_type(self) -> CubeMathType | None:
@@ -137,5 +158,6 @@ class _MatmulSwitches(_Hf32Switch):
 
 
 config = _Config()
-conv = aclnn = _Hf32Switch("conv_hf32")
+conv = _Hf32Switch("conv_hf32")
+aclnn = _AclnnSwitches("conv_hf32")
 matmul = _MatmulSwitches("matmul_hf32")
