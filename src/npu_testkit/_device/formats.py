@@ -44,5 +44,6 @@ def cast_or_warn(tensor: torch.Tensor, format: Format, *, stacklevel: int) -> to
             cause = f"it does not fit a tensor with {tensor.dim()} dimensions"
         else:
             cause = "set torch.npu.config.allow_internal_format = True (the 950 has no internal formats)"
-        warnings.warn(f"format {format} did not take effect, and the tensor is {actual}: {cause}", stacklevel=stacklevel)
+        problem = f"format {format} did not take effect, and the tensor is {actual}"
+        warnings.warn(f"{problem}: {cause}", stacklevel=stacklevel)
     return result

@@ -85,7 +85,7 @@ class ValueAssertions(unittest.TestCase):
         )
         self._assert_by(rule, _BY_VALUE, x, y, "assertRtolEqual", _one_message(message, msg))
 
-    def assertEqual(
+    def assertEqual(  # type: ignore[override]
         self,
         x: Any,
         y: Any,
@@ -125,7 +125,7 @@ class ValueAssertions(unittest.TestCase):
         elif kind not in PLAIN_TYPES or x != y or _run.observers:
             self._assert_by(rule, _BY_STRUCTURE, x, y, "assertEqual", message)
 
-    def assertNotEqual(
+    def assertNotEqual(  # type: ignore[override]
         self,
         x: Any,
         y: Any,
@@ -142,7 +142,7 @@ class ValueAssertions(unittest.TestCase):
         rule, message = self._equal_rule(prec, message, exact_dtype, rtol, atol, msg)
         self._assert_differ(rule, x, y, "assertNotEqual", message)
 
-    def assertAlmostEqual(  # type: ignore[override]
+    def assertAlmostEqual(
         self,
         x: Any,
         y: Any,
@@ -158,7 +158,7 @@ class ValueAssertions(unittest.TestCase):
         else:
             self._assert_by(self._almost_rule(places, delta), _BY_STRUCTURE, x, y, "assertAlmostEqual", msg)
 
-    def assertNotAlmostEqual(  # type: ignore[override]
+    def assertNotAlmostEqual(
         self, first: Any, second: Any, places: int | None = None, msg: object = None, delta: Any = None
     ) -> None:
         """Assert that `assertAlmostEqual` would find a difference, given the same arguments."""
