@@ -15,6 +15,7 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
+@pytest.mark.simulator
 def test_examples_run(tmp_path):
     """Each page becomes a test file, so that the tests which its examples define are run too."""
     pages = [page for page in PAGES if examples(page)]

@@ -197,6 +197,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.simulator
 def test_a_file_runs_as_a_script_and_under_pytest(tmp_path):
     (tmp_path / "test_file.py").write_text(textwrap.dedent(SCRIPT))
     done = run_python("test_file.py", cwd=tmp_path, IN_CI=None)

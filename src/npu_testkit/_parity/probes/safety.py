@@ -24,6 +24,8 @@ class RefuseUnsafeShapes(Interceptor):
     def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = base_name(operator)
         _refuse_unchecked_offsets(name)
+        if "flash_attention" in name and not all(arg.numel() for arg in args[:3]):
+            raise ValueError(f"{name} divides by the number of heads")  # torch 2.10 lets an empty input reach it
         if "batch_norm" in name and "backward" not in name:
             per_channel = (arg for arg in args[1:] if isinstance(arg, torch.Tensor) and arg.dim() == 1 and arg.numel())
             if any(len(vector) != args[0].shape[1] for vector in per_channel):
