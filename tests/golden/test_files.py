@@ -131,3 +131,9 @@ def test_a_process_killed_mid_write_leaves_earlier_goldens_whole(tmp_path):
     assert [path.stat().st_size for path in tmp_path.glob(".*.partial")] == [200_000]
     replay = nt.golden(tmp_path, mode="replay")(torch.neg)
     assert [replay(torch.ones(size)).sum() for size in (3, 100_000)] == [-3, -100_000]
+
+
+def test_a_record_with_keys_is_not_given_a_class_that_has_none():
+    node = {"class": ["nowhere", "Gone"], "fields": {"value": 1}, "base": "object"}
+    plain = trees.decode(node, [])
+    assert trees.decode({**node, "keys": ["value"]}, [])["value"] == plain.value

@@ -125,8 +125,9 @@ def _field_names(kind: Any) -> list[str] | None:
 def _decode_record(node: dict[str, Any], fields: dict[str, Any]) -> Any:
     module, name = node["class"]
     is_tuple = node["base"] == "tuple"
+    needed = dict if "keys" in node else object
     fitting = (kind for kind in _loaded_classes(module, name) if _field_names(kind) == list(fields))
-    kind = next((kind for kind in fitting if issubclass(kind, tuple) == is_tuple), None)
+    kind = next((kind for kind in fitting if issubclass(kind, tuple) == is_tuple and issubclass(kind, needed)), None)
     if is_tuple:
         kind = kind or collections.namedtuple(name.rpartition(".")[2], fields, rename=True)
         return tuple.__new__(kind, fields.values()) if hasattr(kind, "_fields") else kind(fields.values())
