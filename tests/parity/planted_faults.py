@@ -1,5 +1,7 @@
 """Kernel faults of every kind that the probes are for. Several follow public bug reports, named beside them."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 
@@ -354,11 +356,10 @@ def accumulator_cleared_by_a_product_with_zero(broken, x):
     return torch.where(stale & broken, total * 0, 0) + x.sum(-1)
 
 
-@plant(lambda x, warm: x * 2, lambda: (*ROWS(), []), "memory", "poisoned with NaN")
-def first_launch_skips_cells(broken, x, warm):  # vllm-ascend, pull request 17003
+@plant(lambda x, warm: x * 2, lambda: (*ROWS(), itertools.count()), "memory", "poisoned with NaN")
+def first_launch_skips_cells(broken, x, launches):  # vllm-ascend, pull request 17003
     out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
-    skipped = 3 if broken and not warm else 0
-    warm.append(True)
+    skipped = 3 if broken and next(launches) == 0 else 0
     out.view(-1)[skipped:] = (x * 2).reshape(-1)[skipped:]
     return out
 

@@ -12,6 +12,7 @@ import torch
 from npu_testkit._compare.api import evaluate
 from npu_testkit._compare.linear import Exact
 from npu_testkit._compare.result import LeafComparison
+from npu_testkit._parity.kinks import shares_add_up
 from npu_testkit._parity.reference import Reference, Values, gradient_label
 from npu_testkit._parity.rounding_noise import typical_size
 
@@ -93,15 +94,27 @@ def _is_gross(errors: torch.Tensor, centre: torch.Tensor) -> torch.Tensor:
 
 def by_spread(leaves: Leaves, actual: Values, reference: Reference, *, chooses_indices: bool) -> Leaves:
     """Pass what lies, element by element, within the reach of rounding, as disturbed runs of the reference show it."""
-    leaves = dict(leaves)
     gradients = {gradient_label(name) for name in reference.case.shared}
+    excused, nudged = _by_reruns(leaves, actual, reference, gradients, chooses_indices)
+    wanted = {label: value for label, value in reference.expected.items() if label in gradients}
+    if nudged and all(leaf.passed for leaf in excused.values()) and not shares_add_up(actual, wanted, nudged):
+        return _by_reruns(leaves, actual, reference, set(), chooses_indices)[0]
+    return excused
+
+
+def _by_reruns(
+    leaves: Leaves, actual: Values, reference: Reference, kinked: set[str], chooses_indices: bool
+) -> tuple[Leaves, list[Values]]:
+    """Return the new verdicts, and the runs beside the input that were consulted for the labels in `kinked`."""
+    leaves, consulted = dict(leaves), list[Values]()
     for attempts in range(1, _MOST_ATTEMPTS + 1):
         hopeless = False
         for label in _missed(leaves, actual, reference):
             if chooses_indices and actual[label].dtype == torch.int64:
                 continue  # an index is judged by the value that it selects, not by how near it is to another index
             noisy = [run[label] for n in range(attempts) for run in reference.noisy(n) if label in run]
-            nudged = (run for n in range(attempts if label in gradients else 0) for run in reference.nudged(n))
+            nudged = [run for n in range(attempts if label in kinked else 0) for run in reference.nudged(n)]
+            consulted = nudged or consulted
             leaf = _within_spread(
                 label, actual[label], reference, noisy, [run[label] for run in nudged if label in run]
             )
@@ -114,7 +127,7 @@ def by_spread(leaves: Leaves, actual: Values, reference: Reference, *, chooses_i
             hopeless |= attempts >= _ATTEMPTS and not 0 < left < (leaves[label].mismatched or 0) / 4
         if hopeless:
             break
-    return leaves
+    return leaves, consulted
 
 
 def _within_spread(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -20,6 +22,15 @@ def on_host(tensor: torch.Tensor, *, copy: bool = False) -> torch.Tensor:
     if values.is_quantized:
         return values.dequantize()
     return values.resolve_conj().resolve_neg() if values.layout == torch.strided else values.to_dense()
+
+
+def is_numeric_array(value: object) -> bool:
+    return isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc"
+
+
+def from_array(array: Any) -> torch.Tensor:
+    """Return a copy of a numeric array, whatever its strides and byte order."""
+    return torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("="), order="C"))
 
 
 def _as_integers(tensor: torch.Tensor) -> np.ndarray[tuple[int, ...], np.dtype[np.generic]]:

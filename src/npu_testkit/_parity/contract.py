@@ -82,14 +82,15 @@ def effect_problems(run: Run, reference: Reference, *, aliasing: bool) -> Iterat
     if case.is_test:
         return
     for name in case.shared:
-        changed = not same_bits(run.inputs[name], case.inputs[name], any_nan=True)
-        if changed and name not in reference.changed:
+        changed = _differs(run.inputs[name], case.inputs[name])
+        if (changed and name not in reference.changed) or _spoils_replaced(name, run, reference):
             yield after_label(name), "the device changed (mutated) this input in place, and the reference does not"
         elif not changed and name in reference.changed_visibly and not _is_close_call(name, reference):
             yield (
                 after_label(name),
                 "the reference changes (mutates) this input in place, and the device left it as it was",
             )
+    yield from _leftover_problems(run, reference)
     for path, gradient in run.upstream.items():
         if path not in reference.best.upstream:
             continue
@@ -105,6 +106,31 @@ def effect_problems(run: Run, reference: Reference, *, aliasing: bool) -> Iterat
                     path,
                     f"aliasing differs: the device's {_sharing(found)}; the reference's {_sharing(names)}",
                 )
+
+
+def _differs(after: torch.Tensor, before: torch.Tensor) -> bool:
+    """A mere cast, as in `self.table = self.table.to(x.dtype)`, is no change."""
+    return not same_bits(
+        after, before if after.dtype == before.dtype else on_host(before).to(after.dtype), any_nan=True
+    )
+
+
+def _spoils_replaced(name: str, run: Run, reference: Reference) -> bool:
+    """Tell whether only the device wrote to a tensor that both sides then replaced. The caller may still hold it."""
+    ours, theirs, before = run.replaced.get(name), reference.native.replaced.get(name), reference.case.inputs[name]
+    return ours is not None and theirs is not None and _differs(ours, before) and not _differs(theirs, before)
+
+
+def _leftover_problems(run: Run, reference: Reference) -> Iterator[Problem]:
+    """The device may keep a workspace in an attribute, and another implementation may have other buffers."""
+    case, theirs = reference.case, reference.native.leftovers
+    for place in theirs:
+        is_common = place.startswith("argument") or case.reference.function is case.subject.function
+        if is_common and place not in run.leftovers:
+            yield after_label(place), "the reference stores a value here, and the device does not"
+    for place in run.leftovers:
+        if place not in theirs and place.startswith("argument") and "." not in place:
+            yield after_label(place), "the device stores a value here, and the reference does not"
 
 
 def _is_close_call(name: str, reference: Reference) -> bool:

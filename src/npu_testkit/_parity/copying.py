@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import types
-from collections import defaultdict
+from collections import UserList, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -28,17 +29,6 @@ WIDER = {
     torch.complex64: torch.complex128,
 }
 _KEPT_OFFSET = 512  # enough of a view's storage offset to keep its alignment, without copying all that precedes it
-
-
-def copy_to(value: T, device: torch.device, dtypes: Mapping[torch.dtype, torch.dtype] | None = None) -> T:
-    """Return a copy of arguments, a module or a bound method, with every tensor on `device`.
-
-    Strides, storage formats, shared storage, tied weights, `requires_grad` and `.grad` carry over; hooks on tensors
-    do not. Every copied tensor is a leaf. `dtypes` converts on the way: pass `WIDER` for the reference.
-    """
-    originals = list(tree.tensors(value).values())
-    copies = copy_tensors(originals, device, dtypes or {})
-    return substitute(value, {id(old): dress_like(old, new) for old, new in zip(originals, copies, strict=True)})
 
 
 def dress_like(original: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
@@ -116,13 +106,17 @@ def _copy_views(views: list[torch.Tensor], device: torch.device, dtype: torch.dt
     ]
 
 
-def substitute(value: T, replacements: Mapping[int, object]) -> T:
+def substitute(value: T, replacements: Mapping[int, object], *, own: Iterable[object] = ()) -> T:
     """Return a copy of a value in which the objects with these ids are replaced.
 
     Modules, arrays, generators, and whatever holds a tensor are copied; everything else is shared. `copy.deepcopy`
     would not do: it fails on locks and non-leaf tensors, and cuts a function off from the list that it reports to.
+    The containers among `own` are copied even if they hold no tensor yet.
     """
-    result: T = _Substitution(replacements).copy(value, owned=False)
+    substitution = _Substitution(replacements)
+    for part in own:
+        substitution.copy(part, owned=True)
+    result: T = substitution.copy(value, owned=False)
     return result
 
 
@@ -148,7 +142,7 @@ class _Substitution:
         return self._memo[id(value)]
 
     def _build(self, value: Any, owned: bool) -> Any:
-        if isinstance(value, (list, tuple, dict, set)):
+        if isinstance(value, (*tree.SEQUENCES, dict, set)):
             return self._container(value, owned)
         if not _holds_state(value):
             return value
@@ -183,7 +177,7 @@ class _Substitution:
 
     def _script_module(self, module: torch.nn.Module) -> torch.nn.Module:
         clone = copy.deepcopy(module)
-        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        for name, tensor in tree.registered(module, "").items():
             *owners, attribute = name.split(".")
             setattr(functools.reduce(getattr, owners, clone), attribute, self.copy(tensor, owned=True))
         return clone
@@ -193,11 +187,20 @@ class _Substitution:
             return copy.copy(value) if owned else value
         before = dict(value.items() if isinstance(value, dict) else enumerate(value))
         after = {key: self.copy(item, owned=owned) for key, item in before.items()}
-        if (isinstance(value, tuple) or not owned) and all(after[key] is item for key, item in before.items()):
+        if all(after[key] is item for key, item in before.items()):
+            if owned and not isinstance(value, tuple):
+                with contextlib.suppress(Exception):  # a frozen container refuses, and needs no copy
+                    return self._refilled(value, after)
             return value
         if isinstance(value, tuple):
             return getattr(type(value), "_make", type(value))(list(after.values()))
+        return self._refilled(value, after)
+
+    def _refilled(self, value: Any, after: dict[Any, Any]) -> Any:
         clone = copy.copy(value)
         for key, item in after.items():
             clone[key] = item
-        return self._fill(value, clone)
+        if any(isinstance(key, torch.Tensor) for key in after):  # an optimizer's state follows its parameters
+            clone.clear()
+            clone.update({self._memo.get(id(key), key): item for key, item in after.items()})
+        return clone if isinstance(value, UserList) else self._fill(value, clone)

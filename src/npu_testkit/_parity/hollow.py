@@ -10,6 +10,7 @@ from npu_testkit._compare.api import evaluate
 from npu_testkit._compare.result import LeafComparison, Weakness
 from npu_testkit._device.selection import backend
 from npu_testkit._parity.contract import is_opaque
+from npu_testkit._parity.graph import leaves_behind
 from npu_testkit._parity.interception import Trace
 from npu_testkit._parity.reference import Reference
 from npu_testkit._parity.running import Run, Setting
@@ -71,8 +72,22 @@ def weaknesses(reference: Reference, outcome: Outcome) -> Iterator[LeafCompariso
         if path not in reference.upstream:
             text = "it requires grad only on the device, so the gradient through it was not checked"
             yield weak_leaf(path, "nothing_compared", text)
+    for name in run.replaced if case.is_recorded else ():
+        yield weak_leaf(name, "nothing_compared", "a new tensor is assigned to it, which a golden does not record")
+    if reference.backward_applies and (outside := _outside_leaves(reference, run)):
+        text = (
+            f"it uses a tensor of shape {tuple(outside[0].shape)} that requires grad and could not be copied, "
+            "so its gradient was not checked; pass it as an argument"
+        )
+        yield weak_leaf("", "nothing_compared", text)
     if case.standard is not None:
         yield from _standard_weaknesses(reference, outcome)
+
+
+def _outside_leaves(reference: Reference, run: Run) -> list[torch.Tensor]:
+    """Each run has its own inputs, so a leaf that two runs have in common came from somewhere else."""
+    ours, theirs = (leaves_behind(each.output_tensors().values()) for each in (run, reference.native))
+    return [leaf for key, leaf in ours.items() if key in theirs]
 
 
 def _standard_weaknesses(reference: Reference, outcome: Outcome) -> Iterator[LeafComparison]:

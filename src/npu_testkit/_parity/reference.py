@@ -44,6 +44,7 @@ def values_of(run: Run, changed: list[str]) -> Values:
     return {
         **run.results,
         **{after_label(name): on_host(run.inputs[name]) for name in changed},
+        **{after_label(place): value for place, value in run.leftovers.items()},
         **{stored_gradient_label(name): on_host(gradient) for name, gradient in run.stored_gradients().items()},
         **{gradient_label(name): gradient for name, gradient in run.gradients.items() if gradient is not None},
     }
@@ -289,7 +290,8 @@ class Reference:
 
     def _written(self, wide: Run) -> list[str]:
         """An update may be too small to show in the device's dtype, and a backward pass may write too."""
-        return [name for name in self.case.shared if wide.inputs[name]._version and self._changes(wide, name)]
+        touched = (name for name in self.case.shared if wide.inputs[name]._version or name in wide.replaced)
+        return [name for name in touched if self._changes(wide, name)]
 
     def _means_the_same(self) -> bool:
         """Tell whether the wide run differs from the native one by rounding alone."""

@@ -46,6 +46,10 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
             yield from _tensors(item)
 
 
+def _has_exact_reciprocal(divisor: torch.Tensor | complex) -> torch.Tensor:
+    return torch.as_tensor(abs(divisor), dtype=torch.float64, device="cpu").frexp().mantissa == 0.5
+
+
 class RoundedOnce(Interceptor):
     """Every CPU operator computes in higher precision and rounds its result once."""
 
@@ -110,7 +114,10 @@ class RoundedAtRandom(RoundedOnce):
             else:
                 size = size.clamp(min=typical_size(precise))
             size = torch.where(precise.abs() < _NEAR_ZERO * noise * size, _NEAR_ZERO * size, size)
-        elif name in ("div", "div_") or dtype == torch.float64:  # a division may be a product with the reciprocal
-            inexact = torch.full_like(inexact, torch.Tag.pointwise in operator.tags and not kwargs) | inexact
+        elif torch.Tag.pointwise in operator.tags and not kwargs:
+            if name in ("div", "div_"):  # it may be a product with the reciprocal
+                inexact = inexact | ~_has_exact_reciprocal(args[1])
+            if dtype == torch.float64:  # there is nothing wider to tell by
+                inexact = torch.ones_like(inexact)
         moved = precise + size * signs * (noise * self._direction)
         return torch.where(inexact & moved.isfinite(), moved, precise)

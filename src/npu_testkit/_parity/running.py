@@ -7,27 +7,36 @@ import contextvars
 import unittest
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
 
 from npu_testkit._device.selection import backend
-from npu_testkit._parity import tree
-from npu_testkit._parity.bits import on_host
+from npu_testkit._parity import graph, tree
+from npu_testkit._parity.bits import from_array, is_numeric_array, on_host
 from npu_testkit._parity.captured import holding
 from npu_testkit._parity.case import THIS_SIDE, Call, Case
 from npu_testkit._parity.copying import CPU, copy_tensors, dress_like, storage_key, substitute
 from npu_testkit._parity.golden.errors import GoldenError
+from npu_testkit._parity.leftovers import Watch
 
 UPSTREAM = "the upstream gradient"
 NEVER_CAUGHT = (unittest.SkipTest, GoldenError)
 """Exceptions that say nothing about whether a side accepts its input."""
 
-is_running = contextvars.ContextVar("is_running", default=False)
-"""True inside a function that a check is running, where a nested @dual_execution function must just run."""
+running_side = contextvars.ContextVar[Literal["device", "reference"] | None]("running_side", default=None)
+"""Set inside a function that a check is running, where a nested @dual_execution function must just play its part."""
 
 Context = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+@contextlib.contextmanager
+def running_as(*, on_device: bool) -> Iterator[None]:
+    token = running_side.set("device" if on_device else "reference")
+    try:
+        yield
+    finally:
+        running_side.reset(token)
 
 
 class NotApplicableError(Exception):
@@ -98,6 +107,8 @@ class Run:
         inputs: This side's tensors by name, as they are now.
         outputs: What the function returned, by path.
         results: A snapshot of the tensors, arrays and numbers among the outputs, as CPU tensors.
+        replaced: The inputs in whose place the function put another tensor, which `inputs` then holds.
+        leftovers: A snapshot of what else it stored in its arguments and modules, by place.
         aliases: For each output, the inputs whose storage it shares.
         gradients: By input; None for one that no gradient reached.
     """
@@ -117,6 +128,7 @@ class Run:
             for name, leaf in self.leaves.items()
         }
         function, args, kwargs, self._held = self._bind()
+        watch = self._watch(function, args, kwargs)
         if setting.restarts_random:
             case.random_state.restore()
         setting.start()
@@ -130,6 +142,13 @@ class Run:
         self.aliases = {
             path: [name for name in case.shared if keys.get(name) == key]
             for path, key in ((path, storage_key(tensor)) for path, tensor in self.output_tensors().items())
+        }
+        successors, others = watch.changes(self.inputs)
+        self.replaced = {name: self.inputs[name] for name in successors}
+        if not case.is_recorded:  # a recording does not replay assignments
+            self.inputs.update(successors)
+        self.leftovers = {
+            place: snapshot for place, value in others.items() if (snapshot := self._snapshot(value)) is not None
         }
 
     def output_tensors(self) -> dict[str, torch.Tensor]:
@@ -153,9 +172,7 @@ class Run:
         if self.upstream:
             outputs = [self.outputs[path] for path in self.upstream]
             with self._entered():
-                gradients = torch.autograd.grad(
-                    outputs, list(targets.values()), list(self.upstream.values()), allow_unused=True
-                )
+                gradients = graph.gradients_of(outputs, list(targets.values()), list(self.upstream.values()))
         for name, gradient in zip(targets, gradients, strict=True):
             self.gradients[name] = None if gradient is None else on_host(gradient)
 
@@ -189,13 +206,23 @@ class Run:
         replacements: dict[int, object] = {id(call.tensors[name]): tensor for name, tensor in self.inputs.items()}
         replacements[id(THIS_SIDE)] = self._device
         held = tuple(slot.get() for slot in call.captured)
-        function, args, kwargs, held = substitute((call.function, call.args, call.kwargs, held), replacements)
+        own = () if self._case.is_test else (*call.args, *call.kwargs.values())  # a test's fixtures are not inputs
+        function, args, kwargs, held = substitute((call.function, call.args, call.kwargs, held), replacements, own=own)
         if numbers:
             args = _with_numbers(args, numbers)
             kwargs = {key: _with_numbers(value, numbers) for key, value in kwargs.items()}
             for module in tree.modules([function, args, kwargs, held]):
                 vars(module).update({key: _with_numbers(value, numbers) for key, value in vars(module).items()})
         return function, args, kwargs, held
+
+    def _watch(self, function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Watch:
+        if self._case.is_test:
+            return Watch({}, None)
+        given: dict[object, Any] = dict((*enumerate(self._call.args), *self._call.kwargs.items()))
+        copied = {
+            f"argument {key}": value for key, value in (*enumerate(args), *kwargs.items()) if value is not given[key]
+        }
+        return Watch(copied, [function, self._held])
 
     def _place_upstream(self, path: str, values: torch.Tensor) -> torch.Tensor:
         output = self.outputs[path]
@@ -210,21 +237,17 @@ class Run:
 
     @contextlib.contextmanager
     def _entered(self) -> Iterator[None]:
-        token = is_running.set(True)
-        try:
-            with holding(self._call.captured, self._held), self._setting.context():
-                yield
-            if self._on_device:
-                backend().synchronize()
-        finally:
-            is_running.reset(token)
+        with running_as(on_device=self._on_device), holding(self._call.captured, self._held), self._setting.context():
+            yield
+        if self._on_device:
+            backend().synchronize()
 
-    def _snapshot(self, value: object) -> torch.Tensor | None:
+    def _snapshot(self, value: Any) -> torch.Tensor | None:
         """Copy, because a function may hand out one buffer on every call, and on both sides."""
         if isinstance(value, torch.Tensor):
             return on_host(value, copy=self._on_device or not _is_fresh(value))
-        if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
-            return torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("="), order="C"))
+        if is_numeric_array(value):
+            return from_array(value)
         if isinstance(value, float):  # most likely `.item()`, which has only its tensor's precision
             is_double = any(tensor.dtype == torch.float64 for tensor in self.inputs.values())
             return torch.tensor(value, dtype=torch.float64 if is_double else torch.float32, device=CPU)
@@ -242,9 +265,5 @@ def call_on_device(call: Call, *, connected: bool) -> Any:
         moved = (tensor.to(device) if connected else dress_like(tensor, tensor.detach().to(device)) for tensor in away)
         parts = substitute(parts, dict(zip(map(id, away), moved, strict=True)))
     function, args, kwargs, held = parts
-    token = is_running.set(True)
-    try:
-        with holding(call.captured, held) if away else contextlib.nullcontext():
-            return function(*args, **kwargs)
-    finally:
-        is_running.reset(token)
+    with running_as(on_device=True), holding(call.captured, held) if away else contextlib.nullcontext():
+        return function(*args, **kwargs)

@@ -1,17 +1,23 @@
-"""Walking nested arguments and results."""
+"""Walking arguments and results. Unlike the comparator's walker, this one also enters modules and other objects."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import sys
 import types
 import unittest
+from collections import UserList, deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
+from npu_testkit._compare import tree as containers
+
+SEQUENCES = (list, tuple, deque, UserList)
+
+_PLAIN = (int, float, complex, np.ndarray, np.generic)
 _SHARED = (type, types.ModuleType, types.FunctionType, unittest.TestCase)
 _MACHINERY = ("_pytest", "pytest", "logging", "threading", "npu_testkit")
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -34,15 +40,19 @@ def attributes(value: object) -> dict[str, Any]:
 
 def _children(value: object) -> list[tuple[str, object]]:
     if isinstance(value, Mapping):
-        return [(f"[{key!r}]", item) for key, item in value.items()]
-    if isinstance(value, (list, tuple)):
+        # An optimizer keys its state by parameter, whose text differs from side to side.
+        return [
+            (f"[tensor {index}]" if isinstance(key, torch.Tensor) else f"[{key!r}]", item)
+            for index, (key, item) in enumerate(value.items())
+        ]
+    if isinstance(value, SEQUENCES):
         return [(f"[{index}]", item) for index, item in enumerate(value)]
     if isinstance(value, types.MethodType):
         return [("", value.__self__)]
     if isinstance(value, functools.partial):
         return [("", value.func), (".args", value.args), (".keywords", value.keywords)]
     if isinstance(value, torch.jit.ScriptModule):
-        return [(f".{name}", item) for name, item in (*value.named_parameters(), *value.named_buffers())]
+        return list(registered(value, ".").items())
     found = attributes(value)
     if isinstance(value, torch.nn.Module):
         tables = [found.pop(table) for table in _MODULE_TABLES]
@@ -50,25 +60,39 @@ def _children(value: object) -> list[tuple[str, object]]:
     return [(f".{name}", item) for name, item in found.items()]
 
 
-def _walk(value: object, path: str, seen: dict[int, object]) -> Iterator[tuple[str, object]]:
+def registered(module: torch.nn.Module, prefix: str) -> dict[str, torch.Tensor]:
+    """Return a module's parameters and buffers."""
+    return {prefix + name: tensor for name, tensor in (*module.named_parameters(), *module.named_buffers())}
+
+
+def walk(
+    value: object, path: str = "", *, into_modules: bool = True, _seen: dict[int, object] | None = None
+) -> Iterator[tuple[str, object]]:
+    """Yield each distinct object that a value holds, with its first path. Numbers and strings are left out."""
+    seen = {} if _seen is None else _seen
     if isinstance(value, (int, float, str, type(None))) or id(value) in seen:
         return
     seen[id(value)] = value
     yield path, value
-    if not isinstance(value, torch.Tensor):
+    if not isinstance(value, torch.Tensor) and (into_modules or not isinstance(value, torch.nn.Module)):
         for step, child in _children(value):
-            yield from _walk(child, path + step, seen)
+            yield from walk(child, path + step, into_modules=into_modules, _seen=seen)
 
 
 def tensors(value: object, path: str = "") -> dict[str, torch.Tensor]:
     """Return each distinct tensor that a value holds, by its first path: in containers, modules and other objects."""
-    return {where: item for where, item in _walk(value, path, {}) if isinstance(item, torch.Tensor)}
+    return {where: item for where, item in walk(value, path) if isinstance(item, torch.Tensor)}
 
 
 def modules(value: object) -> list[torch.nn.Module]:
     """Return each distinct module that a value holds, submodules included."""
-    found = (item for _, item in _walk(value, "", {}) if isinstance(item, torch.nn.Module))
+    found = (item for _, item in walk(value) if isinstance(item, torch.nn.Module))
     return list({id(inner): inner for module in found for inner in module.modules()}.values())
+
+
+def outermost_modules(value: object) -> list[torch.nn.Module]:
+    """Return each distinct module that a value holds, without looking inside any."""
+    return [item for _, item in walk(value, into_modules=False) if isinstance(item, torch.nn.Module)]
 
 
 def leaves(value: object, path: str = "", _above: tuple[int, ...] = ()) -> dict[str, Any]:
@@ -81,9 +105,12 @@ def leaves(value: object, path: str = "", _above: tuple[int, ...] = ()) -> dict[
         raise ValueError(f"{path or 'the value'} contains itself, so it cannot be compared")
     if isinstance(value, torch.Tensor):
         return {path: value}
-    if isinstance(value, (Mapping, list, tuple)) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
+    if isinstance(value, (Mapping, *SEQUENCES, types.SimpleNamespace)) or containers.is_record(value):
         found: dict[str, Any] = {}
         for step, child in _children(value):
             found.update(leaves(child, path + step, (*_above, id(value))))
         return found
-    return {**tensors(value, path)} or {path: value}
+    if not (held := tensors(value, path)):
+        return {path: value}
+    public = (pair for pair in _children(value) if not pair[0].startswith("._"))
+    return {**held, **{path + step: item for step, item in public if isinstance(item, _PLAIN)}}

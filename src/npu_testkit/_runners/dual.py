@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
@@ -16,13 +18,25 @@ from npu_testkit._parity import api
 from npu_testkit._parity.case import THIS_SIDE, describe_call
 from npu_testkit._parity.engine import check
 from npu_testkit._parity.placed_inputs import DEVICE, with_placed_inputs
-from npu_testkit._parity.running import call_on_device, is_running
+from npu_testkit._parity.running import call_on_device, running_side
 
 __unittest = True
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Test = Callable[..., Any]
+
+_references_in_use = contextvars.ContextVar[tuple[int, ...]]("references_in_use", default=())
+
+
+@contextlib.contextmanager
+def _using(reference: object) -> Iterator[None]:
+    """A reference may be written in terms of the function that it stands for, which must then run as it is."""
+    token = _references_in_use.set((*_references_in_use.get(), id(reference)))
+    try:
+        yield
+    finally:
+        _references_in_use.reset(token)
 
 
 @overload
@@ -81,13 +95,21 @@ def dual_execution(
         door = "@dual_execution(" + "reference=..., " * (reference is not None)
         options = api.read_options(door, fn, standard, probes, skip_probes, seed, gradients, allow_cpu_fallback, msg)
 
+        def as_reference(*args: P.args, **kwargs: P.kwargs) -> R:
+            if reference is None or id(reference) in _references_in_use.get():
+                return fn(*args, **kwargs)
+            with _using(reference):
+                result: R = reference(*args, **kwargs)
+            return result
+
         @functools.wraps(fn, updated=("__dict__",) if inspect.isfunction(fn) else ())
         def checked(*args: P.args, **kwargs: P.kwargs) -> R:
             __tracebackhide__ = True
-            if is_running.get():  # part of a larger check, which is running one side
-                return fn(*args, **kwargs)
+            if side := running_side.get():  # part of a larger check, which is running one side
+                return as_reference(*args, **kwargs) if side == "reference" else fn(*args, **kwargs)
             now = dataclasses.replace(options, gradients=gradients and torch.is_grad_enabled())
-            runs = api.check_call(fn, reference, args, kwargs, now)
+            with _using(reference):
+                runs = api.check_call(fn, reference, args, kwargs, now)
             result: R = call_on_device(describe_call(fn, args, kwargs), connected=not runs.runs_own_backward)
             return result
 

@@ -99,7 +99,7 @@ class SharedDraws(TorchFunctionMode):
             shift = func(torch.zeros_like(ones), **options)
             return torch.stack([at_one - shift, shift]).to(values.dtype)
 
-        drawn = self._shared("dropout", draw)
+        drawn = self._shared(f"{_dropout_kind(func)} {options['p']:.6g}", draw)
         if drawn is None or drawn.shape[1:] != values.shape:
             return func(*args, **kwargs)
         scale, *shift = drawn.to(values.dtype).to(values.device)
@@ -126,6 +126,12 @@ class SharedDraws(TorchFunctionMode):
             else:
                 kwargs[name] = type(setting)(0)
         return func(*args, **kwargs)
+
+
+def _dropout_kind(func: Any) -> str:
+    """A mask stands only for a dropout of the same kind and rate; in place of another it would hide the difference."""
+    by_channel = "feature" in func.__name__ or func.__name__[-2].isdigit()
+    return "channel " * by_channel + "alpha " * (func in _ALPHA_DROPOUTS) + "dropout"
 
 
 def _named(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -86,7 +86,7 @@ class Follower(Walker):
     def run(self, side: Side, dtype: torch.dtype) -> Outcome:
         try:
             with self._stopping_in(side.model):
-                self._compare_extras(extras(self._forward(side), dtype))
+                self._compare_extras(extras(self._forward(side), dtype) | self._other_buffers(side.model))
                 self._backward()
             backend().synchronize()
         except Exception as error:
@@ -196,7 +196,7 @@ class Follower(Walker):
     def _compare_extras(self, found: Tensors) -> None:
         root = self.trace.root
         order = max((value.order for value in self.trace.of(root, Role.OUTPUT).values()), default=self._order)
-        for path, expected in self.trace.extras.items():
+        for path, expected in (self.trace.extras | self.trace.other_buffers).items():
             if path in found:
                 self._differs(Value(root, Role.OUTPUT, path, expected, order), found[path])
             else:

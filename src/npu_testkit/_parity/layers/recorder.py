@@ -32,6 +32,7 @@ class Recorder(Walker):
     def run(self, side: Side, dtype: torch.dtype) -> Trace:
         with self._stopping_in(side.model):
             self.trace.extras = extras(self._forward(side), dtype)
+            self.trace.other_buffers = self._other_buffers(side.model)
             self._backward()
         self.trace.other_gradients = self._other_gradients(side.model)
         return self.trace

@@ -23,6 +23,7 @@ from npu_testkit._parity.layers.sides import Dtypes, Side
 from npu_testkit._parity.layers.trace import Role, Trace
 from npu_testkit._parity.operands import device_precision
 from npu_testkit._parity.randomness import RandomState
+from npu_testkit._parity.running import running_as
 
 _NAMES_IN_A_NOTE = 4
 _NO_KERNEL = re.compile(r"not implemented for|[Uu]nsupported dtype")
@@ -94,7 +95,7 @@ class Runs:
         recorder = Recorder(self._names, self._progress.tick)
         side = self._start("reference", self._reference, CPU, self._to_native)
         try:
-            with self._cpu_autocast():
+            with self._cpu_autocast(), running_as(on_device=False):
                 trace = recorder.run(side, self._dtype)
         except Exception as error:
             is_narrow = self._dtype.itemsize == 2 and self._dtype in self._to_native.values()
@@ -156,7 +157,8 @@ class Runs:
         self, label: str, trace: Trace, side: Side, device: torch.device, dtypes: Dtypes, look: Look, force: bool = True
     ) -> Outcome:
         follower = Follower(trace, self._names, self._progress.tick, look, force=force, share_draws=self._share_draws)
-        return follower.run(self._start(label, side, device, dtypes), self._dtype)
+        with running_as(on_device=side is self._subject and device is self._device):
+            return follower.run(self._start(label, side, device, dtypes), self._dtype)
 
     def _start(self, label: str, side: Side, device: torch.device, dtypes: Dtypes) -> Side:
         self._progress.start(label)

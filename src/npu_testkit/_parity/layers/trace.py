@@ -79,6 +79,7 @@ class Trace:
         calls: In the order in which they began, by the caller's key, the module's name and the occurrence.
         values: By call and role, then by path.
         other_gradients: By parameter name, the part of its gradient that is in no call's `PARAMETER_GRADIENT`.
+        other_buffers: After the forward pass, those of the modules that were never called.
         extras: What the model returned besides ordinary tensors in containers: numbers, the contents of caches.
         draws: Random tensors, by call, function and occurrence.
     """
@@ -86,6 +87,7 @@ class Trace:
     calls: dict[tuple[int, str, int], Call] = field(default_factory=dict)
     values: dict[tuple[Call, Role], dict[str, Value]] = field(default_factory=dict)
     other_gradients: dict[str, torch.Tensor] = field(default_factory=dict)
+    other_buffers: dict[str, torch.Tensor] = field(default_factory=dict)
     extras: dict[str, torch.Tensor] = field(default_factory=dict)
     draws: dict[tuple[int, str, int], torch.Tensor] = field(default_factory=dict)
     event_count: int = 0

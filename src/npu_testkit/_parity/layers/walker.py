@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from npu_testkit._parity import tree
-from npu_testkit._parity.bits import on_host
+from npu_testkit._parity.bits import from_array, is_numeric_array, on_host
 from npu_testkit._parity.layers import boundaries
 from npu_testkit._parity.layers.draws import SharedDraws
 from npu_testkit._parity.layers.sides import Side
@@ -185,6 +185,17 @@ class Walker(ABC):
         if gradient is not None:
             self._arrive(call, Role.PARAMETER_GRADIENT, name, gradient)
 
+    def _other_buffers(self, model: nn.Module) -> Tensors:
+        """Return the buffers of the modules that the reference never calls: other code may update them."""
+        called = {call.name for call in self.trace.calls.values()}
+        return {
+            f"buffer {name}.{key}": on_host(buffer, copy=True)
+            for name, module in model.named_modules()
+            if name in self._names and name not in called
+            for key, buffer in module._buffers.items()
+            if boundaries.is_ordinary(buffer)
+        }
+
     def _other_gradients(self, model: nn.Module) -> Tensors:
         parameters = model.named_parameters()
         return {name: on_host(p.grad) for name, p in parameters if p.grad is not None and name in self._names}
@@ -197,6 +208,8 @@ def extras(output: object, dtype: torch.dtype) -> Tensors:
     for path, leaf in tree.leaves(output, "output").items():
         if isinstance(leaf, torch.Tensor) and id(leaf) not in ordinary and not leaf.is_nested:
             found[path] = on_host(leaf, copy=True)
+        elif is_numeric_array(leaf) and not isinstance(leaf, float):
+            found[path] = from_array(leaf)
         elif isinstance(leaf, int | float):
             found[path] = torch.tensor(leaf, dtype=dtype if isinstance(leaf, float) else None, device="cpu")
     return found
