@@ -14,7 +14,7 @@ from npu_testkit._parity.bits import same_bits
 from npu_testkit._parity.case import Case
 from npu_testkit._parity.contract import failure
 from npu_testkit._parity.probes.resizing import resize
-from npu_testkit._parity.probes.safety import RefuseHugeSizes
+from npu_testkit._parity.probes.safety import RefuseHugeSizes, RefuseUnsafeShapes
 from npu_testkit._parity.probes.selection import Selection
 from npu_testkit._parity.probes.variant import Subject, Variant
 from npu_testkit._parity.reference import Reference, Values
@@ -123,7 +123,7 @@ class Search:
     def _reference_for(self, case: Case) -> Reference:
         if self._latest is None or self._latest[0] is not case:
             try:
-                self._latest = case, _reference(case, Setting(context=RefuseHugeSizes) if case.huge else Setting())
+                self._latest = case, _reference(case, _guarded(case))
             except NotApplicableError as refusal:
                 self._latest = case, refusal
         if isinstance(self._latest[1], NotApplicableError):
@@ -155,6 +155,13 @@ def _implies(failed: Variant, variant: Variant) -> bool:
     """Tell whether a variant's failure would say nothing new: it is the same, or its inputs fail as they are."""
     is_bare = bool(failed.case.values) and not failed.setting.placements
     return failed.description == variant.description or (is_bare and failed.case is variant.case)
+
+
+def _guarded(case: Case) -> Setting:
+    if case.huge:
+        return Setting(context=RefuseHugeSizes)
+    has_empty_input = not all(tensor.numel() for tensor in case.values.values())
+    return Setting(context=RefuseUnsafeShapes) if has_empty_input else Setting()
 
 
 def _reference(case: Case, setting: Setting) -> Reference:
