@@ -29,6 +29,17 @@ def test_the_command_line_beats_a_variable_which_beats_the_ini_file(tmp_path, mo
     assert os.environ["SEED"] == "2"
 
 
+@pytest.mark.skipif(pytest.version_tuple[:2] < (9, 2), reason="a setting has one type before pytest 9.2")
+@pytest.mark.parametrize(
+    ("seed", "strict", "shown"), [("7", "true", "7 1"), ("0", "false", "0 0"), ('"7"', '"on"', "7 1")]
+)
+def test_toml_settings_may_be_numbers_and_booleans(tmp_path, monkeypatch, seed, strict, shown):
+    monkeypatch.delenv("SEED", raising=False)
+    monkeypatch.delenv("NPU_TESTKIT_STRICT", raising=False)
+    (tmp_path / "pyproject.toml").write_text(f"[tool.pytest]\nnpu_seed = {seed}\nnpu_strict = {strict}\n")
+    assert f"SETTINGS {shown}" in run_pytest(tmp_path, "-s", "-c", "pyproject.toml", test_it=SHOW).output
+
+
 @pytest.mark.parametrize(
     ("arguments", "variables", "text"),
     [

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -19,7 +20,7 @@ _VALUES = {
 }
 _SWITCHES = {
     "strict": "fail hollow passes instead of warning about them",
-    "compat": "serve torch_npu.testing from npu-testkit, and under the simulator the rest of torch_npu too",
+    "compat": "replace torch_npu.testing with npu-testkit; in a simulated run, replace all of torch_npu",
     "audit": "list the tests whose passes are hollow, and those hidden by a later test of the same name",
 }
 _VARIABLES: dict[str, tuple[str, Callable[[str, str], object]]] = {
@@ -44,10 +45,16 @@ def declare(parser: pytest.Parser) -> None:
     group = parser.getgroup("npu-testkit", "checking PyTorch code for Ascend NPUs")
     for name, (metavar, text) in _VALUES.items():
         group.addoption(f"--npu-{name}", metavar=metavar, help=text)
-        parser.addini(f"npu_{name}", text)
+        _declare_setting(parser, name, text)
     for name, text in _SWITCHES.items():
         group.addoption(f"--npu-{name}", action="store_const", const="true", help=text)
-        parser.addini(f"npu_{name}", text)
+        _declare_setting(parser, name, text)
+
+
+def _declare_setting(parser: pytest.Parser, name: str, text: str) -> None:
+    # A TOML table keeps the types of `7` and `true`. Before 9.2, pytest allows a setting only one type.
+    kinds: Any = str | int | bool if pytest.version_tuple[:2] >= (9, 2) and name != "report" else None
+    parser.addini(f"npu_{name}", text, type=kinds, default="")
 
 
 def apply(config: pytest.Config, arguments: argparse.Namespace) -> Options:
