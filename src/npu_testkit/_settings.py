@@ -78,14 +78,3 @@ def card() -> int | None:
     if not (text.isascii() and text.isdigit()):
         raise ValueError(f"{CARD_VARIABLE} is {os.environ[CARD_VARIABLE]!r}; valid values are card indices: 0, 1, ...")
     return int(text)
-
-
-def visible_cards() -> list[int] | None:
-    """Return the physical ids of the cards that this process may use, or None when nothing restricts it."""
-    text = os.environ.get(VISIBLE_CARDS_VARIABLE)
-    if text is None:
-        return None
-    ids = [part.strip() for part in text.split(",") if part.strip()]
-    if not all(part.isascii() and part.isdigit() for part in ids):
-        raise ValueError(f"{VISIBLE_CARDS_VARIABLE} is {text!r}; valid values are comma-separated ids, such as 0,1,2")
-    return [int(part) for part in ids]

@@ -17,11 +17,11 @@ from tests.processes import run_python
 pytestmark = pytest.mark.usefixtures("restored_imports")
 
 VENDOR_STYLE = """
-    import torch
     import numpy as np
+    import torch
     import torch_npu
-    from torch_npu.testing.testcase import TestCase, run_tests
     from torch_npu.testing.common_utils import create_common_tensor, test_2args_broadcast
+    from torch_npu.testing.testcase import TestCase, run_tests
 
     class TestAdd(TestCase):
         def test_right(self):

@@ -75,8 +75,7 @@ def of_numpy(dtype: np.dtype[Any]) -> DType | None:
     return of_torch(twin) if isinstance(twin, torch.dtype) else None
 
 
-FLOAT32, FLOAT64, COMPLEX128 = of_torch(torch.float32), of_torch(torch.float64), of_torch(torch.complex128)
-INT64 = of_torch(torch.int64)
+FLOAT32, FLOAT64, INT64 = of_torch(torch.float32), of_torch(torch.float64), of_torch(torch.int64)
 
 
 @functools.cache

@@ -19,33 +19,33 @@ Class = TypeVar("Class", bound=type)
 _TAGS = {"dtype": "dtypes", "format": "formats"}
 
 
-class Dtypes:
+class _Tag:
+    """Leaves the values of one axis on a test. Misuse is a RuntimeError, because existing tests expect that."""
+
+    def __init__(self, axis: str, values: tuple[object, ...]) -> None:
+        self._attribute, self.args = _TAGS[axis], values
+        if not values:
+            raise RuntimeError(f"No {self._attribute} given")
+
+    def __call__(self, fn: Target) -> Target:
+        vars(fn)[self._attribute] = self.args
+        return fn
+
+
+class Dtypes(_Tag):
     """Tag a test method with the dtypes for which `instantiate_tests` repeats it."""
 
     def __init__(self, *args: torch.dtype) -> None:
-        # RuntimeError, unlike the rest of the library, because existing tests expect it.
-        if not args:
-            raise RuntimeError("No dtypes given")
-        if not all(isinstance(dtype, torch.dtype) for dtype in args):
+        super().__init__("dtype", args)
+        if any(not isinstance(value, torch.dtype) for value in args):
             raise RuntimeError(f"Unknown dtype in {args}")
-        self.args = args
-
-    def __call__(self, fn: Target) -> Target:
-        vars(fn)["dtypes"] = self.args
-        return fn
 
 
-class Formats:
+class Formats(_Tag):
     """Tag a test method with the storage formats for which `instantiate_tests` repeats it."""
 
     def __init__(self, *args: int | str) -> None:
-        if not args:
-            raise RuntimeError("No formats given")
-        self.args = args
-
-    def __call__(self, fn: Target) -> Target:
-        vars(fn)["formats"] = self.args
-        return fn
+        super().__init__("format", args)
 
 
 def feed_data(func: Test, new_name: str, *args: object, **kwargs: object) -> Test:

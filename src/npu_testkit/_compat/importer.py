@@ -23,7 +23,7 @@ _REPLACED = {
 
 
 def install() -> None:
-    """Serve `torch_npu.testing` from this library, and under the simulator the rest of `torch_npu` too.
+    """Make imports of `torch_npu.testing` find this library. In a simulated run, all of `torch_npu` is replaced.
 
     Call it before the first `import torch_npu`. It lasts for this process, writes nothing to disk, and can be repeated.
     On hardware it replaces four modules of `torch_npu.testing`, leaves everything else alone, and claims no card.

@@ -1,1 +1,1 @@
-"""Choosing the device under test. The only importer of the real torch_npu."""
+"""Choosing the device under test. No other layer imports the real torch_npu."""

@@ -7,14 +7,13 @@ import warnings
 import torch
 
 from npu_testkit._device.selection import backend
-from npu_testkit._layout.blocking import fits
+from npu_testkit._layout.blocking import fits, require_tensor
 from npu_testkit._layout.ids import PLAIN, Format, FormatLike, as_format
 
 
 def format_of(tensor: torch.Tensor) -> Format:
     """Return the storage format of a tensor. Off an Ascend device every tensor is plain, so it is ND."""
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"expected a torch.Tensor, not {type(tensor).__name__}")
+    require_tensor(tensor)
     return backend().format_of(tensor) if tensor.device.type == "npu" else Format.ND
 
 
@@ -24,8 +23,7 @@ def cast(tensor: torch.Tensor, format: FormatLike) -> torch.Tensor:
     Raises:
         ValueError: The format is unknown, or the tensor is not on the device under test.
     """
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"expected a torch.Tensor, not {type(tensor).__name__}")
+    require_tensor(tensor)
     return cast_or_warn(tensor, as_format(format), stacklevel=3)
 
 

@@ -51,7 +51,8 @@ arrays.costly_to_slice.append(_in_internal_format)
 def device() -> torch.device:
     """Return the device under test, starting it on first use.
 
-    `NPU_TESTKIT_DEVICE` chooses it. The default is the NPU if torch_npu is installed, else the simulator.
+    `NPU_TESTKIT_DEVICE` chooses it. Left unset, it means a card where torch_npu is installed, and the simulator
+    elsewhere.
 
     Raises:
         DeviceError: The chosen device cannot be used. There is never a quiet fall-back to another.

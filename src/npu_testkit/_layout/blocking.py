@@ -103,7 +103,7 @@ def storage_shape(shape: Sequence[int], format: FormatLike, dtype: torch.dtype =
 
 def pack(tensor: torch.Tensor, format: FormatLike) -> torch.Tensor:
     """Return a new tensor of `storage_shape` that holds the values in the format's order, padded with zeros."""
-    _require_tensor(tensor)
+    require_tensor(tensor)
     plan = _plan(tensor.shape, as_format(format), tensor.dtype)
     padded = tensor.new_zeros(plan.padded)
     padded[tuple(slice(size) for size in plan.lifted)] = tensor.reshape(plan.lifted)
@@ -112,7 +112,7 @@ def pack(tensor: torch.Tensor, format: FormatLike) -> torch.Tensor:
 
 def unpack(storage: torch.Tensor, format: FormatLike, shape: Sequence[int]) -> torch.Tensor:
     """Undo `pack`: return a new tensor of the logical `shape`. `storage` has the storage shape, or is flat."""
-    _require_tensor(storage)
+    require_tensor(storage)
     format = as_format(format)
     plan = _plan(shape, format, storage.dtype)
     if tuple(storage.shape) not in (plan.stored, (math.prod(plan.stored),)):
@@ -125,6 +125,6 @@ def unpack(storage: torch.Tensor, format: FormatLike, shape: Sequence[int]) -> t
     return values.clone(memory_format=torch.contiguous_format).view(tuple(shape))
 
 
-def _require_tensor(value: object) -> None:
+def require_tensor(value: object) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"expected a torch.Tensor, not {type(value).__name__}")

@@ -52,9 +52,9 @@ class _Engine(torch._C._ImperativeEngine):
             with torch.autograd.set_multithreading_enabled(False):
                 return super().run_backward(*args, **kwargs)
         except SystemError as error:
-            stand_in = error  # what the engine makes of an exception that vanished
+            substitute = error  # what the engine makes of an exception that vanished
         _raise_error_set_aside()
-        raise stand_in
+        raise substitute
 
 
 def prepare_engine() -> None:

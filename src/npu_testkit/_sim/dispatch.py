@@ -124,10 +124,11 @@ def install(bodies: dict[str, Body]) -> None:
         elif name in dense or not (bare in _LEFT_TO_TORCH or bare.startswith("_foreach_") or _returns_view(name)):
             _register_lazily(name, kernel.for_cpu_operator)
     for key, host_key in sparse.HOST_KEY_OF.items():
+        build = functools.partial(_sparse_kernel, host_key)
         for name in sorted(_operators_with(host_key) | {"aten::_to_copy"}):
-            register(name, key, copies.KERNELS.get(name) or _sparse_kernel(name, host_key))
+            register(name, key, copies.KERNELS.get(name) or _built_on_first_call(name, build))
     for name in _operators_with(nested.HOST_KEY):
-        register(name, nested.KEY, copies.KERNELS.get(name) or _nested_kernel(name))
+        register(name, nested.KEY, copies.KERNELS.get(name) or _built_on_first_call(name, _nested_kernel))
     for key in (DENSE, f"Autograd{DENSE}"):
         register("aten::_has_compatible_shallow_copy_type", key, copies.can_share_parameter)
     register("aten::_pin_memory", "CPU", storages.pin_memory)
@@ -136,25 +137,23 @@ def install(bodies: dict[str, Body]) -> None:
     library("_").fallback(_fall_back, DENSE)
 
 
-def _sparse_kernel(qualified_name: str, host_key: str) -> Body:
+def _sparse_kernel(host_key: str, signature: Signature) -> Body:
+    if signature.name in sparse.STRUCTURAL:
+        return _redispatch(sparse.keys(host_key))(signature)
+    if signature.name == "_sparse_mm_reduce_impl":
+        return kernel.for_host_body(signature, sparse.reducing_product)
+    return kernel.for_cpu_operator(signature, dense=False)
+
+
+def _nested_kernel(signature: Signature) -> Body:
+    if signature.name in nested.STRUCTURAL or _returns_view(signature.operator.name()):
+        return _redispatch(sparse.keys(nested.HOST_KEY))(signature)
+    return kernel.for_cpu_operator(signature, dense=False)
+
+
+def _built_on_first_call(qualified_name: str, build: Callable[[Signature], Body]) -> Body:
     @functools.cache
-    def build() -> Body:
-        signature = Signature(find_operator(qualified_name))
-        if signature.name in sparse.STRUCTURAL:
-            return _redispatch(sparse.keys(host_key))(signature)
-        if signature.name == "_sparse_mm_reduce_impl":
-            return kernel.for_host_body(signature, sparse.reducing_product)
-        return kernel.for_cpu_operator(signature, dense=False)
+    def built() -> Body:
+        return build(Signature(find_operator(qualified_name)))
 
-    return lambda *args, **kwargs: build()(*args, **kwargs)
-
-
-def _nested_kernel(qualified_name: str) -> Body:
-    @functools.cache
-    def build() -> Body:
-        signature = Signature(find_operator(qualified_name))
-        if signature.name in nested.STRUCTURAL or _returns_view(qualified_name):
-            return _redispatch(sparse.keys(nested.HOST_KEY))(signature)
-        return kernel.for_cpu_operator(signature, dense=False)
-
-    return lambda *args, **kwargs: build()(*args, **kwargs)
+    return lambda *args, **kwargs: built()(*args, **kwargs)

@@ -15,7 +15,8 @@ Step = Callable[[Arguments], Any]
 
 
 class Signature:
-    """
+    """An operator's schema, read once.
+
     Attributes:
         name: The bare name: "add_" for `aten::add_.Tensor`.
         family: The name shared with the in-place form: "add".

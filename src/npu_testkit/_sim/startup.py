@@ -10,7 +10,7 @@ from types import ModuleType
 import torch
 from torch.utils import backend_registration
 
-from npu_testkit import _chips
+from npu_testkit import _chips, _settings
 from npu_testkit._errors import DeviceError
 
 _OLDEST_TORCH = "2.10"
@@ -22,7 +22,7 @@ def start() -> dict[str, ModuleType]:
     if torch.__version__ < f"{_OLDEST_TORCH}.0.dev0":
         raise DeviceError(
             f"The simulated npu needs torch {_OLDEST_TORCH} or newer, and this is {torch.__version__}. Upgrade torch, "
-            "or choose another device with NPU_TESTKIT_DEVICE. Comparing values needs no device."
+            f"or choose another device with {_settings.DEVICE_VARIABLE}. Comparing values needs no device."
         )
     owner = torch._C._get_privateuse1_backend_name()
     if owner != "privateuseone" and hasattr(torch, owner):
