@@ -138,7 +138,7 @@ def test_probes_vary_what_a_test_puts_on_its_device():
         y = torch.arange(16.0).view(4, 4).to(device)
         return x + (y if y.is_cpu else read_as_contiguous(y))
 
-    with pytest.raises(nt.MismatchError, match="only with argument 1 transposed"):
+    with pytest.raises(nt.MismatchError, match="only with argument 2 transposed"):
         run()
 
 

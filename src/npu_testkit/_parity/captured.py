@@ -14,15 +14,20 @@ import torch
 
 from npu_testkit._parity.golden.errors import MARK
 
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """A variable: a closure's cell, or an entry of a namespace."""
+    """A variable: a closure's cell, an entry of a namespace, or a function's default argument."""
 
     name: str
-    holder: types.CellType | dict[str, Any]
+    holder: types.CellType | dict[str, Any] | types.FunctionType
+    index: int = 0
 
     def get(self) -> Any:
+        if isinstance(self.holder, types.FunctionType):
+            return (self.holder.__defaults__ or ())[self.index]
         if isinstance(self.holder, dict):
             return self.holder.get(self.name)
         try:
@@ -33,6 +38,9 @@ class Slot:
     def set(self, value: object) -> None:
         if isinstance(self.holder, dict):
             self.holder[self.name] = value
+        elif isinstance(self.holder, types.FunctionType):
+            defaults = self.holder.__defaults__ or ()
+            self.holder.__defaults__ = (*defaults[: self.index], value, *defaults[self.index + 1 :])
         else:
             self.holder.cell_contents = value
 
@@ -54,11 +62,27 @@ def _slots_of(value: object) -> list[Slot]:
     return slots
 
 
+def _default_slots(value: object) -> list[Slot]:
+    if not isinstance(value, types.FunctionType):
+        return []
+    code, keywords = value.__code__, value.__kwdefaults__ or {}
+    names = code.co_varnames[code.co_argcount - len(value.__defaults__ or ()) : code.co_argcount]
+    return [*(Slot(name, value, index) for index, name in enumerate(names)), *(Slot(key, keywords) for key in keywords)]
+
+
+def _patches(module: torch.nn.Module) -> list[object]:
+    """Return the callables attached to a module. Our own hooks are left out: they must ignore its copies."""
+    hooks = (hook for table in HOOK_TABLES for hook in vars(module).get(table, {}).values())
+    theirs = (hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith("npu_testkit"))
+    return [*filter(callable, vars(module).values()), *theirs]
+
+
 def find_slots(roots: Iterable[object]) -> tuple[Slot, ...]:
     """Return the variables that hold a tensor or a module, in these functions and in those that they call nearby."""
     found: dict[tuple[int, str], Slot] = {}
     seen: dict[int, object] = {}
     waiting = list(roots)
+    patches: set[int] = set()
     while waiting:
         value = waiting.pop()
         if id(value) in seen:
@@ -68,9 +92,11 @@ def find_slots(roots: Iterable[object]) -> tuple[Slot, ...]:
             waiting += [value.__func__, value.__self__]
         if isinstance(value, functools.partial):
             waiting.append(value.func)
-        if isinstance(value, torch.nn.Module):  # a patched or compiled `forward` closes over the original module
-            waiting += [*value.children(), *filter(callable, vars(value).values())]
-        for slot in _slots_of(value):
+        if isinstance(value, torch.nn.Module):  # a hook or a patched `forward` closes over the original module
+            attached = _patches(value)
+            patches.update(map(id, attached))
+            waiting += [*value.children(), *attached]
+        for slot in (*_slots_of(value), *_default_slots(value if id(value) in patches else None)):
             held = slot.get()
             if isinstance(
                 held.__self__ if isinstance(held, types.MethodType) else held, (torch.Tensor, torch.nn.Module)

@@ -74,6 +74,9 @@ def describe_call(
         return isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad or id(tensor) in buffers
 
     tensors = dict(named.values())
+    for name, tensor in tensors.items():
+        if torch.nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} belongs to a lazy module that has no weights yet; call the module once first")
     resident = frozenset(name for name, tensor in tensors.items() if not (places and moves(tensor)))
     return Call(function, args, kwargs, captured, tensors, resident)
 

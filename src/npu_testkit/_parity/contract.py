@@ -9,6 +9,7 @@ import torch
 from npu_testkit._compare.result import LeafComparison
 from npu_testkit._device.selection import backend
 from npu_testkit._parity.bits import on_host, same_bits
+from npu_testkit._parity.copying import storage_key
 from npu_testkit._parity.reference import Reference, after_label, gradient_label, stored_gradient_label
 from npu_testkit._parity.running import UPSTREAM, Run
 
@@ -106,6 +107,18 @@ def effect_problems(run: Run, reference: Reference, *, aliasing: bool) -> Iterat
                     path,
                     f"aliasing differs: the device's {_sharing(found)}; the reference's {_sharing(names)}",
                 )
+        yield from _overlap_problems(run, reference)
+
+
+def _overlap_problems(run: Run, reference: Reference) -> Iterator[Problem]:
+    """Outputs may be separate parts of one buffer. But a write to one must not change another on the device alone."""
+    outputs, theirs = run.output_tensors(), reference.native.output_tensors()
+    firsts: dict[object, str] = {}
+    for path, tensor in outputs.items() if len(outputs) > 1 else ():
+        if path in theirs and not isinstance(key := storage_key(tensor), int):
+            first = firsts.setdefault((key, tensor.storage_offset() * tensor.itemsize), path)
+            if storage_key(theirs[first]) != storage_key(theirs[path]):
+                yield path, f"aliasing differs: the device's shares memory with {first}; the reference's does not"
 
 
 def _differs(after: torch.Tensor, before: torch.Tensor) -> bool:

@@ -128,6 +128,11 @@ def _holds_state(value: object) -> bool:
     return bool(tree.tensors(value))
 
 
+def _is_cache(value: object) -> bool:
+    """Tell whether it is a key-value cache of transformers, which fills as the model runs."""
+    return any(base.__module__ == "transformers.cache_utils" for base in type(value).__mro__)
+
+
 class _Substitution:
     def __init__(self, replacements: Mapping[int, object]) -> None:
         self._memo: dict[int, Any] = dict(replacements)
@@ -145,7 +150,7 @@ class _Substitution:
         if isinstance(value, (*tree.SEQUENCES, dict, set)):
             return self._container(value, owned)
         if not _holds_state(value):
-            return value
+            return copy.deepcopy(value) if owned and _is_cache(value) else value
         if isinstance(value, np.ndarray):
             return value.copy()
         if isinstance(value, torch.Generator):

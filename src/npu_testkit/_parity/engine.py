@@ -68,10 +68,13 @@ def check(
             options.gradients,
             is_test=as_probed is not None,
         )
-        if as_probed and options.selection.probes:
-            case = as_probed(case)
-        runs = _plain_reference(case)
+        probed = as_probed(case) if as_probed and options.selection.probes else case
+        runs = _plain_reference(probed)
         comparison, cause = _examine(runs, options)
+        if probed is not case and comparison.passed:  # a tensor that was taken for an input may have been a result
+            as_written = _examine(_plain_reference(case), dataclasses.replace(options, selection=Selection()))
+            if not as_written[0].passed:
+                comparison, cause = as_written
     try:
         conclude(comparison, options.msg)
     except MismatchError as mismatch:

@@ -14,6 +14,7 @@ from npu_testkit._parity.graph import leaves_behind
 from npu_testkit._parity.interception import Trace
 from npu_testkit._parity.reference import Reference
 from npu_testkit._parity.running import Run, Setting
+from npu_testkit._parity.tensor_hooks import unrun_hooks
 from npu_testkit._parity.trial import Outcome
 
 
@@ -79,6 +80,9 @@ def weaknesses(reference: Reference, outcome: Outcome) -> Iterator[LeafCompariso
             f"it uses a tensor of shape {tuple(outside[0].shape)} that requires grad and could not be copied, "
             "so its gradient was not checked; pass it as an argument"
         )
+        yield weak_leaf("", "nothing_compared", text)
+    has_backward = reference.upstream or case.is_test or reference.runs_own_backward
+    if case.gradients and has_backward and (text := unrun_hooks(case.subject.tensors)):
         yield weak_leaf("", "nothing_compared", text)
     if case.standard is not None:
         yield from _standard_weaknesses(reference, outcome)

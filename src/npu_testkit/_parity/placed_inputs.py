@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from npu_testkit._parity.case import Case, align
 from npu_testkit._parity.copying import CPU
@@ -23,18 +24,49 @@ class _Arrivals(TorchFunctionMode):
     def __init__(self, device: torch.device, arrive: Callable[[torch.Tensor], torch.Tensor]) -> None:
         super().__init__()
         self._device, self._arrive = device, arrive
+        self._computed = WeakIdKeyDictionary()
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
+        operands = _tensors([*args, *kwargs.values()])
         named = any(value is self._device for value in (*args, *kwargs.values()))
-        # A tensor that is already part of a graph, or holds nothing yet, is not an input.
+        source = args[0] if func is torch.Tensor.to else None
+        # What the test has computed, or what holds nothing yet, is not an input.
         if named and type(result) is torch.Tensor and "empty" not in func.__name__:
-            moved = func is torch.Tensor.to and args[0].requires_grad
-            return result if moved else self._arrive(result)
+            if source is None or not (source.requires_grad or source in self._computed):
+                result = self._arrive(result)
+            elif type(source) is torch.Tensor and source.is_leaf and source not in self._computed:
+                result = self._arrive_connected(result)
+        if named or any(operand in self._computed for operand in operands):
+            for tensor in _tensors([result]):
+                self._computed[tensor] = True
         return result
+
+    def _arrive_connected(self, own: torch.Tensor) -> torch.Tensor:
+        result: torch.Tensor = _InPlaceOf.apply(own, self._arrive(own.detach()))  # type: ignore[no-untyped-call]
+        if own.is_leaf and result.requires_grad:  # on the CPU, `to` gave the leaf itself
+            result.retain_grad()
+        return result
+
+
+class _InPlaceOf(torch.autograd.Function):
+    """Other values, whose gradient goes to the tensor that they stand for."""
+
+    @staticmethod
+    def forward(ctx: Any, _own: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        return values.data
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        return gradients[0], None
+
+
+def _tensors(values: Sequence[Any]) -> list[torch.Tensor]:
+    items = (item for value in values for item in (value if isinstance(value, (list, tuple)) else (value,)))
+    return [item for item in items if isinstance(item, torch.Tensor)]
 
 
 def _call(test: Callable[..., Any], arrive: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
@@ -57,7 +89,7 @@ def with_placed_inputs(case: Case) -> Case:
 
     def record(tensor: torch.Tensor) -> torch.Tensor:
         found.append(tensor.detach().to(CPU, copy=True))
-        return tensor
+        return tensor.detach().requires_grad_(tensor.requires_grad)  # another object, as in a replay
 
     recording = dataclasses.replace(case.reference, function=functools.partial(_call, call.function, record))
     Run(dataclasses.replace(case, reference=recording), Setting(), on_device=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import unittest
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -13,7 +13,7 @@ import torch
 
 from npu_testkit._device.selection import backend
 from npu_testkit._parity import graph, tree
-from npu_testkit._parity.bits import from_array, is_numeric_array, on_host
+from npu_testkit._parity.bits import from_array, is_numeric_array, on_host, same_bits
 from npu_testkit._parity.captured import holding
 from npu_testkit._parity.case import THIS_SIDE, Call, Case
 from npu_testkit._parity.copying import CPU, copy_tensors, dress_like, storage_key, substitute
@@ -128,6 +128,7 @@ class Run:
             for name, leaf in self.leaves.items()
         }
         function, args, kwargs, self._held = self._bind()
+        self._alive = function, args, kwargs  # a backward hook has only a weak reference to its module
         watch = self._watch(function, args, kwargs)
         if setting.restarts_random:
             case.random_state.restore()
@@ -256,14 +257,30 @@ class Run:
         return None
 
 
-def call_on_device(call: Call, *, connected: bool) -> Any:
-    """Make the call for real. Tensors that are elsewhere are copied; if `connected`, gradients flow back to them."""
+def call_on_device(call: Call, *, connected: bool, changed: Collection[str]) -> Any:
+    """Make the call for real. Tensors that are elsewhere are copied; if `connected`, gradients flow back to them.
+
+    Those named in `changed` are then given the values of their copies.
+    """
     device = backend().device
     away = [tensor for name, tensor in call.tensors.items() if name not in call.resident and tensor.device != device]
     parts = call.function, call.args, call.kwargs, [slot.get() for slot in call.captured]
+    moved = {id(each): each.to(device) if connected else dress_like(each, each.detach().to(device)) for each in away}
     if away:
-        moved = (tensor.to(device) if connected else dress_like(tensor, tensor.detach().to(device)) for tensor in away)
-        parts = substitute(parts, dict(zip(map(id, away), moved, strict=True)))
+        parts = substitute(parts, moved)
     function, args, kwargs, held = parts
     with running_as(on_device=True), holding(call.captured, held) if away else contextlib.nullcontext():
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+    for name, tensor in call.tensors.items():
+        if name in changed and id(tensor) in moved and not same_bits(tensor, moved[id(tensor)]):
+            _write_back(tensor, moved[id(tensor)], connected=connected)
+    return result
+
+
+def _write_back(tensor: torch.Tensor, values: torch.Tensor, *, connected: bool) -> None:
+    base = tensor if tensor._base is None else tensor._base
+    tracked = connected and torch.is_grad_enabled() and not (base.is_leaf and base.requires_grad)
+    with torch.inference_mode() if tensor.is_inference() else torch.set_grad_enabled(tracked):
+        if tensor.shape != values.shape:  # an `out=` argument, or `t_()`
+            tensor.data = torch.empty(values.shape, dtype=tensor.dtype, device=tensor.device)
+        tensor.copy_(values.to(tensor.device))

@@ -16,6 +16,7 @@ from npu_testkit._parity import agreement, contract
 from npu_testkit._parity.agreement import Leaves
 from npu_testkit._parity.bits import same_bits
 from npu_testkit._parity.chains import by_formula
+from npu_testkit._parity.factors import without_scaled
 from npu_testkit._parity.reference import Reference, Values, values_of
 from npu_testkit._parity.running import NEVER_CAUGHT, Context, NotApplicableError, Run, Setting
 from npu_testkit._parity.saved_statistics import conform_statistics
@@ -104,9 +105,10 @@ def _agreed_unmeasured(reference: Reference) -> Values:
 def _with_allowances(leaves: Leaves, actual: Values, reference: Reference, setting: Setting) -> Leaves:
     if all(leaf.passed for leaf in leaves.values()) or not reference.is_repeatable:
         return leaves
+    before = leaves
     leaves = agreement.by_baseline(leaves, actual, reference)
     if all(leaf.passed for leaf in leaves.values()):
-        return leaves
+        return without_scaled(leaves, before, actual, reference)
     breaker = _tie_breaker(actual, reference, setting)
     if breaker.changed_any:
 
@@ -121,7 +123,8 @@ def _with_allowances(leaves: Leaves, actual: Values, reference: Reference, setti
     if reference.case.standard is not None:
         return leaves
     leaves = by_formula(leaves, actual, reference, setting)
-    return agreement.by_spread(leaves, actual, reference, chooses_indices=bool(breaker.choices))
+    leaves = agreement.by_spread(leaves, actual, reference, chooses_indices=bool(breaker.choices))
+    return without_scaled(leaves, before, actual, reference)
 
 
 def _tie_breaker(actual: Values, reference: Reference, setting: Setting) -> TieBreaker:

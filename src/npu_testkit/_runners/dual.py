@@ -81,8 +81,8 @@ def dual_execution(
     """Check every call of a function, method or module as `assert_parity` does, with the same options.
 
     A call that passes is then made for real on the device, and its result is returned. Arguments that are elsewhere
-    are copied there for it. Under `torch.no_grad()` only the forward pass is checked. The reference of a method is
-    given `self` too.
+    are copied there for it, and changes in place are copied back. Under `torch.no_grad()` only the forward pass is
+    checked. The reference of a method is given `self` too.
 
     Raises:
         MismatchError: From a call whose sides differ.
@@ -110,7 +110,8 @@ def dual_execution(
             now = dataclasses.replace(options, gradients=gradients and torch.is_grad_enabled())
             with _using(reference):
                 runs = api.check_call(fn, reference, args, kwargs, now)
-            result: R = call_on_device(describe_call(fn, args, kwargs), connected=not runs.runs_own_backward)
+            call = describe_call(fn, args, kwargs)
+            result: R = call_on_device(call, connected=not runs.runs_own_backward, changed=runs.changed)
             return result
 
         return checked

@@ -24,6 +24,7 @@ from npu_testkit._parity.layers.trace import Role, Trace
 from npu_testkit._parity.operands import device_precision
 from npu_testkit._parity.randomness import RandomState
 from npu_testkit._parity.running import running_as
+from npu_testkit._parity.tensor_hooks import unrun_hooks
 
 _NAMES_IN_A_NOTE = 4
 _NO_KERNEL = re.compile(r"not implemented for|[Uu]nsupported dtype")
@@ -122,6 +123,10 @@ class Runs:
             self._notes.append(f"Randomness inside {_some(sorted(turned_off))} was turned off on both sides")
         if self._dtype not in self._to_native.values():
             self._notes.append(f"The CPU cannot run this model in {self._dtype}, so the reference ran in float32")
+        arguments = self._subject.argument_tensors()
+        named = {f"tensor argument {index}": tensor for index, tensor in enumerate(arguments)}
+        if self._gradients and (text := unrun_hooks(named | dict(self._subject.model.named_parameters()))):
+            self._weaknesses.append(Weakness("nothing_compared", text))
         if self._gradients and not trace.of(trace.root, Role.UPSTREAM):
             self._notes.append("No output requires a gradient, so only the forward pass was compared")
 

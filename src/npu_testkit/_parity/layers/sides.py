@@ -14,10 +14,9 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from npu_testkit._parity import copying, tree
+from npu_testkit._parity.captured import HOOK_TABLES
 
 Dtypes = Mapping[torch.dtype, torch.dtype]
-
-_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class Side:
                     new = nn.Parameter(new, old.requires_grad)
                     vars(new).update(vars(old))
                 replacements[id(old)] = new.requires_grad_(old.requires_grad or old is tracking)
-        model, args, kwargs = copying.substitute(parts, replacements)
+        model, args, kwargs = copying.substitute(parts, replacements, own=(*self.args, *self.kwargs.values()))
         replacements |= {id(old): new for old, new in zip(self.model.modules(), model.modules(), strict=True)}
         for module in model.modules():
             _redirect_patches(module, replacements)
@@ -80,7 +79,7 @@ class Side:
 
 def _redirect_patches(module: nn.Module, copies: dict[int, Any]) -> None:
     """Make a patched `forward` or a hook that closes over the original model use the copy instead."""
-    tables = [vars(module), *(table for name in _HOOK_TABLES if (table := vars(module).get(name)))]
+    tables = [vars(module), *(table for name in HOOK_TABLES if (table := vars(module).get(name)))]
     for table in tables:
         for key, value in table.items():
             if callable(value):
