@@ -38,10 +38,9 @@ def assert_parity(
 ) -> None:
     """Assert that a function or module gives the same results on the device as on the CPU.
 
-    The reference runs on the CPU in higher precision, and `fn` on the device, each on its own copies. Compared are the
-    outputs with their dtypes, shapes and aliasing, the inputs and buffers after the call, and the gradient of every
-    input and parameter that requires one, under a seeded random upstream gradient. The caller's tensors, modules and
-    random state are left as they were.
+    `fn` runs on the device, and the reference on the CPU in wider dtypes. They must agree in what they return (values,
+    dtypes, shapes, aliasing), in what they do to their inputs and buffers, and in all gradients, which a seeded random
+    upstream gradient drives. Both work on copies, so nothing of yours changes, the random state included.
 
     Args:
         fn: A function, method or module.
