@@ -1,4 +1,4 @@
-"""Kernel faults of every kind that the probes are for. Several follow public bug reports, named beside them."""
+"""Kernel faults of every kind that the probes are for. Several follow a public bug report of the project named."""
 
 import itertools
 
@@ -109,7 +109,7 @@ def detach_forgotten(broken, x):
 
 
 @plant(lambda x: (x * 2, x * 3), GRAD_ROWS, None, "gradient of argument 0")
-def gradient_of_the_state_dropped(broken, x):  # flash-linear-attention, pull request 1141
+def gradient_of_the_state_dropped(broken, x):  # seen in flash-linear-attention
     return with_backward(lambda x: (x * 2, x * 3), lambda g, h, x: g * 2 if broken else g * 2 + h * 3)(x)
 
 
@@ -120,12 +120,12 @@ def layer_norm_backward_returns_zeros(broken, x):  # passes under an upstream gr
 
 
 @plant(lambda x: x.flip(-1), GRAD_ROWS, None, "gradient of argument 0")
-def backward_reads_the_wrong_position(broken, x):  # pytorch, pull request 38557
+def backward_reads_the_wrong_position(broken, x):  # seen in pytorch
     return with_backward(lambda x: x.flip(-1), lambda g, x: g.clone() if broken else g.flip(-1))(x)
 
 
 @plant(torch.tanh, GRAD_ROWS, None, "gradient of argument 0")
-def backward_drifts(broken, x):  # Ascend/pytorch, issue 107: the loss agrees, the gradients do not
+def backward_drifts(broken, x):  # seen in Ascend/pytorch: the loss agrees, the gradients do not
     return with_backward(torch.tanh, lambda g, x: g / x.cosh().square() * (1.01 if broken else 1))(x)
 
 
@@ -140,7 +140,7 @@ def computed_in_half_precision(broken, x):
     None,
     "output",
 )
-def compiled_int8_product_differs_from_eager(broken, q):  # xpu_graph, issue 306
+def compiled_int8_product_differs_from_eager(broken, q):  # seen in xpu_graph
     sums = (q.int()[:, :, None] * q.int().t()).sum(1)
     return sums.to(torch.int16).long() if broken else sums
 
@@ -155,7 +155,7 @@ def top_k_index_off_by_one(broken, x):
 
 
 @plant(softmax, ROWS, "layouts", "only with argument 0 transposed")
-def strides_ignored(broken, x):  # Torch-FL, issue 171
+def strides_ignored(broken, x):  # seen in Torch-FL
     return softmax(read_as_contiguous(x) if broken else x.contiguous())
 
 
@@ -165,7 +165,7 @@ def strides_of_the_second_operand_ignored(broken, x, y):
 
 
 @plant(lambda q, k: q @ k.mT, normal((2, 3, 8), (2, 3, 8)), "layouts", "only with argument 1 permuted")
-def only_the_last_stride_checked(broken, q, k):  # vllm-ascend, pull request 11834
+def only_the_last_stride_checked(broken, q, k):  # seen in vllm-ascend
     return q @ (read_as_contiguous(k) if broken and k.stride(-1) == 1 else k.contiguous()).mT
 
 
@@ -198,7 +198,7 @@ def expanded_upstream_gradient_misread(broken, x):
 
 
 @plant(lambda out, x: out.copy_(x), normal((16,), (16,)), "layouts", "wrote outside the view")
-def copy_fills_the_gaps_of_a_stepped_view(broken, out, x):  # pytorch, issue 189961
+def copy_fills_the_gaps_of_a_stepped_view(broken, out, x):  # seen in pytorch
     if broken and not out.is_contiguous():
         memory_of(out)[: 2 * len(out)].zero_()
     return out.copy_(x)
@@ -208,7 +208,7 @@ def copy_fills_the_gaps_of_a_stepped_view(broken, out, x):  # pytorch, issue 189
 
 
 @plant(F.conv1d, normal((1, 4, 8), (4, 4, 3), dtype=torch.float16), "formats", "argument 1 in format FRACTAL_NZ")
-def nz_weight_read_as_nd(broken, x, weight):  # vllm-ascend, pull request 4245
+def nz_weight_read_as_nd(broken, x, weight):  # seen in vllm-ascend
     return F.conv1d(x, read_as_nd(weight, [Format.FRACTAL_NZ] * broken))
 
 
@@ -223,7 +223,7 @@ def volume_blocks_read_as_nd(broken, x):
 
 
 @plant(F.linear, normal((4, 8), (6, 8)), "sizes formats", r"shape \(1, 8\), with argument 1 in format FRACTAL_NZ")
-def nz_weight_with_one_row_refused(broken, x, weight):  # vllm-ascend, issue 10014
+def nz_weight_with_one_row_refused(broken, x, weight):  # seen in vllm-ascend
     if broken and is_blocked(weight) and len(weight) == 1:
         raise RuntimeError("the weight's first axis must be longer than 1")
     return x @ weight.t()
@@ -233,7 +233,7 @@ def nz_weight_with_one_row_refused(broken, x, weight):  # vllm-ascend, issue 100
 
 
 @plant(lambda x: x.fill_(1), ROWS, "sizes", "empty.*the device raised RuntimeError")
-def empty_tensor_refused(broken, x):  # FlagGems, pull request 4096
+def empty_tensor_refused(broken, x):  # seen in FlagGems
     if broken and not x.numel():
         raise RuntimeError("a launch needs at least one block")
     return x.zero_().add_(1)
@@ -272,7 +272,7 @@ def padding_enters_the_variance(broken, x, shape):
 
 
 @plant(lambda x, w: F.silu(x * w), normal((4, 8), (8,), grad=True), "sizes", r"shape \(1, 8\)")
-def weight_gradient_is_nan_at_length_one(broken, x, w):  # flash-linear-attention, pull request 1141
+def weight_gradient_is_nan_at_length_one(broken, x, w):  # seen in flash-linear-attention
     def backward(g, x, w):
         return g * w, (g * x).sum(0) * (torch.nan if broken and len(x) == 1 else 1)
 
@@ -280,7 +280,7 @@ def weight_gradient_is_nan_at_length_one(broken, x, w):  # flash-linear-attentio
 
 
 @plant(row_sum, normal((32,)), "sizes memory", "with NaN beyond each input")
-def garbage_in_the_tail_padding(broken, x):  # vllm-ascend, pull request 10276: masked by a product with zero
+def garbage_in_the_tail_padding(broken, x):  # seen in vllm-ascend: masked by a product with zero
     return x.sum() + (beyond(x, -len(x) % 16 if broken else 0) * 0).sum()
 
 
@@ -300,7 +300,7 @@ def squares_overflow_in_fp16(broken, x):
 
 
 @plant(double, HALF_ROWS, "values", "saturat")
-def saturates_at_65504(broken, x):  # deeplink.framework, pull request 684
+def saturates_at_65504(broken, x):  # seen in deeplink.framework
     return (x + x).clamp(-65504, 65504) if broken else x + x
 
 
@@ -326,7 +326,7 @@ def subnormals_flushed(broken, x):
 
 
 @plant(lambda x: x // 11, integers((4, 8)), "values", r"only with integers past 2\^31")
-def int64_narrowed(broken, x):  # openvino, issue 37766
+def int64_narrowed(broken, x):  # seen in openvino
     return (x.int().long() if broken else x).div(11, rounding_mode="floor")
 
 
@@ -336,7 +336,7 @@ def integers_through_fp32(broken, x):
 
 
 @plant(lambda rows: rows * 4096, integers((8,)), "values", r"integers past 2\^24")
-def address_wraps_at_32_bits(broken, rows):  # flash-linear-attention, pull request 1216
+def address_wraps_at_32_bits(broken, rows):  # seen in flash-linear-attention
     return (rows.int() * 4096).long() if broken else rows << 12
 
 
@@ -357,7 +357,7 @@ def accumulator_cleared_by_a_product_with_zero(broken, x):
 
 
 @plant(lambda x, warm: x * 2, lambda: (*ROWS(), itertools.count()), "memory", "poisoned with NaN")
-def first_launch_skips_cells(broken, x, launches):  # vllm-ascend, pull request 17003
+def first_launch_skips_cells(broken, x, launches):  # seen in vllm-ascend
     out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     skipped = 3 if broken and next(launches) == 0 else 0
     out.view(-1)[skipped:] = (x * 2).reshape(-1)[skipped:]
@@ -375,7 +375,7 @@ def maximum_reads_before_the_start(broken, x):
 
 
 @plant(lambda x: x.mul_(2), normal((20,)), "memory", "wrote outside the view")
-def write_past_the_end(broken, x):  # triton-ascend, issue 1635
+def write_past_the_end(broken, x):  # seen in triton-ascend
     beyond(x, 12 * broken).zero_()
     return x.mul_(2)
 
@@ -384,7 +384,7 @@ def write_past_the_end(broken, x):  # triton-ascend, issue 1635
 
 
 @plant(row_sum, normal((4, 256)), "repeat", "not deterministic")
-def summed_in_order_of_arrival(broken, x):  # vllm-ascend, issue 9373
+def summed_in_order_of_arrival(broken, x):  # seen in vllm-ascend
     return x.roll(next(launches) * broken, -1).sum(-1)
 
 
