@@ -186,11 +186,14 @@ def test_a_captured_module_may_be_used_where_it_is():
     nt.assert_parity(on_device, (x,), reference=lambda x: on_device(x.to(nt.device())).cpu())
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_scripted_and_parametrized_modules():
-    x = torch.randn(2, 4)
-    nt.assert_parity(torch.jit.script(nn.Sequential(nn.Linear(4, 3))), (x,))
-    nt.assert_parity(nn.utils.parametrizations.weight_norm(nn.Linear(4, 3)), (x,))
+def test_a_scripted_module():
+    nt.assert_parity(torch.jit.script(nn.Sequential(nn.Linear(4, 3))), (torch.randn(2, 4),))
+
+
+def test_a_parametrized_module():
+    nt.assert_parity(nn.utils.parametrizations.weight_norm(nn.Linear(4, 3)), (torch.randn(2, 4),))
 
 
 def test_a_forward_that_closes_over_its_module_uses_the_copy():

@@ -168,10 +168,10 @@ def test_forward_mode_gradients(npu):
         assert torch.autograd.forward_ad.unpack_dual(dual).tangent.tolist() == [3, 3]
 
 
-def save_and_load(value, **options):
+def save_and_load(value, *, zipped=True):
     file = io.BytesIO()
-    torch.save(value, file, **options)
-    return torch.load(io.BytesIO(file.getvalue()))
+    torch.save(value, file, _use_new_zipfile_serialization=zipped)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=zipped)  # torch 2.16 refuses it for the old format
 
 
 @pytest.mark.parametrize("format_id", [2, 29])
@@ -180,7 +180,7 @@ def save_and_load(value, **options):
     [
         copy.deepcopy,
         save_and_load,
-        lambda value: save_and_load(value, _use_new_zipfile_serialization=False),
+        lambda value: save_and_load(value, zipped=False),
         lambda value: pickle.loads(pickle.dumps(value)),
     ],
 )

@@ -164,7 +164,7 @@ class _Substitution:
             return functools.partial(function, *args, **keywords)
         if isinstance(value, types.MappingProxyType):
             return types.MappingProxyType({key: self.copy(item, owned=owned) for key, item in value.items()})
-        if isinstance(value, torch.jit.ScriptModule):
+        if isinstance(value, tree.SCRIPTED):
             return self._script_module(value)
         # Not copy.copy: a parametrized module refuses it.
         return self._fill(

@@ -16,6 +16,7 @@ import torch
 from npu_testkit._compare import tree as containers
 
 SEQUENCES = (list, tuple, deque, UserList)
+SCRIPTED: Any = getattr(torch.jit, "ScriptModule", ())  # torch is removing TorchScript, a piece at a time
 
 _PLAIN = (int, float, complex, np.ndarray, np.generic)
 _SHARED = (type, types.ModuleType, types.FunctionType, unittest.TestCase)
@@ -51,7 +52,7 @@ def _children(value: object) -> list[tuple[str, object]]:
         return [("", value.__self__)]
     if isinstance(value, functools.partial):
         return [("", value.func), (".args", value.args), (".keywords", value.keywords)]
-    if isinstance(value, torch.jit.ScriptModule):
+    if isinstance(value, SCRIPTED):
         return list(registered(value, ".").items())
     found = attributes(value)
     if isinstance(value, torch.nn.Module):
