@@ -51,3 +51,9 @@ def same_bits(first: torch.Tensor, second: torch.Tensor, *, any_nan: bool = Fals
     if not (any_nan and first.is_floating_point() and ours.shape == theirs.shape):
         return False
     return bool(((ours == theirs) | (on_host(first).isnan() & on_host(second).isnan()).numpy()).all())
+
+
+def differs(after: torch.Tensor, before: torch.Tensor) -> bool:
+    """Tell whether a call changed a tensor. A mere cast, as in `self.table = self.table.to(x.dtype)`, is no change."""
+    cast = before if after.dtype == before.dtype else on_host(before).to(after.dtype)
+    return not same_bits(after, cast, any_nan=True)

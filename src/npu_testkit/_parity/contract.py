@@ -8,7 +8,7 @@ import torch
 
 from npu_testkit._compare.result import LeafComparison
 from npu_testkit._device.selection import backend
-from npu_testkit._parity.bits import on_host, same_bits
+from npu_testkit._parity.bits import differs, on_host, same_bits
 from npu_testkit._parity.copying import storage_key
 from npu_testkit._parity.reference import Reference, after_label, gradient_label, stored_gradient_label
 from npu_testkit._parity.running import UPSTREAM, Run
@@ -83,7 +83,7 @@ def effect_problems(run: Run, reference: Reference, *, aliasing: bool) -> Iterat
     if case.is_test:
         return
     for name in case.shared:
-        changed = _differs(run.inputs[name], case.inputs[name])
+        changed = differs(run.inputs[name], case.inputs[name])
         if (changed and name not in reference.changed) or _spoils_replaced(name, run, reference):
             yield after_label(name), "the device changed (mutated) this input in place, and the reference does not"
         elif not changed and name in reference.changed_visibly and not _is_close_call(name, reference):
@@ -121,17 +121,10 @@ def _overlap_problems(run: Run, reference: Reference) -> Iterator[Problem]:
                 yield path, f"aliasing differs: the device's shares memory with {first}; the reference's does not"
 
 
-def _differs(after: torch.Tensor, before: torch.Tensor) -> bool:
-    """A mere cast, as in `self.table = self.table.to(x.dtype)`, is no change."""
-    return not same_bits(
-        after, before if after.dtype == before.dtype else on_host(before).to(after.dtype), any_nan=True
-    )
-
-
 def _spoils_replaced(name: str, run: Run, reference: Reference) -> bool:
     """Tell whether only the device wrote to a tensor that both sides then replaced. The caller may still hold it."""
     ours, theirs, before = run.replaced.get(name), reference.native.replaced.get(name), reference.case.inputs[name]
-    return ours is not None and theirs is not None and _differs(ours, before) and not _differs(theirs, before)
+    return ours is not None and theirs is not None and differs(ours, before) and not differs(theirs, before)
 
 
 def _leftover_problems(run: Run, reference: Reference) -> Iterator[Problem]:

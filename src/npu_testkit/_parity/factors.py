@@ -10,6 +10,7 @@ from npu_testkit._compare.result import LeafComparison
 from npu_testkit._parity.agreement import Leaves
 from npu_testkit._parity.reference import Reference, Values
 from npu_testkit._parity.rounding_noise import NOISE
+from npu_testkit._parity.sampling import sample
 
 _FEWEST = 16
 _SAMPLE = 2**14
@@ -21,7 +22,7 @@ _BEYOND_RERUNS = 4
 
 def _excess(values: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """Return the signed relative errors of the larger half of the values."""
-    got, wanted = (each.flatten()[:: each.numel() // _SAMPLE | 1].double() for each in (values, expected))
+    got, wanted = (sample(each, _SAMPLE).double() for each in (values, expected))
     usable = wanted.isfinite() & got.isfinite() & (wanted != 0)
     got, wanted = got[usable], wanted[usable]
     return (got / wanted - 1)[wanted.abs() >= wanted.abs().median()]

@@ -11,13 +11,14 @@ from functools import cached_property
 import torch
 
 from npu_testkit._compare.api import evaluate
-from npu_testkit._parity.bits import on_host, same_bits
+from npu_testkit._parity.bits import differs, on_host, same_bits
 from npu_testkit._parity.case import Case
 from npu_testkit._parity.copying import WIDER, is_dense
 from npu_testkit._parity.interception import Trace
 from npu_testkit._parity.operands import device_precision
 from npu_testkit._parity.rounding_noise import NOISE, RoundedAtRandom, RoundedOnce, random_signs, typical_size
 from npu_testkit._parity.running import NEVER_CAUGHT, Context, Run, Setting
+from npu_testkit._parity.sampling import sample
 from npu_testkit._parity.upstream import seeded_generator, upstream_gradient
 
 Values = dict[str, torch.Tensor]
@@ -48,10 +49,6 @@ def values_of(run: Run, changed: list[str]) -> Values:
         **{stored_gradient_label(name): on_host(gradient) for name, gradient in run.stored_gradients().items()},
         **{gradient_label(name): gradient for name, gradient in run.gradients.items() if gradient is not None},
     }
-
-
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.flatten()[:: tensor.numel() // _SAMPLE | 1]
 
 
 def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
@@ -237,8 +234,7 @@ class Reference:
 
     def _changes(self, run: Run, name: str) -> bool:
         before = on_host(self.case.values.get(name, self.case.reference.tensors[name]))
-        after = on_host(run.inputs[name])
-        return not same_bits(after, before.to(after.dtype), any_nan=True)
+        return differs(on_host(run.inputs[name]), before)
 
     def _backward(self, run: Run) -> None:
         if not self.backward_applies:
@@ -299,7 +295,8 @@ class Reference:
         apart = [
             label
             for label, value in native.items()
-            if label in self.expected and not evaluate(_sample(value), _sample(self.expected[label])).passed
+            if label in self.expected
+            and not evaluate(sample(value, _SAMPLE), sample(self.expected[label], _SAMPLE)).passed
         ]
         if not apart:
             return True

@@ -16,6 +16,7 @@ from npu_testkit._device.selection import backend
 from npu_testkit._parity.copying import WIDER, is_dense
 from npu_testkit._parity.interception import Interceptor, base_name, map_operands, writes
 from npu_testkit._parity.operands import rounded_operands
+from npu_testkit._parity.sampling import sample
 
 # The error of one operator, relative to its result. Vector maths in fp32 is good to a few steps, not to half of one.
 NOISE = {torch.float16: 2.0**-11, torch.bfloat16: 2.0**-8, torch.float32: 2.0**-22, torch.float64: 2.0**-51}
@@ -29,9 +30,9 @@ _SAMPLE = 4096
 
 def typical_size(tensor: torch.Tensor) -> float:
     """Return the median magnitude of the finite values that are not zero, from a sample."""
-    sample = tensor.detach().flatten()[:: tensor.numel() // _SAMPLE | 1].double().abs()
-    sample = sample[sample.isfinite() & (sample != 0)]
-    return float(sample.median()) if sample.numel() else 0.0
+    sizes = sample(tensor.detach(), _SAMPLE).double().abs()
+    sizes = sizes[sizes.isfinite() & (sizes != 0)]
+    return float(sizes.median()) if sizes.numel() else 0.0
 
 
 def random_signs(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

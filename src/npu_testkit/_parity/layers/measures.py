@@ -7,6 +7,8 @@ import math
 import numpy as np
 import torch
 
+from npu_testkit._parity.sampling import sample
+
 LARGEST_FACTOR = 0.01
 """Rounding has no direction, so a common factor shows well below bf16's allowance for one element."""
 
@@ -25,7 +27,7 @@ def is_as_noisy_as(actual: torch.Tensor, expected: torch.Tensor, baseline: torch
     in each implementation. Those of the largest values are weighed against their size, so that they excuse no others.
     """
     flat = [side.reshape(-1) for side in (actual, expected, baseline)]
-    samples = [side[:: len(side) // _SAMPLE | 1] for side in flat]
+    samples = [sample(side, _SAMPLE) for side in flat]
     sizes = samples[1][samples[0] != samples[2]].abs().double()  # which leaves out masks and zeros
     sizes = sizes[(sizes > 0) & sizes.isfinite()]
     if len(sizes) < _FEWEST or not actual.is_floating_point():

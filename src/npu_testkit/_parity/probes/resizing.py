@@ -15,6 +15,7 @@ from npu_testkit._parity.case import Case
 from npu_testkit._parity.copying import is_dense
 from npu_testkit._parity.probes.safety import RefuseUnsafeShapes
 from npu_testkit._parity.running import NEVER_CAUGHT, Run, Setting
+from npu_testkit._parity.sampling import sample
 from npu_testkit._parity.upstream import seeded_generator
 
 Axis = tuple[str, int]
@@ -54,7 +55,7 @@ def _resized(values: torch.Tensor, shape: list[int], seed: int, name: str) -> to
     if list(values[kept].shape) == shape:
         return values[kept].clone(memory_format=torch.contiguous_format)
     generator = seeded_generator(seed, f"resize {name}")
-    pool = values.flatten()[:: values.numel() // _SAMPLE | 1]
+    pool = sample(values, _SAMPLE)
     if pool.is_floating_point() and pool.double().unique().numel() > _FEW_LEVELS and pool.double().isfinite().all():
         # Between neighbours: within the input's range, and without the ties that repeating values would make.
         levels = pool.double().sort().values
