@@ -55,7 +55,7 @@ def lint(session):
 
 @nox.session
 def coverage(session):
-    """Run the test suite, and require 95% of branches."""
+    """Run the test suite, and require that it covers 95% of lines and branches together."""
     install(session, *group("test"))
     session.run(*PYTEST, "--cov", "--cov-fail-under=95", env=ONE_THREAD)
 
