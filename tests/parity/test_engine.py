@@ -364,3 +364,15 @@ def test_a_golden_serves_as_the_reference_only(tmp_path):
         nt.assert_parity(lambda x: off(x.tanh()), (x,), reference=recorded, probes=["sizes"])
     with pytest.raises(TypeError, match="give it as reference="):
         nt.assert_parity(recorded, (x,))
+
+
+@pytest.mark.parametrize("package", ["kernels", "npu_testkit_kernels"])
+def test_a_hook_that_closes_over_its_module_uses_the_copy(package):
+    layer = nn.Linear(4, 3)
+
+    def hook(_module, _args, output):
+        return output * layer.bias
+
+    hook.__module__ = package
+    layer.register_forward_hook(hook)
+    nt.assert_parity(layer, (torch.randn(2, 4),))

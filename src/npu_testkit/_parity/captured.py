@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from npu_testkit._parity.golden.errors import MARK
+from npu_testkit._parity.tensor_hooks import is_our_hook
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
@@ -73,7 +74,7 @@ def _default_slots(value: object) -> list[Slot]:
 def _patches(module: torch.nn.Module) -> list[object]:
     """Return the callables attached to a module. Our own hooks are left out: they must ignore its copies."""
     hooks = (hook for table in HOOK_TABLES for hook in vars(module).get(table, {}).values())
-    theirs = (hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith("npu_testkit"))
+    theirs = (hook for hook in hooks if not is_our_hook(hook))
     return [*filter(callable, vars(module).values()), *theirs]
 
 

@@ -7,11 +7,15 @@ from collections.abc import Mapping
 import torch
 
 
+def is_our_hook(hook: object) -> bool:
+    return str(getattr(hook, "__module__", "")).partition(".")[0] == "npu_testkit"
+
+
 def _has_hooks(tensor: torch.Tensor) -> bool:
     tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     hooks = (hook for table in tables if table for hook in table.values())
     # Our own hooks only observe.
-    return any(str(getattr(hook, "__module__", "")).partition(".")[0] != "npu_testkit" for hook in hooks)
+    return not all(map(is_our_hook, hooks))
 
 
 def unrun_hooks(tensors: Mapping[str, torch.Tensor]) -> str:
