@@ -6,10 +6,10 @@ Importing this package loads neither torch nor a device. Each name below is load
 import importlib as _importlib
 import typing as _typing
 
+from npu_testkit._base.errors import DeviceError, MismatchError, PortabilityWarning, UnsupportedError, WeakCheckWarning
+from npu_testkit._base.version import __version__ as __version__
 from npu_testkit._device import loading as _loading
-from npu_testkit._errors import DeviceError, MismatchError, WeakCheckWarning
 from npu_testkit._layout.ids import Format
-from npu_testkit._version import __version__ as __version__
 
 __all__ = [
     "Comparison",
@@ -18,7 +18,9 @@ __all__ = [
     "GradientRecorder",
     "LayerReport",
     "MismatchError",
+    "PortabilityWarning",
     "TestCase",
+    "UnsupportedError",
     "WeakCheckWarning",
     "assert_close",
     "assert_parity",
@@ -44,36 +46,36 @@ if _typing.TYPE_CHECKING:
     from npu_testkit._compare.api import assert_close, compare
     from npu_testkit._compare.result import Comparison
     from npu_testkit._device.selection import device
+    from npu_testkit._golden.api import golden
+    from npu_testkit._layers.api import compare_layers
+    from npu_testkit._layers.report import LayerReport
     from npu_testkit._parity.api import assert_parity
-    from npu_testkit._parity.golden.api import golden
-    from npu_testkit._parity.gradients import GradientRecorder, capture_gradients
-    from npu_testkit._parity.inputs import create_common_tensor
-    from npu_testkit._parity.layers.api import compare_layers
-    from npu_testkit._parity.layers.report import LayerReport
-    from npu_testkit._runners.cases import cases
-    from npu_testkit._runners.dual import dual_execution, dual_test
-    from npu_testkit._runners.main import run_tests
-    from npu_testkit._runners.requirements import requires_npu
-    from npu_testkit._runners.testcase import TestCase
+    from npu_testkit._parity.decorators import dual_execution, dual_test
+    from npu_testkit._testing.cases import cases
+    from npu_testkit._testing.gradients import GradientRecorder, capture_gradients
+    from npu_testkit._testing.inputs import create_common_tensor
+    from npu_testkit._testing.main import run_tests
+    from npu_testkit._testing.requirements import requires_npu
+    from npu_testkit._testing.testcase import TestCase
 else:
     _HOMES = {
         "Comparison": "_compare.result",
-        "GradientRecorder": "_parity.gradients",
-        "LayerReport": "_parity.layers.report",
-        "TestCase": "_runners.testcase",
+        "GradientRecorder": "_testing.gradients",
+        "LayerReport": "_layers.report",
+        "TestCase": "_testing.testcase",
         "assert_close": "_compare.api",
         "assert_parity": "_parity.api",
-        "capture_gradients": "_parity.gradients",
-        "cases": "_runners.cases",
+        "capture_gradients": "_testing.gradients",
+        "cases": "_testing.cases",
         "compare": "_compare.api",
-        "compare_layers": "_parity.layers.api",
-        "create_common_tensor": "_parity.inputs",
+        "compare_layers": "_layers.api",
+        "create_common_tensor": "_testing.inputs",
         "device": "_device.selection",
-        "dual_execution": "_runners.dual",
-        "dual_test": "_runners.dual",
-        "golden": "_parity.golden.api",
-        "requires_npu": "_runners.requirements",
-        "run_tests": "_runners.main",
+        "dual_execution": "_parity.decorators",
+        "dual_test": "_parity.decorators",
+        "golden": "_golden.api",
+        "requires_npu": "_testing.requirements",
+        "run_tests": "_testing.main",
     }
 
     def __getattr__(name: str) -> object:

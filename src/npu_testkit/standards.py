@@ -18,11 +18,11 @@ from npu_testkit._device.loading import import_torch as _import_torch
 
 _import_torch()
 
-from npu_testkit._compare import linear as _linear  # noqa: E402
-from npu_testkit._compare import published as _published  # noqa: E402
 from npu_testkit._compare.api import tolerances as _tolerances  # noqa: E402
 from npu_testkit._compare.standard import Standard  # noqa: E402
 from npu_testkit._compare.standard import tolerance as _tolerance  # noqa: E402
+from npu_testkit._compare.standards import linear as _linear  # noqa: E402
+from npu_testkit._compare.standards import published as _published  # noqa: E402
 
 __all__ = [
     "Standard",

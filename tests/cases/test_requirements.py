@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 import npu_testkit as nt
-from npu_testkit._run import DeviceInfo
-from npu_testkit._runners import requirements
+from npu_testkit._base.current_run import DeviceInfo
+from npu_testkit._testing import requirements
 from tests.cases.test_cases import run
 from tests.plugin.sessions import run_pytest
 

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import npu_testkit as nt
-from npu_testkit import _run
+from npu_testkit._base import current_run
 from npu_testkit._compare import api, arrays
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -228,7 +228,7 @@ def test_sound_passes_are_silent():
 
 def test_observers_hear_each_verdict_once_and_no_inner_one(monkeypatch):
     heard = []
-    monkeypatch.setattr(_run, "observers", [heard.append])
+    monkeypatch.setattr(current_run, "observers", [heard.append])
     nt.assert_close(1.0, torch.tensor(1.0), msg="CTX")
     nt.compare(1, 2)
     api.evaluate(1, 2)

@@ -136,7 +136,7 @@ def test_no_two_nearby_16_bit_floats_that_passed_before_are_refused(dtype, p):
                 passed = (np.abs(y - x) <= p) | (np.abs(y - x) / (np.maximum(np.abs(x), np.abs(y)) + 6e-8) <= p)
         kept = torch.as_tensor(passed) & first.isfinite() & second.isfinite()
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("npu_testkit._compare.tuned.RtolRule._outliers", lambda *_: 0)
+            patch.setattr("npu_testkit._compare.standards.tuned.RtolRule._outliers", lambda *_: 0)
             assert accepts(nt.TestCase().assertRtolEqual, first[kept], second[kept], p, p)
 
 

@@ -8,9 +8,9 @@ import torch
 
 import npu_testkit as nt
 from npu_testkit import compat
+from npu_testkit._base.current_run import DeviceInfo
 from npu_testkit._compat import common_distributed, common_utils
 from npu_testkit._device import selection
-from npu_testkit._run import DeviceInfo
 
 
 def pretend(kind="hardware", name="Ascend910B3", count=1):

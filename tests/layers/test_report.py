@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 import npu_testkit as nt
-from npu_testkit import _run
-from npu_testkit._parity.layers import progress
+from npu_testkit._base import current_run
+from npu_testkit._layers import progress
 from tests.layers.models import Function, mlp, plant
 
 STORED = Path(__file__).parent / "stored"
@@ -27,7 +27,7 @@ def test_it_prints_as_a_table():
     lines = str(report).splitlines()
     assert lines[0] == "compare_layers: first divergence: 1 (Tanh), forward: output"
     assert next(line for line in lines if "<-" in line).split()[:4] == ["1", "Tanh", "3.0e-02", "*"]
-    assert lines[-1] == _run.device_info.describe()
+    assert lines[-1] == current_run.device_info.describe()
     assert repr(nt.compare_layers(mlp(), torch.ones(8))) == "<LayerReport: no divergence in 4 module call(s)>"
 
 
@@ -39,13 +39,13 @@ def test_it_asserts_in_one_screen():
     with pytest.raises(nt.MismatchError, match=r"(?s)^my port\n.*first divergence: 30 .*and 2 more.*of 61") as caught:
         nt.compare_layers(model, torch.ones(8)).assert_passed("my port")
     assert len(str(caught.value).splitlines()) < 25
-    assert _run.device_info.describe() in str(caught.value)
+    assert current_run.device_info.describe() in str(caught.value)
     assert caught.value.comparison.failures[0].mismatched == 8
 
 
 def test_observers_hear_of_it_once(monkeypatch):
     heard = []
-    monkeypatch.setattr(_run, "observers", [heard.append])
+    monkeypatch.setattr(current_run, "observers", [heard.append])
     report = failing()
     assert heard == [report]
     assert pickle.loads(pickle.dumps(report)) == report

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import npu_testkit as nt
-from npu_testkit import _run
+from npu_testkit._base import current_run
 from npu_testkit._device.selection import backend
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -298,7 +298,7 @@ def test_numbers_arrays_and_sparse_results():
 
 def test_observers_hear_one_verdict(monkeypatch):
     heard = []
-    monkeypatch.setattr(_run, "observers", [heard.append])
+    monkeypatch.setattr(current_run, "observers", [heard.append])
     nt.assert_parity(torch.exp, (torch.randn(4),), probes="all")
     assert [(result.title, result.passed) for result in heard] == [("parity of exp", True)]
 

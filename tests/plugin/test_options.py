@@ -64,7 +64,7 @@ def test_a_wrong_value_lists_the_valid_ones(tmp_path, monkeypatch, arguments, va
 
 def test_hardware_that_is_missing_stops_the_run(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("npu_testkit._run.device_info", None)
+        patch.setattr("npu_testkit._base.current_run.device_info", None)
         patch.setattr("npu_testkit._device.selection._backend", None)
         patch.setattr(loading, "torch_npu_is_installed", lambda: False)
         outcome = run_pytest(tmp_path, "--npu-device= NPU:0", test_it=SHOW)

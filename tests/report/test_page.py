@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import npu_testkit as nt
-from npu_testkit import _run
+from npu_testkit._base import current_run
 from npu_testkit._report import page
 from tests.layers.models import Function
 
@@ -104,7 +104,7 @@ def test_the_closest_passes_come_first_and_only_twenty(tmp_path):
     ],
 )
 def test_the_environment(tmp_path, monkeypatch, devices, words, simulated):
-    monkeypatch.setattr(_run, "device_info", None)
+    monkeypatch.setattr(current_run, "device_info", None)
     text = written(tmp_path, [], devices=devices).read_text("utf-8")
     assert words in text
     assert f"torch {torch.__version__.partition('+')[0]}" in text

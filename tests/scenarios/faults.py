@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import npu_testkit as nt
-from npu_testkit._parity.interception import Interceptor, base_name
+from npu_testkit._execution.interception import Interceptor, base_name
 
 
 class _FaultyKernel(Interceptor):

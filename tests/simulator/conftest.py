@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 import npu_testkit as nt
-from npu_testkit import _chips
+from npu_testkit._base import chips
 from npu_testkit._sim import startup, state
 
 
@@ -25,7 +25,7 @@ def torch_npu(npu):
 @pytest.fixture
 def use_chip(monkeypatch):
     def use(name):
-        monkeypatch.setattr(state, "chip", _chips.parse(name, "chip")[0])
+        monkeypatch.setattr(state, "chip", chips.parse(name, "chip")[0])
         for field, value in vars(state.Switches()).items():
             setattr(state.switches, field, value)
 

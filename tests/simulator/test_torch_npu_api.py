@@ -3,7 +3,7 @@ import gc
 import pytest
 import torch
 
-from npu_testkit import _chips
+from npu_testkit._base import chips
 
 pytestmark = pytest.mark.simulator
 
@@ -31,7 +31,7 @@ def test_the_card_describes_itself(torch_npu, monkeypatch):
 )
 def test_chip_spellings(monkeypatch, text, name):
     monkeypatch.setenv("NPU_TESTKIT_CHIP", text)
-    assert _chips.simulated_chip().name == name
+    assert chips.simulated_chip().name == name
 
 
 def test_options(torch_npu):

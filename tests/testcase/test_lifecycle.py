@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import npu_testkit as nt
-from npu_testkit import _run
+from npu_testkit._base import current_run
 from npu_testkit._device.selection import backend
-from npu_testkit._runners.seeding import seed_everything
+from npu_testkit._testing.seeding import seed_everything
 from tests.processes import run_python
 
 
@@ -135,7 +135,7 @@ def test_an_error_with_fields_keeps_them():
 
     with pytest.raises(KeyError) as raised:
         Case("test_it")._callTestMethod(Case("test_it").test_it)
-    assert (raised.value.args, raised.value.__notes__) == (("key",), [_run.simulation_notice()])
+    assert (raised.value.args, raised.value.__notes__) == (("key",), [current_run.simulation_notice()])
 
 
 def test_an_interrupt_passes_through():

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import npu_testkit as nt
-from npu_testkit import _run
+from npu_testkit._base import current_run
 from tests.testcase.outcomes import FAIL, INF, NAN, PASS, WARN, bf16, half, ones_but, outcome, tensor, twice
 
 ONES = torch.ones(10_000)
@@ -215,7 +215,7 @@ def test_outcome(name, monkeypatch):
     wanted, first, second, options = (*ROWS[name], {})[:4]
     assert outcome("assertRtolEqual", first, second, **options) == wanted
     heard = []
-    monkeypatch.setattr(_run, "observers", [heard.append])  # which turns the shortcuts off
+    monkeypatch.setattr(current_run, "observers", [heard.append])  # which turns the shortcuts off
     assert outcome("assertRtolEqual", first, second, **options) == wanted
     assert [comparison.passed for comparison in heard] == [wanted != FAIL]
 
@@ -329,7 +329,7 @@ def test_the_warning_is_at_the_callers_line():
 
 def test_observers_hear_how_much_of_the_limit_was_used(monkeypatch):
     heard = []
-    monkeypatch.setattr(_run, "observers", [heard.append])
+    monkeypatch.setattr(current_run, "observers", [heard.append])
     nt.TestCase().assertRtolEqual(tensor(0.5), tensor(0.55), 0.1)
     nt.TestCase().assertRtolEqual(torch.ones(40), ones_but(40, 1.2), 0.1)
     assert [comparison.limit_used for comparison in heard] == pytest.approx([0.5, 0.25], rel=1e-5)

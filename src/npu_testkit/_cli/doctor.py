@@ -9,18 +9,18 @@ import platform
 import textwrap
 from collections.abc import Iterable
 
-from npu_testkit import _run, _settings
+from npu_testkit._base import current_run, settings
+from npu_testkit._base.version import __version__
 from npu_testkit._device import loading
-from npu_testkit._version import __version__
 
 _PACKAGES = ("torch", "torch_npu", "numpy", "pytest")
 _VARIABLES = (
-    _settings.DEVICE_VARIABLE,
-    _settings.CHIP_VARIABLE,
-    _settings.STRICT_VARIABLE,
-    _settings.SEED_VARIABLE,
-    _settings.CARD_VARIABLE,
-    _settings.VISIBLE_CARDS_VARIABLE,
+    settings.DEVICE_VARIABLE,
+    settings.CHIP_VARIABLE,
+    settings.STRICT_VARIABLE,
+    settings.SEED_VARIABLE,
+    settings.CARD_VARIABLE,
+    settings.VISIBLE_CARDS_VARIABLE,
     "ASCEND_HOME_PATH",
     "ASCEND_LAUNCH_BLOCKING",
     loading.AUTOLOAD_VARIABLE,
@@ -33,7 +33,7 @@ def main() -> int:
     _section("Versions", [*versions.items(), *((name, _version(name)) for name in _PACKAGES)])
     variables = [(name, repr(os.environ[name])) for name in _VARIABLES if name in os.environ]
     _section("Variables", variables or [("none set", "")])
-    _run.announce_device = False
+    current_run.announce_device = False
     try:
         loading.import_torch()
         self_check = importlib.import_module("npu_testkit._cli.self_check")
@@ -52,7 +52,7 @@ def main() -> int:
             outcome = f"FAILED\n{type(error).__name__}: {error}"
         _row(title, outcome)
     verdict = f"{failures} of {len(self_check.CHECKS)} checks failed" if failures else "No check failed"
-    print(f"{verdict} on {_run.device_info.describe() if _run.device_info else 'the device'}")
+    print(f"{verdict} on {current_run.device_info.describe() if current_run.device_info else 'the device'}")
     return int(failures > 0)
 
 

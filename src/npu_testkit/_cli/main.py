@@ -9,9 +9,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from npu_testkit._base.errors import DeviceError
+from npu_testkit._base.version import __version__
 from npu_testkit._device import loading
-from npu_testkit._errors import DeviceError
-from npu_testkit._version import __version__
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import torch
 
+from npu_testkit._base.errors import MismatchError
 from npu_testkit._compare.api import assert_close
 from npu_testkit._device.ascend import AscendBackend
 from npu_testkit._device.selection import backend
-from npu_testkit._errors import MismatchError
 from npu_testkit._layout.ids import Format
 from npu_testkit._parity.api import assert_parity
 

@@ -9,14 +9,14 @@ import warnings
 from contextvars import ContextVar
 from types import FrameType
 
-from npu_testkit import _run, _settings
+from npu_testkit._base import current_run, settings
+from npu_testkit._base.errors import MismatchError, WeakCheckWarning
 from npu_testkit._compare import message
 from npu_testkit._compare.engine import Engine
-from npu_testkit._compare.linear import AllClose, Default
 from npu_testkit._compare.pairs import Pairing
 from npu_testkit._compare.result import Comparison
 from npu_testkit._compare.standard import Standard, tolerance
-from npu_testkit._errors import MismatchError, WeakCheckWarning
+from npu_testkit._compare.standards.linear import AllClose, Default
 
 __unittest = True  # unittest leaves this module's frames out of its tracebacks
 
@@ -80,7 +80,9 @@ def assert_close(
         WeakCheckWarning: The check passed, but would have passed wrong data too.
     """
     __tracebackhide__ = True
-    engine = Engine(choose_standard(standard, rtol, atol), Pairing(_NAMES), audit=True, measure=bool(_run.observers))
+    engine = Engine(
+        choose_standard(standard, rtol, atol), Pairing(_NAMES), audit=True, measure=bool(current_run.observers)
+    )
     conclude(Comparison(engine.run(actual, expected, baseline), "assert_close"), msg)
 
 
@@ -132,10 +134,10 @@ def conclude(comparison: Comparison, msg: object = None, *, strict: bool | None 
 
 def _settle(comparison: Comparison, msg: object, strict: bool | None) -> Comparison:
     hollow = bool(comparison.weaknesses)
-    if not (hollow or _run.observers) and comparison.passed:
+    if not (hollow or current_run.observers) and comparison.passed:
         return comparison
     leaves = comparison.leaves
-    if hollow and (strict or strict_test.get() or _settings.strict()):
+    if hollow and (strict or strict_test.get() or settings.strict()):
         problem = "the pass is hollow, which strict mode refuses"
         leaves = tuple(
             dataclasses.replace(leaf, passed=False, problem=problem) if leaf.weaknesses else leaf for leaf in leaves
@@ -147,7 +149,7 @@ def _settle(comparison: Comparison, msg: object, strict: bool | None) -> Compari
         message=comparison.message if msg is None else str(msg) or None,
         location=f"{frame.f_code.co_filename}:{frame.f_lineno}",
     )
-    _run.notify(comparison)
+    current_run.notify(comparison)
     return comparison
 
 

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from npu_testkit._compare import arrays, baseline, linear, patterns, scale, survey
+from npu_testkit._compare import arrays, scale
+from npu_testkit._compare.diagnose import patterns, survey
 from npu_testkit._compare.message import count_of, round_up
 from npu_testkit._compare.pairs import Pair, Pairing
 from npu_testkit._compare.result import LeafComparison, Number, Weakness
 from npu_testkit._compare.standard import Standard, Verdict
+from npu_testkit._compare.standards import baseline, linear
 
 
 @dataclasses.dataclass(frozen=True)

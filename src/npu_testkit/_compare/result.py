@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from npu_testkit import _run
+from npu_testkit._base import current_run
 from npu_testkit._compare import message as wording
 
 _RECORDED_LEAVES = 50
@@ -97,7 +97,7 @@ class Comparison:
     notes: tuple[str, ...] = ()
     message: str | None = None
     location: str | None = field(default=None, compare=False)
-    _notice: str | None = field(default_factory=_run.simulation_notice)
+    _notice: str | None = field(default_factory=current_run.simulation_notice)
 
     @property
     def passed(self) -> bool:

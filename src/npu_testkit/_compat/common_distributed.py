@@ -10,7 +10,7 @@ import torch
 import torch.distributed
 
 from npu_testkit._device.selection import backend as device_under_test
-from npu_testkit._runners.wrapping import Target, Test, skip_when
+from npu_testkit._testing.wrapping import Target, Test, skip_when
 
 __all__ = ["TEST_SKIPS", "TestSkip", "init_pg", "skipIfUnsupportMultiNPU", "with_comms"]
 

@@ -16,9 +16,9 @@ import torch
 
 from npu_testkit._device.ascend import AscendBackend
 from npu_testkit._device.selection import backend, started_backend
-from npu_testkit._parity import inputs
-from npu_testkit._parity.inputs import DeviceLike, create_common_tensor
-from npu_testkit._runners.wrapping import Target, skip_when
+from npu_testkit._testing import inputs
+from npu_testkit._testing.inputs import DeviceLike, create_common_tensor
+from npu_testkit._testing.wrapping import Target, skip_when
 
 __all__ = [
     "SkipIfNoLapack",

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, overload
 import torch
 
 from npu_testkit._device.selection import backend
-from npu_testkit._runners.wrapping import Target, Test, rename, wrap
+from npu_testkit._testing.wrapping import Target, Test, rename, wrap
 
 __all__ = ["Dtypes", "Formats", "feed_data", "instantiate_ops_tests", "instantiate_tests"]
 

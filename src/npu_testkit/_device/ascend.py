@@ -11,14 +11,14 @@ from types import ModuleType
 
 import torch
 
-from npu_testkit import _chips, _settings
+from npu_testkit._base import chips, settings
+from npu_testkit._base.current_run import DeviceInfo, DeviceKind
+from npu_testkit._base.errors import DeviceError
 from npu_testkit._device import fallbacks, loading
 from npu_testkit._device.backend import Backend, OperandBits
-from npu_testkit._errors import DeviceError
 from npu_testkit._layout.ids import Format
-from npu_testkit._run import DeviceInfo, DeviceKind
 
-_USE_SIMULATOR = f"set {_settings.DEVICE_VARIABLE}=sim to use the simulator"
+_USE_SIMULATOR = f"set {settings.DEVICE_VARIABLE}=sim to use the simulator"
 _FP16_MANTISSA = 10
 
 
@@ -31,15 +31,15 @@ class AscendBackend(Backend):
         if index is None:
             index = loading.worker_slot % count
             if loading.worker_slot and count > 1:  # for child processes, and for code that reads the variable itself
-                os.environ[_settings.CARD_VARIABLE] = str(index)
+                os.environ[settings.CARD_VARIABLE] = str(index)
         if index >= count:
             raise DeviceError(
                 f"Card {index} was asked for, but {count} are visible. "
-                f"Check {_settings.CARD_VARIABLE} and {_settings.VISIBLE_CARDS_VARIABLE}."
+                f"Check {settings.CARD_VARIABLE} and {settings.VISIBLE_CARDS_VARIABLE}."
             )
         torch_npu.npu.set_device(index)
         super().__init__(DeviceInfo(kind, f"npu:{index}", torch_npu.npu.get_device_name(index), reason))
-        self._chip = _chips.identify(self.info.name)
+        self._chip = chips.identify(self.info.name)
 
     def operand_bits(self) -> OperandBits:
         bits = self._chip.family.hf32_bits if self._chip else _FP16_MANTISSA
@@ -98,7 +98,7 @@ def start_hardware(index: int | None, reason: str) -> AscendBackend:
         raise DeviceError(f"torch_npu cannot start the card: {error}\nMend that, or {_USE_SIMULATOR}.") from error
     raise DeviceError(
         f"torch_npu is installed but finds no card. Check the driver (npu-smi info) and "
-        f"{_settings.VISIBLE_CARDS_VARIABLE}, or {_USE_SIMULATOR}."
+        f"{settings.VISIBLE_CARDS_VARIABLE}, or {_USE_SIMULATOR}."
     )
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from npu_testkit._base.current_run import DeviceInfo
 from npu_testkit._layout.ids import Format
-from npu_testkit._run import DeviceInfo
 
 
 @dataclass(frozen=True)

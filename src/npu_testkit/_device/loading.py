@@ -12,14 +12,14 @@ import importlib.machinery
 import os
 import sys
 
-from npu_testkit import _settings
-from npu_testkit._errors import DeviceError
+from npu_testkit._base import settings
+from npu_testkit._base.errors import DeviceError
 
 AUTOLOAD_VARIABLE = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 FAILED_IMPORT_ADVICE = (
     "`import torch` failed and cannot be repeated in this process. It loads the installed torch_npu, which needs "
     "Ascend's CANN runtime (source its set_env.sh). Without a card, uninstall torch_npu, or set "
-    f"{_settings.DEVICE_VARIABLE}=sim and import npu_testkit before torch, or set {AUTOLOAD_VARIABLE}=0."
+    f"{settings.DEVICE_VARIABLE}=sim and import npu_testkit before torch, or set {AUTOLOAD_VARIABLE}=0."
 )
 
 worker_slot = 0
@@ -37,13 +37,13 @@ def torch_npu_is_installed() -> bool:
 
 
 def wants_ascend_hardware() -> bool:
-    choice = _settings.device_choice()
+    choice = settings.device_choice()
     return choice.startswith("npu") or (choice == "auto" and torch_npu_is_installed())
 
 
 def keep_torch_npu_out_of_simulated_runs() -> None:
     """Stop a later `import torch` from loading torch_npu, if the simulator was asked for by name."""
-    if _settings.read(_settings.DEVICE_VARIABLE) == "sim" and "torch" not in sys.modules and torch_npu_is_installed():
+    if settings.read(settings.DEVICE_VARIABLE) == "sim" and "torch" not in sys.modules and torch_npu_is_installed():
         os.environ[AUTOLOAD_VARIABLE] = "0"
 
 

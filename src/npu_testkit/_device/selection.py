@@ -7,11 +7,11 @@ import threading
 
 import torch
 
-from npu_testkit import _run, _settings
+from npu_testkit._base import current_run, settings
+from npu_testkit._base.errors import DeviceError
 from npu_testkit._compare import arrays
 from npu_testkit._device import ascend, loading
 from npu_testkit._device.backend import Backend
-from npu_testkit._errors import DeviceError
 from npu_testkit._layout.ids import PLAIN
 
 _backend: Backend | None = None
@@ -28,9 +28,9 @@ def backend() -> Backend:
     if _backend is None:
         with _starting:
             if _backend is None:
-                started = _start(_settings.device_choice())
-                _backend, _run.device_info = started, started.info
-                if _run.announce_device and (notice := _run.simulation_notice()):
+                started = _start(settings.device_choice())
+                _backend, current_run.device_info = started, started.info
+                if current_run.announce_device and (notice := current_run.simulation_notice()):
                     print(f"npu-testkit: {notice}", file=sys.stderr)
     return _backend
 
@@ -62,13 +62,13 @@ def device() -> torch.device:
 
 
 def _start(choice: str) -> Backend:
-    reason = f"{_settings.DEVICE_VARIABLE}={choice}"
+    reason = f"{settings.DEVICE_VARIABLE}={choice}"
     if choice == "auto":
         installed = loading.torch_npu_is_installed()
         choice, reason = ("npu", "torch_npu is installed") if installed else ("sim", "torch_npu is not installed")
     kind, _, index = choice.partition(":")
     if kind in ("sim", "npu"):
-        card = _settings.card()  # validated on the simulator too, so that a slip shows before it reaches a card
+        card = settings.card()  # validated on the simulator too, so that a slip shows before it reaches a card
     if kind == "sim":
         return ascend.start_simulator(reason)
     if kind == "npu":
@@ -86,7 +86,7 @@ def _start_other(choice: str, reason: str) -> Backend:
         cause = str(error).partition("\n")[0]
         raise DeviceError(
             f"{reason}, but torch cannot use that device: {cause}\n"
-            f"Set {_settings.DEVICE_VARIABLE}=sim to use the simulator."
+            f"Set {settings.DEVICE_VARIABLE}=sim to use the simulator."
         ) from error
     name = module.get_device_name(placed) if hasattr(module, "get_device_name") else placed.type
-    return Backend(_run.DeviceInfo("other", str(placed), name, reason))
+    return Backend(current_run.DeviceInfo("other", str(placed), name, reason))

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from npu_testkit import _settings
+from npu_testkit._base import settings
 from npu_testkit._compare.api import choose_standard
-from npu_testkit._compare.linear import Default
 from npu_testkit._compare.standard import Standard
-from npu_testkit._parity.case import describe_call
+from npu_testkit._compare.standards.linear import Default
+from npu_testkit._execution.case import describe_call
+from npu_testkit._execution.recorded import MARK
 from npu_testkit._parity.engine import Options, check
-from npu_testkit._parity.golden.errors import MARK
 from npu_testkit._parity.probes.selection import select
-from npu_testkit._parity.reference import Reference
+from npu_testkit._verdict.reference import Reference
 
 __unittest = True
 
@@ -121,7 +121,7 @@ def read_options(
     return Options(
         door,
         name_of(fn),
-        _settings.seed() if seed is None else seed,
+        settings.seed() if seed is None else seed,
         None if isinstance(chosen, Default) else chosen,
         select(probes, skip_probes),
         gradients,

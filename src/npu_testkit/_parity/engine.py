@@ -11,20 +11,21 @@ from dataclasses import dataclass
 
 import torch
 
+from npu_testkit._base.errors import MismatchError
 from npu_testkit._compare.api import conclude
 from npu_testkit._compare.result import Comparison, LeafComparison
 from npu_testkit._compare.standard import Standard
-from npu_testkit._errors import MismatchError
-from npu_testkit._parity import explanation, hollow
-from npu_testkit._parity.case import Call, Case, align, describe_call
-from npu_testkit._parity.contract import failure
+from npu_testkit._execution.case import Call, Case, align, describe_call
+from npu_testkit._execution.randomness import preserved_random_state
+from npu_testkit._execution.running import NEVER_CAUGHT, Setting
+from npu_testkit._parity import explanation
 from npu_testkit._parity.probes.search import Search
 from npu_testkit._parity.probes.selection import Selection
 from npu_testkit._parity.probes.variant import Subject, Variant
-from npu_testkit._parity.randomness import preserved_random_state
-from npu_testkit._parity.reference import Reference
-from npu_testkit._parity.running import NEVER_CAUGHT, Setting
-from npu_testkit._parity.trial import try_on_device
+from npu_testkit._verdict import weak_checks
+from npu_testkit._verdict.contract import failure
+from npu_testkit._verdict.reference import Reference
+from npu_testkit._verdict.trial import try_on_device
 
 __unittest = True
 
@@ -128,7 +129,7 @@ def _left_in_place(case: Case, error: Exception) -> Call | None:
 
 def _examine(reference: Reference, options: Options) -> tuple[Comparison, Exception | None]:
     __tracebackhide__ = True
-    hollow.refuse_empty_reference(reference, options.name)
+    weak_checks.refuse_empty_reference(reference, options.name)
     search = _plain_outcome(reference, options)
     plain, reference = search.plain, search.subject.reference
     title = f"parity of {options.name}"
@@ -141,7 +142,7 @@ def _examine(reference: Reference, options: Options) -> tuple[Comparison, Except
         )
         return Comparison(plain.leaves, title, notes), plain.error
     assert plain.run is not None
-    hollow.refuse_idle_device(reference, plain.run, options.name)
+    weak_checks.refuse_idle_device(reference, plain.run, options.name)
     if plain.fallbacks and not options.allow_cpu_fallback:
         return Comparison((*plain.leaves, _fallback(plain.fallbacks)), title, (f"seed={options.seed}",)), None
     search.run_rest()
@@ -151,7 +152,7 @@ def _examine(reference: Reference, options: Options) -> tuple[Comparison, Except
         smaller = search.shrink(first.variant, first.outcome)
         notes = explanation.probe_failure(search, smaller, options.door, options.seed)
         return Comparison(first.outcome.leaves, f"{title}: {explanation.headline(search)}", notes), first.outcome.error
-    leaves = (*plain.leaves, *hollow.weaknesses(reference, plain), *_idle_probes(search))
+    leaves = (*plain.leaves, *weak_checks.weaknesses(reference, plain), *_idle_probes(search))
     if search.fallbacks and not options.allow_cpu_fallback:
         leaves += (_fallback(tuple(search.fallbacks)),)
     notes = tuple(explanation.skipped_lines(search))
@@ -181,4 +182,6 @@ def _idle_probes(search: Search) -> Iterator[LeafComparison]:
     for probe in search.selection.probes:
         if probe not in search.passed and "all" not in search.selection.wanted:
             reasons = [reason for (name, reason) in search.skipped if name == probe] or ["no input suits it"]
-            yield hollow.weak_leaf("", "nothing_compared", f"the probe {probe} tried nothing: {'; '.join(reasons)}")
+            yield weak_checks.weak_leaf(
+                "", "nothing_compared", f"the probe {probe} tried nothing: {'; '.join(reasons)}"
+            )

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 import torch
 
 from npu_testkit._device.selection import backend
-from npu_testkit._parity.bits import same_bits
-from npu_testkit._parity.case import Case
+from npu_testkit._execution.bits import same_bits
+from npu_testkit._execution.case import Case
 from npu_testkit._parity.probes.search import Search
 from npu_testkit._parity.probes.selection import variant_name
-from npu_testkit._parity.reference import Reference
-from npu_testkit._parity.trial import Outcome
+from npu_testkit._verdict.reference import Reference
+from npu_testkit._verdict.trial import Outcome
 
 _NAMED = 4
 

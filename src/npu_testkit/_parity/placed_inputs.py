@@ -11,9 +11,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from npu_testkit._parity.case import Case, align
-from npu_testkit._parity.copying import CPU
-from npu_testkit._parity.running import Run, Setting
+from npu_testkit._execution.case import Case, align
+from npu_testkit._execution.copying import CPU
+from npu_testkit._execution.running import Run, Setting
 
 DEVICE = "device"
 

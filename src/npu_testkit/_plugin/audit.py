@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from npu_testkit._errors import WeakCheckWarning
+from npu_testkit._base.errors import WeakCheckWarning
 from npu_testkit._plugin.hidden import hidden_tests
 
 _OUTPUT = "npu_testkit_hidden"

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from npu_testkit import _run, _settings
+from npu_testkit._base import current_run, settings
+from npu_testkit._base.errors import DeviceError
 from npu_testkit._device import loading
-from npu_testkit._errors import DeviceError
 from npu_testkit._plugin import options, workers
 from npu_testkit._plugin.audit import Audit
 from npu_testkit._plugin.seeds import Seeder
@@ -49,8 +49,8 @@ def pytest_configure(config: pytest.Config) -> None:
         if part is not None:
             config.pluginmanager.register(part, f"npu_testkit_{type(part).__name__.lower()}")
     if chosen.audit or chosen.report:  # only then, since a check that is watched does more work
-        _run.observers.append(watcher.observe)
-        config.add_cleanup(lambda: _run.observers.remove(watcher.observe))
+        current_run.observers.append(watcher.observe)
+        config.add_cleanup(lambda: current_run.observers.remove(watcher.observe))
     if chosen.report and not is_worker:
         with _as_usage_error(ImportError):
             importlib.import_module("npu_testkit._report.page").require()
@@ -60,7 +60,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
     runs_tests = not (config.pluginmanager.has_plugin("dsession") or config.option.collectonly)
     chosen = config.stash[_OPTIONS]
-    if runs_tests and (chosen.compat or (chosen.any_given and _settings.device_choice().startswith("npu"))):
+    if runs_tests and (chosen.compat or (chosen.any_given and settings.device_choice().startswith("npu"))):
         # A worker's error would be reported as a crash; there each test meets it instead.
         with contextlib.suppress(DeviceError) if hasattr(config, "workerinput") else _as_usage_error(DeviceError):
             claim_card()
@@ -88,7 +88,7 @@ def _npu_testkit_plugin() -> None:
 def _start(config: pytest.Config, arguments: argparse.Namespace) -> options.Options:
     workers.take_slot()
     patch = pytest.MonkeyPatch()
-    patch.setattr(_run, "announce_device", False)  # the closing lines say it
+    patch.setattr(current_run, "announce_device", False)  # the closing lines say it
     config.add_cleanup(patch.undo)
     with _as_usage_error(ValueError, DeviceError):
         chosen = config.stash[_OPTIONS] = options.apply(config, arguments)

@@ -11,11 +11,11 @@ from typing import Any
 
 import pytest
 
-from npu_testkit import _chips, _run, _settings
+from npu_testkit._base import chips, current_run, settings
 
 _VALUES = {
     "device": ("DEVICE", "the device under test: auto, sim, npu, npu:N, or another torch device such as cuda"),
-    "seed": ("SEED", f"the seed from which every test's inputs are drawn (default: {_settings.DEFAULT_SEED})"),
+    "seed": ("SEED", f"the seed from which every test's inputs are drawn (default: {settings.DEFAULT_SEED})"),
     "report": ("PATH", "write an HTML page of the run's checks to PATH"),
 }
 _SWITCHES = {
@@ -24,9 +24,9 @@ _SWITCHES = {
     "audit": "list the tests whose passes are hollow, and those hidden by a later test of the same name",
 }
 _VARIABLES: dict[str, tuple[str, Callable[[str, str], object]]] = {
-    "device": (_settings.DEVICE_VARIABLE, _settings.parse_device),
-    "seed": (_settings.SEED_VARIABLE, _settings.parse_seed),
-    "strict": (_settings.STRICT_VARIABLE, _settings.parse_flag),
+    "device": (settings.DEVICE_VARIABLE, settings.parse_device),
+    "seed": (settings.SEED_VARIABLE, settings.parse_seed),
+    "strict": (settings.STRICT_VARIABLE, settings.parse_flag),
 }
 _KINDS = {"sim": "simulated", "npu": "hardware"}
 
@@ -69,21 +69,21 @@ def apply(config: pytest.Config, arguments: argparse.Namespace) -> Options:
     for name, (variable, parse) in _VARIABLES.items():
         if name in given:
             value = parse(*given[name])
-            if given[name][1].startswith("--") or not _settings.read(variable):
+            if given[name][1].startswith("--") or not settings.read(variable):
                 environment.setenv(variable, str(int(value) if isinstance(value, bool) else value))
     # SEED and the card variables may belong to another tool, so they are checked only if this one is asked for.
-    _settings.strict()
-    _chips.simulated_chip()
-    choice = _settings.device_choice()
+    settings.strict()
+    chips.simulated_chip()
+    choice = settings.device_choice()
     if given:
-        _settings.seed()
-        _settings.card()
+        settings.seed()
+        settings.card()
     if "device" in given:
         _refuse_another_device(choice)
     return Options(
         any_given=bool(given),
-        compat="compat" in given and _settings.parse_flag(*given["compat"]),
-        audit="audit" in given and _settings.parse_flag(*given["audit"]),
+        compat="compat" in given and settings.parse_flag(*given["compat"]),
+        audit="audit" in given and settings.parse_flag(*given["audit"]),
         report=_report_path(config, *given["report"]) if "report" in given else None,
     )
 
@@ -105,7 +105,7 @@ def _report_path(config: pytest.Config, text: str, source: str) -> Path:
 
 
 def _refuse_another_device(choice: str) -> None:
-    started = _run.device_info
+    started = current_run.device_info
     if started is None or choice == "auto":
         return
     kind = choice.partition(":")[0]

@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from npu_testkit import _settings
+from npu_testkit._base import settings
 from npu_testkit._device import loading
 
 
@@ -62,5 +62,5 @@ def _case_id(item: pytest.Item) -> str | None:
 
 def _seed(stream: str | None) -> None:
     loading.import_torch()
-    seed = importlib.import_module("npu_testkit._runners.case_ids").seed_for(stream) if stream else _settings.seed()
-    importlib.import_module("npu_testkit._runners.seeding").seed_everything(seed)
+    seed = importlib.import_module("npu_testkit._testing.case_ids").seed_for(stream) if stream else settings.seed()
+    importlib.import_module("npu_testkit._testing.seeding").seed_everything(seed)

@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from npu_testkit import _run
+from npu_testkit._base import current_run
 from npu_testkit._device import loading
 from npu_testkit._plugin.audit import Audit
 from npu_testkit._plugin.options import Options
@@ -26,7 +26,7 @@ class Summary:
         self._in_use = options.any_given
         self._counts: collections.Counter[str] = collections.Counter()
         self._skipped: set[str] = set()
-        self._devices: set[_run.DeviceInfo] = set()
+        self._devices: set[current_run.DeviceInfo] = set()
         self._checks: list[dict[str, Any]] = []
         self._notes: list[str] = []
         self._printed = False
@@ -46,7 +46,7 @@ class Summary:
             return
         self._in_use |= hasattr(report, FACTS)
         facts = Facts(**json.loads(getattr(report, FACTS, "{}")))
-        device = _run.DeviceInfo(**facts.device) if facts.device else None
+        device = current_run.DeviceInfo(**facts.device) if facts.device else None
         if device:
             self._devices.add(device)
         if report.nodeid in self._skipped:

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from npu_testkit import _run, _settings
+from npu_testkit._base import current_run, settings
+from npu_testkit._base.errors import DeviceError
 from npu_testkit._device import loading
-from npu_testkit._errors import DeviceError
 from npu_testkit._plugin.options import Options
-from npu_testkit._runners.wrapping import CONDITIONS
+from npu_testkit._testing.wrapping import CONDITIONS
 
 if TYPE_CHECKING:
     from npu_testkit._device.backend import Backend
@@ -42,7 +42,7 @@ class Watcher:
         self._allocations: int | None = 0
 
     def observe(self, result: Any) -> None:
-        if self._options.audit and (result.passed or _settings.strict()):
+        if self._options.audit and (result.passed or settings.strict()):
             where = f"{Path(location).name}: " if (location := getattr(result, "location", None)) else ""
             self._facts.weaknesses += [f"{where}{weakness.text}" for weakness in result.weaknesses]
         if self._options.report:
@@ -82,7 +82,7 @@ class Watcher:
             allocations = _allocations()
             asked = _requests() != requests or "npu_device" in getattr(item, "fixturenames", ())
             # Asking for a card is not running on it, so on hardware only the allocator's count is believed.
-            on_hardware = _run.device_info is not None and _run.device_info.kind == "hardware"
+            on_hardware = current_run.device_info is not None and current_run.device_info.kind == "hardware"
             allocated = allocations is not None and allocations != (self._allocations or 0)
             self._facts.used_device = allocated or (asked and (allocations is None or not on_hardware))
 
@@ -93,13 +93,13 @@ class Watcher:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if report.failed and (notice := _run.simulation_notice()) and notice not in report.longreprtext:
+        if report.failed and (notice := current_run.simulation_notice()) and notice not in report.longreprtext:
             if add_section := getattr(report.longrepr, "addsection", None):
                 add_section("npu-testkit", notice)
             else:
                 report.sections.append(("npu-testkit", notice))
-        if report.when == "teardown" and (_run.device_info or self._uses_library(item)):
-            self._facts.device = dataclasses.asdict(_run.device_info) if _run.device_info else None
+        if report.when == "teardown" and (current_run.device_info or self._uses_library(item)):
+            self._facts.device = dataclasses.asdict(current_run.device_info) if current_run.device_info else None
             setattr(report, FACTS, json.dumps(vars(self._facts)))
         return report
 
@@ -114,7 +114,7 @@ def claim_card() -> None:
 
 
 def _started_backend() -> Backend | None:
-    if _run.device_info is None:
+    if current_run.device_info is None:
         return None
     from npu_testkit._device.selection import started_backend
 

@@ -7,12 +7,12 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from npu_testkit import _settings
+from npu_testkit._base import settings
 from npu_testkit._device import loading
 
 _SLOT_VARIABLE = "NPU_TESTKIT_WORKER_SLOT"
 # Not the variables that choose cards: those describe one machine, and a remote worker has its own.
-_SHARED = (_settings.DEVICE_VARIABLE, _settings.CHIP_VARIABLE, _settings.STRICT_VARIABLE, _settings.SEED_VARIABLE)
+_SHARED = (settings.DEVICE_VARIABLE, settings.CHIP_VARIABLE, settings.STRICT_VARIABLE, settings.SEED_VARIABLE)
 
 
 def prepare(specs: Iterable[Any]) -> None:

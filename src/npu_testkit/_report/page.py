@@ -12,8 +12,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from npu_testkit import _run
-from npu_testkit._version import __version__
+from npu_testkit._base import current_run
+from npu_testkit._base.version import __version__
 
 _CLOSEST = 20
 _CHECKS_WITH_PICTURES = 30  # a picture takes a tenth of a second and 30 kB
@@ -88,11 +88,11 @@ def _figures(entry: Mapping[str, Any]) -> list[dict[str, str]]:
 
 def _devices(
     devices: Sequence[Mapping[str, Any]] | None, entries: Sequence[Mapping[str, Any]]
-) -> list[_run.DeviceInfo]:
+) -> list[current_run.DeviceInfo]:
     if devices is None:
-        devices = [dataclasses.asdict(_run.device_info)] if _run.device_info else []
+        devices = [dataclasses.asdict(current_run.device_info)] if current_run.device_info else []
     found = (*devices, *(entry["device"] for entry in entries if entry["kind"] == "layers"))
-    return list(dict.fromkeys(_run.DeviceInfo(**fields) for fields in found))
+    return list(dict.fromkeys(current_run.DeviceInfo(**fields) for fields in found))
 
 
 def _versions() -> str:

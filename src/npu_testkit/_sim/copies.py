@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from npu_testkit._layout.ids import BASE_OF, Format
-from npu_testkit._sim import memory, nested, placement, precision, state, storages
+from npu_testkit._sim import memory, nested, state
 from npu_testkit._sim.memory import Memory
+from npu_testkit._sim.patches import storages
+from npu_testkit._sim.rules import placement, precision
 from npu_testkit._sim.signature import Signature
 from npu_testkit._sim.transfer import Transfer
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from npu_testkit import _settings
-from npu_testkit._sim import copies, kernel, memory, nested, sparse, state, storages, tracing
+from npu_testkit._base import settings
+from npu_testkit._sim import copies, kernel, memory, nested, sparse, state, tracing
 from npu_testkit._sim.kernel import Body
+from npu_testkit._sim.patches import storages
 from npu_testkit._sim.signature import Signature, find_operator
 
 DENSE = "PrivateUse1"
@@ -93,7 +94,7 @@ def _fallback_kernel(operator: torch._ops.OpOverload[..., Any]) -> Body:
             f"The operator '{name}' has no kernel on the simulated npu, and none on the CPU to borrow. "
             f"Give it one: decorate a function on CPU tensors with @npu_testkit.sim.stand_in({name!r})."
         )
-    if _settings.read("TORCH_NPU_FALLBACK_CPU_DISABLE") == "1":
+    if settings.read("TORCH_NPU_FALLBACK_CPU_DISABLE") == "1":
         raise NotImplementedError(f"The operator '{name}' is not currently supported on the NPU backend.")
     return kernel.for_host_body(Signature(operator), operator)
 

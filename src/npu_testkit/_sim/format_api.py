@@ -9,7 +9,8 @@ import torch
 from torch._subclasses import fake_tensor
 
 from npu_testkit._layout.ids import BASE_OF, NZ_BLOCK_WIDTHS, PLAIN, Format
-from npu_testkit._sim import formats, memory, placement, state, tracing
+from npu_testkit._sim import memory, state, tracing
+from npu_testkit._sim.rules import formats, placement
 
 __all__ = ["empty_with_format", "get_npu_format", "get_storage_size", "npu_format_cast", "npu_format_cast_"]
 

@@ -7,13 +7,13 @@ import warnings
 from dataclasses import dataclass, field
 from types import FrameType
 
-from npu_testkit import _chips, _settings
+from npu_testkit._base import chips, settings
 
-chip = _chips.simulated_chip()
+chip = chips.simulated_chip()
 
 
 def _saturates() -> bool:
-    if chip.family.saturates or _settings.read("INF_NAN_MODE_FORCE_DISABLE") != "1":
+    if chip.family.saturates or settings.read("INF_NAN_MODE_FORCE_DISABLE") != "1":
         return chip.family.saturates
     return chip.family.internal_formats  # the 950, which has none, is also the chip that cannot saturate
 
@@ -26,7 +26,7 @@ class Switches:
     matmul_hf32: bool = False
     cube_math_type: int | None = None
     matmul_in_nd: bool = True
-    compatible_impl: bool = _settings.read("TORCH_NPU_USE_COMPATIBLE_IMPL") == "1"
+    compatible_impl: bool = settings.read("TORCH_NPU_USE_COMPATIBLE_IMPL") == "1"
     saturate: bool = field(default_factory=_saturates)
     overflowed: bool = False
     options: dict[str, str] = field(default_factory=dict)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from npu_testkit._parity.bits import on_host
+from npu_testkit._execution.bits import on_host
+from npu_testkit._execution.running import UPSTREAM, NotApplicableError, Placed, Setting
 from npu_testkit._parity.probes.embedding import embed, row_major
 from npu_testkit._parity.probes.variant import Subject, Variant
-from npu_testkit._parity.running import UPSTREAM, NotApplicableError, Placed, Setting
 
 Layout = Callable[[Sequence[int]], tuple[list[int], int] | None]
 """Gives strides and an offset for a shape, or None if the shape has no such layout."""

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from npu_testkit._device.selection import backend
-from npu_testkit._parity.copying import is_dense
-from npu_testkit._parity.interception import Interceptor, base_name
+from npu_testkit._execution.copying import is_dense
+from npu_testkit._execution.interception import Interceptor, base_name
+from npu_testkit._execution.running import Placed, Placement, Setting
 from npu_testkit._parity.probes.embedding import BAND, embed, row_major, sentinel
 from npu_testkit._parity.probes.variant import Subject, Variant
-from npu_testkit._parity.running import Placed, Placement, Setting
 
 _ALLOCATING = frozenset(
     {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "empty_with_format"}

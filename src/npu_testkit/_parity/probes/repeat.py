@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from npu_testkit._execution.running import Setting
 from npu_testkit._parity.probes.variant import Subject, Variant
-from npu_testkit._parity.running import Setting
 
 _RUNS = 5
 

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from npu_testkit._parity.bits import on_host
-from npu_testkit._parity.case import Case
-from npu_testkit._parity.copying import is_dense
+from npu_testkit._execution.bits import on_host
+from npu_testkit._execution.case import Case
+from npu_testkit._execution.copying import is_dense
+from npu_testkit._execution.running import NEVER_CAUGHT, Run, Setting
+from npu_testkit._execution.sampling import sample
+from npu_testkit._execution.upstream import seeded_generator
 from npu_testkit._parity.probes.safety import RefuseUnsafeShapes
-from npu_testkit._parity.running import NEVER_CAUGHT, Run, Setting
-from npu_testkit._parity.sampling import sample
-from npu_testkit._parity.upstream import seeded_generator
 
 Axis = tuple[str, int]
 

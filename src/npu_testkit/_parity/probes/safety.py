@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from npu_testkit._parity.interception import Interceptor, base_name
+from npu_testkit._execution.interception import Interceptor, base_name
 
 _HUGE = 2**24
 _SIZED_BY_VALUE = ("bincount", "repeat_interleave", "_local_scalar_dense")

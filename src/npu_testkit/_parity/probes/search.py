@@ -9,17 +9,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from npu_testkit._compare.api import evaluate
-from npu_testkit._compare.linear import Exact
-from npu_testkit._parity.bits import same_bits
-from npu_testkit._parity.case import Case
-from npu_testkit._parity.contract import failure
+from npu_testkit._compare.standards.linear import Exact
+from npu_testkit._execution.bits import same_bits
+from npu_testkit._execution.case import Case
+from npu_testkit._execution.running import NEVER_CAUGHT, NotApplicableError, Setting
 from npu_testkit._parity.probes.resizing import resize
 from npu_testkit._parity.probes.safety import RefuseHugeSizes, RefuseUnsafeShapes
 from npu_testkit._parity.probes.selection import Selection
 from npu_testkit._parity.probes.variant import Subject, Variant
-from npu_testkit._parity.reference import Reference, Values
-from npu_testkit._parity.running import NEVER_CAUGHT, NotApplicableError, Setting
-from npu_testkit._parity.trial import Outcome, try_on_device
+from npu_testkit._verdict.contract import failure
+from npu_testkit._verdict.reference import Reference, Values
+from npu_testkit._verdict.trial import Outcome, try_on_device
 
 _FAILURES_PER_PROBE = 3
 _SHRINKING_ATTEMPTS = 24

@@ -6,13 +6,13 @@ import functools
 from collections.abc import Iterator
 
 from npu_testkit._device.selection import backend
+from npu_testkit._execution.case import Case
+from npu_testkit._execution.running import UPSTREAM, Setting
 from npu_testkit._layout.ids import Format
-from npu_testkit._parity.case import Case
 from npu_testkit._parity.probes import formats, memory
 from npu_testkit._parity.probes.resizing import Dimension, resize
 from npu_testkit._parity.probes.values import free_of_nan
 from npu_testkit._parity.probes.variant import LARGE, Subject, Variant
-from npu_testkit._parity.running import UPSTREAM, Setting
 
 _SIZES = (0, 1, 15, 17, 31, 33)
 _CROSSED = (1, 17)

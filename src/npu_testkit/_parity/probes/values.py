@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from npu_testkit._parity.bits import on_host
-from npu_testkit._parity.case import Case
+from npu_testkit._execution.bits import on_host
+from npu_testkit._execution.case import Case
 from npu_testkit._parity.probes.variant import Subject, Variant
-from npu_testkit._parity.rounding_noise import NOISE, typical_size
+from npu_testkit._verdict.rounding_noise import NOISE, typical_size
 
 _OFFSETS = {"2^24": 2**24 + 1, "2^31": 2**31 + 1, "2^53": 2**53 + 1}
 _ONE_BY_ONE = 4

@@ -7,12 +7,12 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from npu_testkit._parity.case import Case
-from npu_testkit._parity.copying import is_dense
+from npu_testkit._execution.case import Case
+from npu_testkit._execution.copying import is_dense
+from npu_testkit._execution.running import UPSTREAM, Setting
 from npu_testkit._parity.probes.resizing import Dimension, find_dimensions, resize
-from npu_testkit._parity.reference import Reference
-from npu_testkit._parity.running import UPSTREAM, Setting
-from npu_testkit._parity.trial import Outcome, try_on_device
+from npu_testkit._verdict.reference import Reference
+from npu_testkit._verdict.trial import Outcome, try_on_device
 
 LARGE = 2**16  # elements
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
-from npu_testkit._sim import memory, placement, state
+from npu_testkit._sim import memory, state
+from npu_testkit._sim.rules import placement
 
 __all__ = [
     "can_device_access_peer",

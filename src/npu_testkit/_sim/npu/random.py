@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from npu_testkit._sim.npu.cards import DeviceLike, set_device
-from npu_testkit._sim.randomness import default_generator
+from npu_testkit._sim.rules.randomness import default_generator
 
 __all__ = [
     "_is_in_bad_fork",

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from npu_testkit._sim import precision, state
+from npu_testkit._sim import state
 from npu_testkit._sim.operators.catalogue import Operator
 from npu_testkit._sim.operators.support import as_bytes, not_modelled, write_out
+from npu_testkit._sim.rules import precision
 
 
 class _NoDerivative(torch.autograd.Function):

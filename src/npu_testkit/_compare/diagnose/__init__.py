@@ -1,0 +1,1 @@
+"""Describing the errors of a pair that failed."""

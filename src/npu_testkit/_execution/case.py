@@ -1,0 +1,155 @@
+"""What one check runs: two calls, and the tensors that they start from, by name."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from npu_testkit._compare.standard import Standard
+from npu_testkit._execution import tree
+from npu_testkit._execution.bits import same_bits
+from npu_testkit._execution.captured import Slot, find_slots
+from npu_testkit._execution.randomness import RandomState
+from npu_testkit._execution.recorded import MARK
+
+THIS_SIDE = object()
+"""An argument that stands for the device of whichever side is running."""
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A function with its arguments.
+
+    Attributes:
+        captured: The variables through which it reaches other tensors and modules.
+        tensors: Everything above that is a tensor, by the name that messages use.
+        resident: The names of those that stay on their own device, as they would when the caller ran the function.
+    """
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    captured: tuple[Slot, ...]
+    tensors: dict[str, torch.Tensor]
+    resident: frozenset[str]
+
+
+def describe_call(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    captures: bool = True,
+    places: bool = True,
+) -> Call:
+    """Find and name a call's tensors. Without `places`, the function puts what it holds on the device by itself."""
+    values = (*args, *kwargs.values())
+    captured = find_slots([function, *values]) if captures else ()
+    named: dict[int, tuple[str, torch.Tensor]] = {}
+    for key, value in (*enumerate(args), *kwargs.items()):
+        for path, tensor in tree.tensors(value, f"argument {key}").items():
+            named.setdefault(id(tensor), (path, tensor))
+    handed = set(named)
+    held = [("", function), *((slot.name, slot.get()) for slot in captured)]
+    modules = tree.modules([values, held])
+    buffers = {id(buffer) for module in modules for buffer in module.buffers(recurse=False)}
+    for root, value in held:
+        for path, tensor in tree.tensors(value, root).items():
+            kind = "parameter" if isinstance(tensor, torch.nn.Parameter) else "variable"
+            name = f"{'buffer' if id(tensor) in buffers else kind} {path.lstrip('.')}"
+            while id(tensor) not in named and any(name == other for other, _ in named.values()):
+                name += "'"
+            named.setdefault(id(tensor), (name, tensor))
+    # `module.to(device)` leaves a plain attribute behind. Moving it here would hide that mistake.
+    unregistered = {id(value) for module in modules for value in vars(module).values()}
+
+    def moves(tensor: torch.Tensor) -> bool:
+        if id(tensor) in handed:
+            return id(tensor) not in unregistered
+        return isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad or id(tensor) in buffers
+
+    tensors = dict(named.values())
+    for name, tensor in tensors.items():
+        if torch.nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} belongs to a lazy module that has no weights yet; call the module once first")
+    resident = frozenset(name for name, tensor in tensors.items() if not (places and moves(tensor)))
+    return Call(function, args, kwargs, captured, tensors, resident)
+
+
+def align(reference: Call, subject: Call) -> Call:
+    """Give the reference's tensors the names of their counterparts: the same object, name, or values."""
+    free = dict(subject.tensors)
+    names: dict[str, str] = {}
+    tests: tuple[Callable[[str, torch.Tensor, str, torch.Tensor], bool], ...] = (
+        lambda _, ours, __, theirs: ours is theirs,
+        lambda name, ours, other, theirs: name == other and ours.shape == theirs.shape and _is_state(name),
+        lambda _, ours, __, theirs: ours.requires_grad and theirs.requires_grad and same_bits(ours, theirs),
+    )
+    for matches in tests:
+        for name, tensor in reference.tensors.items():
+            if name not in names:
+                found = next((other for other, theirs in free.items() if matches(name, tensor, other, theirs)), None)
+                if found is not None:
+                    names[name] = found
+                    del free[found]
+    tensors = {names.get(name, f"the reference's {name}"): tensor for name, tensor in reference.tensors.items()}
+    return dataclasses.replace(reference, tensors=tensors, resident=frozenset())
+
+
+def _is_state(name: str) -> bool:
+    return name.startswith(("parameter", "buffer"))
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """One input to check.
+
+    Attributes:
+        is_test: The function is a test that builds its own tensors; only what it returns counts.
+        values: Tensors that a probe puts in the place of the callers' own, by name.
+        widened: Those of `values` that already have the dtype of the wide run.
+        numbers: Sizes that a probe changed, for the arguments and attributes that repeat them: old to new.
+        shape_upstream: Changes each upstream gradient after it is drawn.
+        extreme: The values are far from ordinary, so only what an exact input would also cause is a fault.
+        floors: By label, an absolute error that is too small to matter.
+        huge: Integers are so large that the reference must not take them for sizes.
+        free: Tells, from the reference's values and the device's, which of them have no single right answer.
+    """
+
+    subject: Call
+    reference: Call
+    random_state: RandomState
+    seed: int
+    standard: Standard | None = None
+    gradients: bool = True
+    is_test: bool = False
+    values: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    widened: frozenset[str] = frozenset()
+    numbers: Mapping[int, int] = field(default_factory=dict)
+    shape_upstream: Callable[[torch.Tensor], torch.Tensor] = lambda gradient: gradient
+    extreme: bool = False
+    floors: Mapping[str, float] = field(default_factory=dict)
+    huge: bool = False
+    free: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None
+
+    @cached_property
+    def inputs(self) -> dict[str, torch.Tensor]:
+        """The subject's tensors, as they are before the call."""
+        return {name: self.values.get(name, tensor) for name, tensor in self.subject.tensors.items()}
+
+    @cached_property
+    def shared(self) -> list[str]:
+        """The names of the tensors that both sides have."""
+        return [name for name in self.subject.tensors if name in self.reference.tensors]
+
+    @property
+    def is_recorded(self) -> bool:
+        return bool(getattr(self.reference.function, MARK, False))
+
+    def with_values(self, values: Mapping[str, torch.Tensor], **changes: Any) -> Case:
+        return dataclasses.replace(self, values={**self.values, **values}, **changes)

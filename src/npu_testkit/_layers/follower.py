@@ -1,0 +1,288 @@
+"""A run that is held against the trace.
+
+When it is forced, each value that crosses a boundary is looked at and then replaced by the reference's. So every
+piece of code, a container's own included, runs on the reference's inputs, and one run checks them all.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from npu_testkit._device.selection import backend
+from npu_testkit._execution.bits import on_host, same_bits
+from npu_testkit._layers import boundaries
+from npu_testkit._layers.sides import Side
+from npu_testkit._layers.trace import Call, Phase, Role, Trace, Value
+from npu_testkit._layers.walker import UNMATCHED, Tensors, Walker, extras, first_paths
+
+Look = Callable[[Value, torch.Tensor], None]
+"""Is shown the reference's value and this run's, on the CPU. The latter may change afterwards."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something wrong that is not a difference between two tensors."""
+
+    call: Call
+    phase: Phase
+    order: float
+    quantity: str
+    text: str
+
+
+@dataclass
+class Outcome:
+    """What a run found besides values.
+
+    Attributes:
+        matched: The reference's calls that this run made too.
+        strays: The modules that only this run called, each with its caller.
+        altered: Whether any value differed from the reference's by so much as a bit.
+        cut_short: Whether the run ended in an exception.
+    """
+
+    matched: dict[Call, None] = field(default_factory=dict)
+    strays: list[tuple[Call, str]] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    notes: dict[str, None] = field(default_factory=dict)
+    altered: bool = False
+    cut_short: bool = False
+
+
+class Follower(Walker):
+    """Follows a trace.
+
+    Args:
+        force: Whether to go on with the reference's values, rather than with this run's own.
+        share_draws: Whether the reference called any random function.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        names: Collection[str],
+        tick: Callable[[], None],
+        look: Look,
+        *,
+        force: bool,
+        share_draws: bool,
+    ) -> None:
+        super().__init__(trace, names, tick, recording=False)
+        self._look, self._force, self._share_draws = look, force, share_draws
+        self._outcome = Outcome()
+        self._paths: dict[Call, dict[str, str]] = {}
+        self._awaited: dict[Value, None] = {}
+        self._order = 0.0
+        self._raised_in: dict[int, Call] = {}
+
+    def run(self, side: Side, dtype: torch.dtype) -> Outcome:
+        try:
+            with self._stopping_in(side.model):
+                self._compare_extras(extras(self._forward(side), dtype) | self._other_buffers(side.model))
+                self._backward()
+            backend().synchronize()
+        except Exception as error:
+            self._charge(error)
+        else:
+            self._report_missing()
+            self._compare_other_gradients(side.model)
+        return self._outcome
+
+    def _shares_draws(self) -> bool:
+        return self._share_draws
+
+    @contextlib.contextmanager
+    def _inside(self, call: Call | None) -> Iterator[None]:
+        with super()._inside(call):
+            try:
+                yield
+            except Exception as error:
+                if call is not None:
+                    self._raised_in.setdefault(id(error), call)  # the innermost call; the model may yet catch it
+                raise
+            self._raised_in.clear()
+
+    def _begin(self, key: tuple[int, str, int], module: nn.Module, inputs: Tensors, arguments: Any) -> Call | None:
+        call = self.trace.calls.get(key)
+        if call is not None:
+            recorded = self.trace.of(call, Role.INPUT)
+            paths = _align(inputs, recorded)
+            # Inputs of another shape or kind mean that the caller uses the module in another way.
+            if call.parent is None or all(_alike(inputs[own], recorded[path].tensor) for own, path in paths.items()):
+                self._paths[call] = paths
+                self._outcome.matched[call] = None
+                self._awaited |= dict.fromkeys(self.trace.of(call, Role.PARAMETER_GRADIENT).values())
+                return call
+        if key[0] != UNMATCHED and self._stack and (caller := self._stack[-1]):
+            self._outcome.strays.append((caller, key[1]))
+        return None
+
+    def _cross(self, call: Call, role: Role, tensors: Tensors) -> Tensors:
+        recorded = self.trace.of(call, role)
+        paths = self._paths[call] if role is Role.INPUT else _align(tensors, recorded)
+        aligned = {path: tensors[own] for own, path in paths.items()}
+        for path in recorded.keys() - aligned.keys() if role is Role.OUTPUT else ():
+            if call.parent is None or not aligned:
+                self._outcome.problems.append(Problem(call, "forward", recorded[path].order, path, "it is missing"))
+            else:
+                self._outcome.notes[f"{path} of {call.name} is missing on the device, and was not compared"] = None
+        for path, tensor in aligned.items():
+            self._meet(recorded[path], tensor)
+        if not torch.is_grad_enabled():
+            return {}
+        # A tensor that is passed twice has one gradient. Where only one side repeats it, the shares do not correspond.
+        firsts = first_paths(aligned)
+        groups = [(first, call.repeats[path]) for path, first in firsts.items()]
+        unlike = {path for own, recorded_first in groups if own != recorded_first for path in (own, recorded_first)}
+        wanted = {
+            path: tensor
+            for path, tensor in aligned.items()
+            if path in call.differentiable and path not in unlike and _alike(tensor, recorded[path].tensor)
+        }
+        gradients = self.trace.of(call, Role.INPUT_GRADIENT if role is Role.INPUT else Role.UPSTREAM)
+        self._awaited |= dict.fromkeys(gradients[path] for path in wanted if path in gradients)
+        if call.parent is None and role is Role.OUTPUT and unlike:
+            wanted |= {path: aligned[path].clone() for path in unlike & call.differentiable}
+        return wanted
+
+    def _after(self, call: Call, changed: Tensors, buffers: Tensors) -> None:
+        after, before = self.trace.of(call, Role.CHANGED), self.trace.of(call, Role.INPUT)
+        for own, tensor in changed.items():
+            if (path := self._paths[call].get(own)) in after:
+                self._meet(after[path], tensor)
+            elif path is not None:  # not put back: the tensor may be the call's output too
+                self._differs(Value(call, Role.CHANGED, path, before[path].tensor, self._order), tensor)
+        for name, value in self.trace.of(call, Role.BUFFER).items():
+            if name in buffers and _alike(buffers[name], value.tensor):
+                self._meet(value, buffers[name])
+
+    def _meet(self, value: Value, tensor: torch.Tensor) -> None:
+        if self._differs(value, tensor) and self._force and tensor.shape == value.tensor.shape:
+            boundaries.overwrite(tensor, value.tensor)
+
+    def _differs(self, value: Value, tensor: torch.Tensor) -> bool:
+        self._order = value.order
+        values = on_host(tensor)
+        same = same_bits(values, value.tensor)
+        self._look(value, value.tensor if same else values)
+        self._outcome.altered |= not same
+        return not same
+
+    def _gradient(self, call: Call, role: Role, path: str, gradient: torch.Tensor) -> torch.Tensor | None:
+        value = self.trace.of(call, role).get(path)
+        if value is None:  # the reference has no gradient here, which is to say zeros
+            zeros = torch.zeros(gradient.shape, dtype=gradient.dtype, device="cpu")
+            self._differs(Value(call, role, path, zeros, self._order + 0.5), gradient)
+            return None if self._force else gradient
+        self._awaited.pop(value, None)
+        if not (self._differs(value, gradient) and self._force) or role is Role.PARAMETER_GRADIENT:
+            return gradient
+        forced = torch.empty_like(gradient.to_dense())  # other nodes may hold the gradient itself
+        boundaries.overwrite(forced, value.tensor)
+        return forced
+
+    def _upstream(self, path: str, output: torch.Tensor) -> torch.Tensor | None:
+        value = self.trace.of(self.trace.root, Role.UPSTREAM).get(path)
+        return None if value is None else value.tensor.to(output.dtype).to(output.device, copy=True)
+
+    def _compare_extras(self, found: Tensors) -> None:
+        root = self.trace.root
+        order = max((value.order for value in self.trace.of(root, Role.OUTPUT).values()), default=self._order)
+        for path, expected in (self.trace.extras | self.trace.other_buffers).items():
+            if path in found:
+                self._differs(Value(root, Role.OUTPUT, path, expected, order), found[path])
+            else:
+                self._outcome.notes[f"{path} is missing on the device, and was not compared"] = None
+
+    def _first_awaited(self, *, nonzero: bool) -> Value | None:
+        waiting = sorted(self._awaited, key=lambda value: value.order)
+        return next((value for value in waiting if not nonzero or value.tensor.count_nonzero()), None)
+
+    def _report_missing(self) -> None:
+        """Only the first gradient that never came is a fault: those behind it had nothing to start from."""
+        if value := self._first_awaited(nonzero=True):
+            text = "the reference has this gradient and the device has none; the gradients behind it were not compared"
+            self._outcome.problems.append(Problem(value.producer, "backward", value.order, value.describe(), text))
+            self._outcome.altered = True
+
+    def _charge(self, error: Exception) -> None:
+        call = self._raised_in.get(id(error))
+        if self._in_backward and (value := self._first_awaited(nonzero=False)):
+            call = value.producer
+        phase: Phase = "backward" if self._in_backward else "forward"
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_machinery(frame.filename)]
+        where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        text = f"the device raised {type(error).__name__}{where}: {str(error).strip()[:600]}"
+        self._outcome.problems.append(
+            Problem(call or self.trace.root, phase, self.trace.event_count + 1, "the call", text)
+        )
+        self._outcome.cut_short = True
+
+    def _compare_other_gradients(self, model: nn.Module) -> None:
+        """Compare the gradients that arose outside their owners' calls, or in calls that only one side made."""
+        if self._first_awaited(nonzero=True):
+            return
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        first_names = {id(parameter): name for name, parameter in model.named_parameters()}
+        expected = dict(self.trace.other_gradients)
+        calls: dict[str, Call] = {}
+        for call in self.trace.calls.values():
+            if call in self._outcome.matched:
+                if call.name not in calls or (calls[call.name].own_gradients and not call.own_gradients):
+                    calls[call.name] = call
+                continue
+            for path, value in self.trace.of(call, Role.PARAMETER_GRADIENT).items():
+                name = first_names[id(parameters[f"{call.name}.{path}".lstrip(".")])]
+                expected[name] = expected[name] + value.tensor if name in expected else value.tensor
+        found = self._other_gradients(model)
+        substitutes = {caller.name for caller, _ in self._outcome.strays}
+        for name in {**expected, **found}:
+            user = _user_of(name, calls)
+            if (name in expected) != (name in found) and user.name in substitutes:
+                self._outcome.notes[f"parameter {name} is used on one side only, and was not compared"] = None
+                continue
+            wanted = expected[name] if name in expected else torch.zeros_like(found[name])
+            path = name.removeprefix(f"{user.name}.")
+            value = Value(user, Role.PARAMETER_GRADIENT, path, wanted, self.trace.event_count + 1)
+            self._differs(value, found[name] if name in found else torch.zeros_like(wanted))
+
+
+def _is_machinery(filename: str) -> bool:
+    return bool({"torch", "torch_npu", "npu_testkit"} & set(Path(filename).parts))
+
+
+def _user_of(parameter: str, calls: dict[str, Call]) -> Call:
+    """Return the call to charge with a gradient that its owner's calls do not account for."""
+    name = parameter.rpartition(".")[0]
+    if name in calls and not calls[name].own_gradients:
+        return calls[name]
+    name = name.rpartition(".")[0]
+    while name not in calls:
+        name = name.rpartition(".")[0]
+    return calls[name]
+
+
+def _align(tensors: Tensors, recorded: dict[str, Value]) -> dict[str, str]:
+    """Map this run's paths to the trace's. Another implementation may use a keyword or a tuple where this does not."""
+    own = [path for path in tensors if path not in recorded]
+    others = [path for path in recorded if path not in tensors]
+    paths = {path: path for path in tensors if path in recorded}
+    rest = dict(zip(own, others, strict=False))
+    if len(own) == len(others) and all(_alike(tensors[path], recorded[other].tensor) for path, other in rest.items()):
+        paths |= rest
+    return paths
+
+
+def _alike(tensor: torch.Tensor, recorded: torch.Tensor) -> bool:
+    def kind(dtype: torch.dtype) -> tuple[bool, bool, bool]:
+        return dtype.is_floating_point, dtype.is_complex, dtype == torch.bool
+
+    return tensor.shape == recorded.shape and kind(tensor.dtype) == kind(recorded.dtype)

@@ -1,0 +1,221 @@
+"""Running a copy of a model, forward and backward, with a stop at every module boundary."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from npu_testkit._execution import tree
+from npu_testkit._execution.bits import from_array, is_numeric_array, on_host
+from npu_testkit._layers import boundaries
+from npu_testkit._layers.draws import SharedDraws
+from npu_testkit._layers.sides import Side
+from npu_testkit._layers.trace import Call, Role, Trace
+
+Tensors = dict[str, torch.Tensor]
+
+NO_CALLER = -1
+UNMATCHED = -2
+
+
+class Walker(ABC):
+    """One run. Subclasses say what happens to each value that crosses a boundary.
+
+    Args:
+        trace: The reference's run, to be written or followed.
+        names: The modules to stop at. The code of any other counts as its caller's.
+        tick: Called at each module call and each gradient.
+    """
+
+    def __init__(self, trace: Trace, names: Collection[str], tick: Callable[[], None], *, recording: bool) -> None:
+        self.trace = trace
+        self.draws = SharedDraws(trace.draws, self._caller_key, recording=recording)
+        self._names, self._tick = names, tick
+        self._stack: list[Call | None] = []
+        self._occurrences: Counter[tuple[int, str]] = Counter()
+        self._in_backward = False
+        self._results: Tensors = {}
+
+    @abstractmethod
+    def _begin(self, key: tuple[int, str, int], module: nn.Module, inputs: Tensors, arguments: Any) -> Call | None:
+        """Return the call that is starting, or None to let it run unobserved."""
+
+    @abstractmethod
+    def _cross(self, call: Call, role: Role, tensors: Tensors) -> dict[str, torch.Tensor]:
+        """Handle a call's inputs or outputs. Return those whose gradients are wanted, by the trace's paths."""
+
+    @abstractmethod
+    def _after(self, call: Call, changed: Tensors, buffers: Tensors) -> None:
+        """Handle what a call may have changed in place. `changed` holds the inputs that it did write to."""
+
+    @abstractmethod
+    def _gradient(self, call: Call, role: Role, path: str, gradient: torch.Tensor) -> torch.Tensor | None:
+        """Handle a gradient, and return the one that travels on."""
+
+    @abstractmethod
+    def _upstream(self, path: str, output: torch.Tensor) -> torch.Tensor | None:
+        """Return the gradient to send into an output of the model."""
+
+    def _forward(self, side: Side) -> Any:
+        return side.model(*side.args, **side.kwargs)
+
+    def _backward(self) -> None:
+        self._in_backward = True
+        pairs = [(output, self._upstream(path, output)) for path, output in self._results.items()]
+        self._results = {}
+        if driven := [(output, gradient) for output, gradient in pairs if gradient is not None]:
+            torch.autograd.backward([output for output, _ in driven], [gradient for _, gradient in driven])
+
+    @contextlib.contextmanager
+    def _stopping_in(self, model: nn.Module) -> Iterator[None]:
+        # Module.__call__ prefers this attribute. Unlike a hook it runs outside all of the module's own hooks, so that
+        # what they do is charged to the module.
+        modules = [(name, module) for name, module in model.named_modules() if name in self._names]
+        for name, module in modules:
+            vars(module)["_compiled_call_impl"] = functools.partial(self._call, name, module)
+        try:
+            yield
+        finally:
+            for _, module in modules:
+                del vars(module)["_compiled_call_impl"]
+
+    def _shares_draws(self) -> bool:
+        return True
+
+    def _caller_key(self) -> int:
+        if not self._stack:
+            return NO_CALLER
+        return UNMATCHED if self._stack[-1] is None else self._stack[-1].key
+
+    def _call(self, name: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        self._tick()
+        caller = self._caller_key()
+        key = (caller, name, self._occurrences[caller, name])
+        self._occurrences[caller, name] += 1
+        inputs = boundaries.find(args, "input") | boundaries.find(kwargs, "input")
+        call = self._begin(key, module, inputs, (args, kwargs))
+        sharing = self.draws if not self._stack and self._shares_draws() else contextlib.nullcontext()
+        if call is not None:
+            return self._observe(call, module, args, kwargs, inputs, sharing)
+        with self._inside(None), sharing:
+            return module._call_impl(*args, **kwargs)
+
+    def _observe(self, call: Call, module: nn.Module, args: Any, kwargs: Any, inputs: Tensors, sharing: Any) -> Any:
+        wanted = self._cross(call, Role.INPUT, inputs)
+        aliases = self._gates(call, Role.INPUT_GRADIENT, wanted)
+        originals = {id(aliases[id(tensor)]): tensor for tensor in wanted.values() if id(tensor) in aliases}
+        given = {path: aliases.get(id(tensor), tensor) for path, tensor in inputs.items()}
+        versions = {path: tensor._version for path, tensor in given.items()}
+        if aliases:
+            args, kwargs = boundaries.replace((args, kwargs), aliases)
+        with self._inside(call), self._own_parameters(call, module), sharing:
+            output = module._call_impl(*args, **kwargs)
+
+        outputs = boundaries.find(output, "output")
+        changed = {path: tensor for path, tensor in given.items() if tensor._version != versions[path]}
+        results = self._cross(call, Role.OUTPUT, outputs)
+        buffers = {name: buffer for name, buffer in module._buffers.items() if boundaries.is_ordinary(buffer)}
+        self._after(call, changed, buffers)
+        gated = self._gates(call, Role.UPSTREAM, results)
+        if gated:
+            output = boundaries.replace(output, gated)
+        if aliases:
+            boundaries.replace((args, kwargs), originals)
+        for identity, alias in {id(tensor): tensor for tensor in changed.values()}.items():
+            if identity in originals:
+                boundaries.adopt_history(originals[identity], gated.get(identity, alias))
+        if call.parent is None:
+            self._results = {path: gated[id(tensor)] for path, tensor in results.items() if id(tensor) in gated}
+        return output
+
+    @contextlib.contextmanager
+    def _inside(self, call: Call | None) -> Iterator[None]:
+        self._stack.append(call)
+        try:
+            yield
+        finally:
+            self._stack.pop()
+
+    def _gates(self, call: Call, role: Role, tensors: Tensors) -> dict[int, torch.Tensor]:
+        if not torch.is_grad_enabled():
+            return {}
+        return {
+            id(tensor): boundaries.gate(tensor, functools.partial(self._arrive, call, role, path))
+            for path, tensor in tensors.items()
+        }
+
+    def _arrive(self, call: Call, role: Role, path: str, gradient: torch.Tensor) -> torch.Tensor | None:
+        if not self._in_backward:  # the model takes a derivative as part of its forward pass
+            return gradient
+        self._tick()
+        return self._gradient(call, role, path, gradient)
+
+    @contextlib.contextmanager
+    def _own_parameters(self, call: Call, module: nn.Module) -> Iterator[None]:
+        """Lend the call leaves of its own, so that a tied or reused weight's gradient can be charged to one call."""
+        table = module._parameters
+        lends = call.own_gradients and isinstance(table, dict) and torch.is_grad_enabled()
+        lent: dict[str, tuple[nn.Parameter, nn.Parameter]] = {}
+        for name, parameter in table.items() if lends else ():
+            if parameter is not None and parameter.requires_grad and self._compares(call, name):
+                leaf = nn.Parameter(parameter.detach())
+                vars(leaf).update(vars(parameter))
+                leaf.register_post_accumulate_grad_hook(functools.partial(self._accumulated, call, name))
+                lent[name] = (parameter, leaf)
+                table[name] = leaf
+        try:
+            yield
+        finally:
+            for name, (parameter, leaf) in lent.items():
+                if table.get(name) is leaf:
+                    table[name] = parameter
+
+    def _compares(self, call: Call, parameter: str) -> bool:
+        return f"{call.name}.{parameter}".lstrip(".") in self._names
+
+    def _accumulated(self, call: Call, name: str, leaf: torch.Tensor) -> None:
+        gradient, leaf.grad = leaf.grad, None
+        if gradient is not None:
+            self._arrive(call, Role.PARAMETER_GRADIENT, name, gradient)
+
+    def _other_buffers(self, model: nn.Module) -> Tensors:
+        """Return the buffers of the modules that the reference never calls: other code may update them."""
+        called = {call.name for call in self.trace.calls.values()}
+        return {
+            f"buffer {name}.{key}": on_host(buffer, copy=True)
+            for name, module in model.named_modules()
+            if name in self._names and name not in called
+            for key, buffer in module._buffers.items()
+            if boundaries.is_ordinary(buffer)
+        }
+
+    def _other_gradients(self, model: nn.Module) -> Tensors:
+        parameters = model.named_parameters()
+        return {name: on_host(p.grad) for name, p in parameters if p.grad is not None and name in self._names}
+
+
+def extras(output: object, dtype: torch.dtype) -> Tensors:
+    """Return copies of what a model's result holds besides ordinary tensors in containers."""
+    ordinary = {id(tensor) for tensor in boundaries.find(output, "").values()}
+    found = {}
+    for path, leaf in tree.leaves(output, "output").items():
+        if isinstance(leaf, torch.Tensor) and id(leaf) not in ordinary and not leaf.is_nested:
+            found[path] = on_host(leaf, copy=True)
+        elif is_numeric_array(leaf) and not isinstance(leaf, float):
+            found[path] = from_array(leaf)
+        elif isinstance(leaf, int | float):
+            found[path] = torch.tensor(leaf, dtype=dtype if isinstance(leaf, float) else None, device="cpu")
+    return found
+
+
+def first_paths(tensors: Tensors) -> dict[str, str]:
+    """Map each path to the first one at which the same tensor appears."""
+    firsts: dict[int, str] = {}
+    return {path: firsts.setdefault(id(tensor), path) for path, tensor in tensors.items()}

@@ -1,0 +1,1 @@
+"""How an Ascend card differs from the CPU, as steps around an operator's CPU kernel."""

@@ -1,0 +1,87 @@
+"""Calls that Ascend accepts and the CPU refuses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from npu_testkit._sim.rules import precision
+from npu_testkit._sim.signature import Arguments, Signature, Step
+from npu_testkit._sim.transfer import map_tensors, tensors_in
+
+Adaptation = Callable[[Signature, Step, Arguments, Exception], Step | None]
+"""Looks at a call that the CPU refused; returns another way to run it, if Ascend would have accepted it."""
+
+_INDEX_NAMES = frozenset({"index", "indices", "target", "targets", "offsets", "sorter"})
+
+
+def _int32_indices(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
+    names = [name for name in signature.inputs if name in _INDEX_NAMES]
+    if not any(tensor.dtype == torch.int32 for tensor in tensors_in(*map(arguments.get, names))):
+        return None
+
+    def widen(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.long() if tensor.dtype == torch.int32 else tensor
+
+    return lambda given: step(given | {name: map_tensors(widen, given[name]) for name in names if name in given})
+
+
+def _int32_classes(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
+    """Ascend's one_hot answers in the dtype of its input."""
+    if signature.name != "one_hot" or arguments["self"].dtype != torch.int32:
+        return None
+    return lambda given: step(given | {"self": given["self"].long()}).int()
+
+
+def _no_16_bit_kernel(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
+    halves = [t.dtype for t in tensors_in(*arguments.values()) if t.dtype in precision.HALVES]
+    halves += [arguments["dtype"]] if arguments.get("dtype") in precision.HALVES else []
+    if not halves or not any(f"not implemented for '{name}'" in str(error) for name in ("Half", "BFloat16")):
+        return None
+    return lambda given: precision.run_widened(signature, step, given, halves[0])
+
+
+def _half_to_float(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
+    if arguments.get("half_to_float"):
+        return lambda given: step(given | {"self": given["self"].float(), "half_to_float": False})
+    if arguments.get("input_dtype") in precision.HALVES:
+        return lambda given: precision.run_widened(signature, step, given, given["input_dtype"])
+    return None
+
+
+def _mixed_matrix_dtypes(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
+    """A matrix product promotes its operands, and gives its result the first matrix's dtype."""
+    if signature.family not in precision.MATMULS:
+        return None
+    dtypes = {tensor.dtype for tensor in tensors_in(*arguments.values())}
+    if len(dtypes) == 1 or not dtypes <= {torch.float32, *precision.HALVES}:
+        return None
+    return lambda given: precision.run_widened(signature, step, given, given[signature.inputs[-2]].dtype)
+
+
+_ADAPTATIONS: tuple[Adaptation, ...] = (
+    _half_to_float,
+    _int32_indices,
+    _int32_classes,
+    _no_16_bit_kernel,
+    _mixed_matrix_dtypes,
+)
+
+
+def accept_what_ascend_accepts(signature: Signature, step: Step) -> Step:
+    """Retry a refused call in the form that the CPU takes. If nothing helps, the first error stands."""
+
+    def run(arguments: Arguments, remaining: tuple[Adaptation, ...] = _ADAPTATIONS) -> Any:
+        try:
+            return step(arguments)
+        except (RuntimeError, IndexError) as error:
+            for adaptation in remaining:
+                others = tuple(other for other in remaining if other is not adaptation)
+                adapted = adaptation(signature, lambda given, others=others: run(given, others), arguments, error)  # type: ignore[misc]
+                if adapted is not None:
+                    return adapted(arguments)
+            raise
+
+    return run

@@ -1,0 +1,133 @@
+"""The stored format: a safetensors file whose metadata holds a JSON document about a list of tensors."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import json
+import math
+import os
+import platform
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from npu_testkit._base.version import __version__
+from npu_testkit._storage.trees import dtype_name, parse_dtype
+
+FORMAT_VERSION = 1
+
+# Every safetensors release knows these. Other dtypes are stored as bytes.
+_NATIVE = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_NATIVE |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+
+
+@dataclass(frozen=True)
+class Archive:
+    document: dict[str, Any]
+    tensors: list[torch.Tensor]
+
+
+def require_safetensors() -> Any:
+    try:
+        importlib.import_module("safetensors.torch")
+        return importlib.import_module("safetensors")
+    except ImportError as error:
+        raise ImportError("Storing tensors needs safetensors: install npu-testkit with its [golden] extra") from error
+
+
+def host_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor's values, dense and contiguous on the CPU. They may share its memory."""
+    host = tensor.detach().cpu()
+    return host.to_dense().resolve_conj().resolve_neg().contiguous()
+
+
+def raw_bytes(tensor: torch.Tensor) -> npt.NDArray[np.uint8]:
+    host = host_values(tensor)
+    # Not reshape(-1), which keeps any stride that a tensor of one element or none happens to have.
+    return host.as_strided((host.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Leave `path` either as it was or complete, even if the process dies or others write it too."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def save(path: Path, kind: str, archive: Archive, device: str) -> None:
+    """Write a file. `kind` says what it is for, and `device` where its values were computed."""
+    safetensors = require_safetensors()
+    hosts = [host_values(tensor) for tensor in archive.tensors]
+    stored = {
+        str(index): host.clone() if host.dtype in _NATIVE else torch.from_numpy(raw_bytes(host).copy())
+        for index, host in enumerate(hosts)
+    }
+    metadata = {
+        "format": f"npu-testkit {kind}",
+        "format_version": str(FORMAT_VERSION),
+        "device": device,
+        "npu_testkit": __version__,
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "python": platform.python_version(),
+        "document": json.dumps(archive.document),
+        "tensors": json.dumps([[dtype_name(host.dtype), list(host.shape)] for host in hosts]),
+    }
+    metadata["sha256"] = _checksum(metadata, hosts)
+    write_atomically(path, safetensors.torch.save(stored, metadata))
+
+
+def load(path: Path, kind: str) -> Archive:
+    """Read a file that `save` wrote.
+
+    Raises:
+        ValueError: It is truncated, damaged, foreign or from a later version. The message names it.
+    """
+    safetensors = require_safetensors()
+    try:
+        with safetensors.safe_open(path, framework="pt") as file:
+            metadata = file.metadata() or {}
+            check_format(metadata, kind, FORMAT_VERSION)
+            layouts = enumerate(json.loads(metadata["tensors"]))
+            tensors = [_restore(file.get_tensor(str(index)), *layout) for index, layout in layouts]
+        if metadata["sha256"] != _checksum(metadata, tensors):
+            raise ValueError("its contents do not match its checksum")
+        return Archive(json.loads(metadata["document"]), tensors)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"Cannot read {path}: it is truncated, or not a safetensors file ({error})") from error
+    except (ValueError, KeyError, TypeError, RuntimeError) as error:
+        cause = str(error) if type(error) is ValueError else f"it is damaged ({error!r})"
+        raise ValueError(f"Cannot read {path}: {cause}") from error
+
+
+def check_format(header: dict[str, Any], kind: str, version: int) -> None:
+    if header.get("format") != f"npu-testkit {kind}":
+        raise ValueError(f"it is not an npu-testkit {kind} file")
+    if str(found := header.get("format_version")) != str(version):
+        raise ValueError(f"it has format version {found}, and this release reads {version}; upgrade npu-testkit")
+
+
+def _restore(stored: torch.Tensor, name: str, shape: list[int]) -> torch.Tensor:
+    dtype = parse_dtype(name)
+    return stored.clone().view(dtype).reshape(shape) if math.prod(shape) else torch.empty(shape, dtype=dtype)
+
+
+def _checksum(metadata: dict[str, str], tensors: Sequence[torch.Tensor]) -> str:
+    digest = hashlib.sha256((metadata["document"] + metadata["tensors"]).encode())
+    for tensor in tensors:
+        digest.update(raw_bytes(tensor).data)
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""The one judge: the reference, the contract, the allowances and weak checks."""
