@@ -43,3 +43,31 @@ def notify(result: object) -> None:
 def simulation_notice() -> str | None:
     """Return the line that every failure carries in a simulated run."""
     return device_info.describe() if device_info and device_info.kind == "simulated" else None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that the simulator ran, and that a card refuses or hands to the CPU."""
+
+    operator: str
+    limit: str
+    source: str
+    advice: str
+    location: str
+    falls_back: bool = False
+
+
+findings: list[Finding] = []
+"""Every distinct finding of this process, in order."""
+
+tallies: dict[str, set[str]] = {}
+"""What the closing line counts: by a phrase such as "Triton kernels interpreted", the names of the things counted."""
+
+
+def report_finding(finding: Finding) -> None:
+    if finding not in findings:
+        findings.append(finding)
+
+
+def tally(what: str, key: str) -> None:
+    tallies.setdefault(what, set()).add(key)
