@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass
 
 from npu_testkit._base import settings
@@ -42,6 +43,19 @@ FAMILIES = (
 )
 _BY_LABEL = {family.label.lower(): family for family in FAMILIES}
 _GENERATIONS = {"a1": "910a", "a2": "910b", "a3": "910_93", "910c": "910_93"}
+# Cube and vector cores, by the start of the model's name; the first match holds. For 910B, 910_93, 950 and 310B the
+# source is the target table of Huawei's compiler (AscendNPU-IR, NPUTargetSpec.td). The others are unconfirmed.
+_CORES = (
+    (r"910B[12]|910_93[89]", 24, 48),
+    (r"910B[34]|910_93[67]", 20, 40),
+    (r"950.._957", 28, 56),
+    (r"950.._95[9A]", 36, 72),
+    (r"950", 32, 64),
+    (r"910(Pro)?B", 30, 30),  # one core of the first generation holds both units
+    (r"910", 32, 32),
+    (r"310P", 8, 8),
+    (r"310B", 1, 1),
+)
 
 
 @dataclass(frozen=True)
@@ -53,6 +67,18 @@ class Chip:
     def soc(self) -> int:
         names = self.family.names
         return self.family.first_soc + (names.index(self.name) if self.name in names else 0)
+
+    @property
+    def cube_cores(self) -> int:
+        """The number of AI cores, each of which has one matrix unit."""
+        return self._cores()[0]
+
+    @property
+    def vector_cores(self) -> int:
+        return self._cores()[1]
+
+    def _cores(self) -> tuple[int, int]:
+        return next((cube, vector) for model, cube, vector in _CORES if re.match(f"Ascend(?:{model})", self.name))
 
 
 def identify(device_name: str) -> Chip | None:
