@@ -93,7 +93,6 @@ class Summary:
         checks = sorted(self._checks, key=lambda check: check["test"])  # workers finish in any order
         devices = [dataclasses.asdict(device) for device in sorted(self._devices, key=dataclasses.astuple)]
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
             importlib.import_module("npu_testkit._report.page").write(path, checks, devices=devices)
         except OSError as error:
             self._notes.append(f"cannot write the report to {path}: {error}")

@@ -9,10 +9,10 @@ import importlib.resources
 import os
 import platform
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from npu_testkit._base import current_run
+from npu_testkit._base.files import write_atomically
 from npu_testkit._base.version import __version__
 
 _CLOSEST = 20
@@ -66,9 +66,7 @@ def write(
         simulated=any(info.kind == "simulated" for info in infos) or any(entry.get("notice") for entry in entries),
         versions=_versions(),
     )
-    target = Path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    target.write_text(text, "utf-8", errors="backslashreplace")
+    write_atomically(path, text.encode("utf-8", errors="backslashreplace"))
 
 
 def _figures(entry: Mapping[str, Any]) -> list[dict[str, str]]:

@@ -6,9 +6,7 @@ import hashlib
 import importlib
 import json
 import math
-import os
 import platform
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +16,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from npu_testkit._base.files import write_atomically as write_atomically
 from npu_testkit._base.version import __version__
 from npu_testkit._storage.trees import dtype_name, parse_dtype
 
@@ -52,20 +51,6 @@ def raw_bytes(tensor: torch.Tensor) -> npt.NDArray[np.uint8]:
     host = host_values(tensor)
     # Not reshape(-1), which keeps any stride that a tensor of one element or none happens to have.
     return host.as_strided((host.numel(),), (1,)).view(torch.uint8).numpy()
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """Leave `path` either as it was or complete, even if the process dies or others write it too."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def save(path: Path, kind: str, archive: Archive, device: str) -> None:
