@@ -22,6 +22,7 @@ __unittest = True  # unittest leaves this module's frames out of its tracebacks
 
 _NAMES = ("actual", "expected")
 _DEFAULT = Default()
+STRICT_PROBLEM = "the check is weak, and strict mode makes that a failure"
 
 strict_test = ContextVar("strict_test", default=False)
 """Whether the running test belongs to a TestCase with `strict = True`."""
@@ -132,13 +133,18 @@ def conclude(comparison: Comparison, msg: object = None, *, strict: bool | None 
         warnings.warn(f"{heading} passed, but " + "\n".join(lines), WeakCheckWarning, stacklevel=_caller()[1])
 
 
+def is_strict() -> bool:
+    """Tell whether a weak check must fail: by the run's setting, or by that of the running TestCase."""
+    return strict_test.get() or settings.strict()
+
+
 def _settle(comparison: Comparison, msg: object, strict: bool | None) -> Comparison:
     hollow = bool(comparison.weaknesses)
     if not (hollow or current_run.observers) and comparison.passed:
         return comparison
     leaves = comparison.leaves
-    if hollow and (strict or strict_test.get() or settings.strict()):
-        problem = "the pass is hollow, which strict mode refuses"
+    if hollow and (strict or is_strict()):
+        problem = STRICT_PROBLEM
         leaves = tuple(
             dataclasses.replace(leaf, passed=False, problem=problem) if leaf.weaknesses else leaf for leaf in leaves
         )

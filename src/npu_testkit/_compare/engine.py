@@ -51,7 +51,7 @@ class Engine:
         verdict = self.standard._judge(pair) if pair.dtype.inexact else self.standard._judge_integers(pair)
         if not verdict.passed and pair.baseline and pair.dtype.inexact and not self.standard._needs_baseline:
             verdict = baseline.second_chance(pair, verdict)
-            facts["by_baseline"] = verdict.passed
+            facts.update(by_baseline=verdict.passed, allowance="baseline" if verdict.passed else None)
         if not verdict.passed:
             explanation = _explanation(pair, verdict) if self.explain else {}
             return LeafComparison(pair.path, False, rule=verdict.rule, notes=verdict.notes, **facts, **explanation)
@@ -72,7 +72,7 @@ class Engine:
 
 
 def _explanation(pair: Pair, verdict: Verdict) -> dict[str, Any]:
-    bound = verdict.bound or linear.default_bound(pair, scale.typical_magnitude(pair.expected))
+    bound = verdict.bound or linear.default_bound(pair.dtype, scale.typical_magnitude(pair.expected))
     found = survey.survey(pair, bound)
     mismatched = found.count if verdict.bound else None
     if not found.count:  # the whole is off though no element is: read the larger errors

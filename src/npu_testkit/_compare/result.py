@@ -51,6 +51,7 @@ class LeafComparison:
         by_baseline: Whether it missed the standard, and passed because the baseline does no better.
         weaknesses: Why a pass is hollow; each has a `kind` and a `text`.
         names: What messages call the two sides.
+        allowance: The name of the allowance that passed it, if it missed the standard.
     """
 
     path: str
@@ -76,6 +77,7 @@ class LeafComparison:
     names: tuple[str, str] = ("actual", "expected")
     _error_map: dict[str, Any] | None = field(default=None, repr=False)
     _histogram: dict[str, Any] | None = field(default=None, repr=False)
+    allowance: str | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -98,6 +100,7 @@ class Comparison:
     message: str | None = None
     location: str | None = field(default=None, compare=False)
     _notice: str | None = field(default_factory=current_run.simulation_notice)
+    _same_operators: bool = False  # both sides ran the same stock operators on the simulator, so no kernel was tested
 
     @property
     def passed(self) -> bool:
@@ -145,6 +148,7 @@ class Comparison:
             "message": self.message,
             "text": str(self),
             "notice": self._notice,
+            "same_operators": self._same_operators,
             "location": self.location,
             "limit_used": self.limit_used,
             "weaknesses": weaknesses[:_RECORDED_LEAVES],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,6 +60,13 @@ class Standard(ABC):
     @abstractmethod
     def _judge(self, pair: Pair) -> Verdict:
         """Judge floats of one shape."""
+
+    def _at(self, path: str) -> Standard:
+        """Return the standard for the value at a path, such as `[0]`, `output['logits']` or `gradient of x`."""
+        return self
+
+    def _check_paths(self, paths: Collection[str]) -> None:  # noqa: B027
+        """Raise ValueError if this standard has an entry that matches none of the values that were compared."""
 
     def _judge_integers(self, pair: Pair) -> Verdict:
         return judge_integers(pair, 0)

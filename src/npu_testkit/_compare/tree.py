@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import torch
 
-_DEEPEST = 150  # well inside Python's recursion limit
+from npu_testkit._base.nesting import check_depth
 
 Ancestors = tuple[int, ...]
 
@@ -40,8 +40,7 @@ def descend(container: object, path: str, ancestors: Ancestors) -> Ancestors:
     """Return the ancestors of a container's children, refusing a container that holds itself."""
     if id(container) in ancestors:
         raise ValueError(f"the {type(container).__name__} at {path} contains itself: the structure is self-referring")
-    if len(ancestors) >= _DEEPEST:
-        raise ValueError(f"containers are nested more than {_DEEPEST} deep")
+    check_depth(len(ancestors))
     return (*ancestors, id(container))
 
 

@@ -68,8 +68,7 @@ class LinearBound(Bound):
         return {"rtol": round_up(self.rtol * factor), "atol": round_up(self.atol * factor)}
 
 
-def default_bound(pair: Pair, typical: float) -> LinearBound:
-    dtype = pair.dtype
+def default_bound(dtype: DType, typical: float) -> LinearBound:
     if dtype.bits > 8:
         rtol, of_scale = _DEFAULTS[dtype.mantissa_bits]
         return LinearBound(rtol, of_scale * typical + 2 * dtype.smallest_step, dtype)
@@ -83,7 +82,7 @@ def default_bound(pair: Pair, typical: float) -> LinearBound:
 class Default(Standard):
     def _judge(self, pair: Pair) -> Verdict:
         typical = scale.typical_magnitude(pair.expected)
-        bound = default_bound(pair, typical)
+        bound = default_bound(pair.dtype, typical)
         rule = (
             f"error <= {bound.rtol:.2g} * |{pair.names[1]}| + {bound.atol:.2g} (default, for a scale of {typical:.3g})"
         )
