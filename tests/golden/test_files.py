@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 import npu_testkit as nt
+from npu_testkit._base.nesting import DEEPEST
 from npu_testkit._storage import trees
 from tests.processes import run_python
 
@@ -137,3 +138,17 @@ def test_a_record_with_keys_is_not_given_a_class_that_has_none():
     node = {"class": ["nowhere", "Gone"], "fields": {"value": 1}, "base": "object"}
     plain = trees.decode(node, [])
     assert trees.decode({**node, "keys": ["value"]}, [])["value"] == plain.value
+
+
+def nested(depth, wrap):
+    value = 1
+    for _ in range(depth):
+        value = wrap(value)
+    return value
+
+
+@pytest.mark.parametrize("wrap", [lambda value: [value], lambda value: {"key": value}], ids=["lists", "dicts"])
+def test_results_nest_to_the_limit_and_no_further(tmp_path, wrap):
+    assert nt.golden(tmp_path)(nested)(DEEPEST, wrap) == nested(DEEPEST, wrap)
+    with pytest.raises(ValueError, match=str(DEEPEST)):
+        nt.golden(tmp_path)(nested)(DEEPEST + 1, wrap)

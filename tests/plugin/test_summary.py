@@ -37,13 +37,13 @@ MIXED = """
         def test_no_tensor(self):
             self.assertEqual(1, 1)
 """
-HOLLOW = """
+WEAK = """
     import pytest, torch
     import npu_testkit as nt
 
     class TestIt(nt.TestCase):
         @pytest.mark.filterwarnings("ignore")
-        def test_hollow(self):
+        def test_weak(self):
             for _ in range(2):
                 self.assertRtolEqual(torch.ones(3), torch.zeros(3), prec=2)
 
@@ -117,18 +117,71 @@ def test_an_asynchronous_error_is_charged_to_its_test(tmp_path, monkeypatch, pha
     ("arguments", "result"), [([], "1 failed, 3 passed"), (["--npu-strict"], "2 failed, 2 passed")]
 )
 def test_the_audit_is_one_table(tmp_path, arguments, result):
-    output = run_pytest(tmp_path, "--npu-audit", *arguments, test_it=HOLLOW).output
-    rows = [line for line in output.splitlines() if line.startswith(("hollow ", "hidden "))]
+    output = run_pytest(tmp_path, "--npu-audit", *arguments, test_it=WEAK).output
+    rows = [line for line in output.splitlines() if line.startswith(("weak ", "hidden "))]
     assert [row.split()[:2] for row in rows] == [
-        ["hollow", "test_it.py::TestIt::test_hollow"],
-        ["hollow", "test_it.py::test_warns"],
+        ["weak", "test_it.py::TestIt::test_weak"],
+        ["weak", "test_it.py::test_warns"],
         ["hidden", "test_it.py::TestIt::test_sound"],
     ]
     assert "test_it.py:9: " in rows[0]
     assert rows[0].endswith(" more)")
     assert "line 11 is hidden by line 14" in rows[2]
-    assert "2 with a hollow pass, 1 hidden" in output
+    assert "2 with a weak check, 1 hidden" in output
     assert result in output
+
+
+PROOFS = """
+    import npu_testkit as nt
+    from npu_testkit._base import current_run
+    from npu_testkit._base.current_run import Finding
+    from npu_testkit._compare.result import LeafComparison
+
+    current_run.report_finding(Finding("sort", "int64 runs on the CPU", "manual", "sort floats", "a.py:3", True))
+
+    def allowed(path):
+        return LeafComparison(path, True, allowance="subgradient", max_abs_error=0.94, limit_used=62.5)
+
+    def test_allowed():
+        current_run.notify(nt.Comparison(tuple(allowed(f"[{index}]") for index in range(7)), location="/b/c.py:4"))
+
+    def test_failed_anyway():
+        current_run.notify(nt.Comparison((allowed("[0]"), LeafComparison("[1]", False, "wrong"))))
+
+    def test_same():
+        current_run.notify(nt.Comparison((LeafComparison("", True),), _same_operators=True))
+        for line in (10, 9):
+            current_run.report_finding(Finding("where", "no float64", "manual", "use float32", f"a.py:{line}"))
+        current_run.tally("kernels interpreted", "softmax")
+"""
+
+
+def test_the_audit_and_the_page_say_what_was_proved(tmp_path, monkeypatch):
+    monkeypatch.setattr("npu_testkit._report.page._CHECKS_WITH_PICTURES", 0)
+    outcome = run_pytest(tmp_path, "--npu-audit", "--npu-report=report.html", test_it=PROOFS)
+    output, text = outcome.output, (tmp_path / "report.html").read_text("utf-8")
+    rows = [line.split(None, 2)[1:] for line in output.splitlines() if line.startswith("allowance ")]
+    assert {test for test, _ in rows} == {"test_it.py::test_allowed"}
+    assert rows[0][1] == "c.py:4: [0]: largest error 0.94, 62.5 times the limit; passed by 'subgradient'"
+    assert (len(rows), rows[-1][1].startswith("2 more")) == (6, True)
+    assert "1 of 3 checks missed their standard" in output
+    assert text.count("<td>largest error 0.94, 62.5 times the limit</td><td>subgradient</td>") == 7
+    assert "closest to their limit" not in text
+    for shown in (output, text):
+        assert "1 of 3 checks ran the same stock operators" in shown
+        assert "1 kernels interpreted" in shown
+        assert shown.index("no float64") < shown.index("a.py:9, a.py:10") < shown.index("int64 runs on the CPU")
+    assert outcome.closing_line.endswith("; 1 kernels interpreted")
+
+
+def test_without_the_audit_findings_are_only_counted(tmp_path):
+    output = run_pytest(tmp_path, test_it=PROOFS).output
+    assert "2 portability finding(s) in 2 operator(s); --npu-audit lists them" in output
+    assert "no float64" not in output
+
+
+def test_the_audit_lists_findings_made_while_importing(tmp_path):
+    assert "sort floats" in run_pytest(tmp_path, "--npu-audit", "--collect-only", test_it=PROOFS).output
 
 
 def test_what_counts_as_hidden(tmp_path):
@@ -163,14 +216,14 @@ class TestReport:
     def test_each_verdict_is_recorded_under_its_test(self, tmp_path, monkeypatch, page):
         written = []
         monkeypatch.setattr(page, "require", lambda: None)
-        monkeypatch.setattr(page, "write", lambda path, checks, devices: written.append((path, checks, devices)))
-        outcome = run_pytest(tmp_path, "--npu-report=out/report.html", test_it=HOLLOW)
+        monkeypatch.setattr(page, "write", lambda path, checks, devices, **_: written.append((path, checks, devices)))
+        outcome = run_pytest(tmp_path, "--npu-report=out/report.html", test_it=WEAK)
         [(path, checks, devices)] = written
         assert path == tmp_path / "out" / "report.html"
         assert [(check["test"].rpartition("_")[2], check["record"]["passed"]) for check in checks] == [
-            ("hollow", True),
-            ("hollow", True),
             ("sound", True),
+            ("weak", True),
+            ("weak", True),
             ("wrong", False),
         ]
         assert [device["device"] for device in devices] == [str(nt.device())]

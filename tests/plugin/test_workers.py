@@ -23,6 +23,8 @@ def test_each_worker_takes_its_own_card_and_their_findings_merge(tmp_path):
     source = """
         import os, torch, torch_npu
         import npu_testkit as nt
+        from npu_testkit._base import current_run
+        from npu_testkit._compare.result import LeafComparison
 
         def test_card(worker_id): ...
 
@@ -31,6 +33,10 @@ def test_each_worker_takes_its_own_card_and_their_findings_merge(tmp_path):
             assert os.environ["ASCEND_RT_VISIBLE_DEVICES"] == "4,6"
             torch_npu.allocations += 1
             nt.TestCase().assertRtolEqual(torch.ones(3), torch.zeros(3), prec=2)
+            current_run.report_finding(current_run.Finding("sort", "no float64", "", "", f"{worker_id}.py:1"))
+            current_run.tally("kernels run", worker_id), current_run.tally("kernels run", "shared")
+            leaf = LeafComparison(worker_id, True, allowance="ties", limit_used=3.0)
+            current_run.notify(nt.Comparison((leaf,), _same_operators=True))
 
         def test_only_asks(npu_device): ...
     """
@@ -40,9 +46,13 @@ def test_each_worker_takes_its_own_card_and_their_findings_merge(tmp_path):
     done = run_python("-m", "pytest", *options, cwd=tmp_path, **variables)
     assert done.returncode == 0, done.stdout + done.stderr
     for phrase in (
-        "1 with a hollow pass, 1 hidden",
+        "1 with a weak check, 1 hidden",
         "Ascend hardware npu:0",
         "Ascend hardware npu:1",
-        "2 ran on hardware, 0 simulated, 0 skipped, 2 did not use the device",
+        "2 ran on hardware, 0 simulated, 0 skipped, 2 did not use the device; 3 kernels run",
+        "at: gw0.py:1, gw1.py:1",
+        "gw0: 3 times the limit; passed by 'ties'",
+        "gw1: 3 times the limit; passed by 'ties'",
+        "2 of 4 checks ran the same stock operators",
     ):
         assert phrase in done.stdout

@@ -89,10 +89,10 @@ def test_names_and_messages_stay_text(tmp_path):
 def test_the_closest_passes_come_first_and_only_twenty(tmp_path):
     checks = [(f"test_{percent}_", using(percent / 100)) for percent in range(1, 31)]
     same = torch.ones(2)
-    text = written(tmp_path, [*checks, ("test_hollow", nt.compare(same, same))]).read_text("utf-8")
-    assert text.index("test_hollow") < text.index("test_30_") < text.index("test_29_") < text.index("test_11_")
+    text = written(tmp_path, [*checks, ("test_weak", nt.compare(same, same))]).read_text("utf-8")
+    assert text.index("test_weak") < text.index("test_30_") < text.index("test_29_") < text.index("test_11_")
     assert "test_10_" not in text
-    assert "31 passed, 1 of them hollow" in text
+    assert "31 passed, 1 of them weak" in text
 
 
 @pytest.mark.parametrize(
@@ -139,3 +139,12 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch, module):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=rf"needs {module}.*\[report\]"):
         wrong_tail().save_html(tmp_path / "page.html")
+
+
+def test_a_models_allowances_are_shown_as_text(tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "_CHECKS_WITH_PICTURES", 0)
+    record = layers(1)._record() | {"allowances": [{"where": MARKUP, "allowance": "ties", "error": "3 of 8 differ"}]}
+    page.write(tmp_path / "page.html", [record], findings=[current_run.Finding(*[MARKUP] * 5)])
+    text = (tmp_path / "page.html").read_text("utf-8")
+    assert "<td>3 of 8 differ</td><td>ties</td>" in text
+    assert ("<script" in text, html.unescape(text).count(MARKUP)) == (False, 6)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,21 @@ from npu_testkit._base.errors import WeakCheckWarning
 from npu_testkit._plugin.hidden import hidden_tests
 
 _OUTPUT = "npu_testkit_hidden"
+_VALUES_SHOWN = 5  # for each test and allowance; a model can need one in every layer
 
 
 class Audit:
     def __init__(self) -> None:
         self._hidden: set[tuple[str, str]] = set()
-        self._hollow: dict[str, list[str]] = collections.defaultdict(list)
+        self._weak: dict[str, list[str]] = collections.defaultdict(list)
         self._warned: dict[str, list[str]] = collections.defaultdict(list)
+        self._allowed: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
 
-    def add_weaknesses(self, test: str, weaknesses: list[str]) -> None:
+    def add(self, test: str, weaknesses: list[str], allowances: list[dict[str, str]]) -> None:
         if weaknesses:
-            self._hollow[test] += weaknesses
+            self._weak[test] += weaknesses
+        for value in allowances:
+            self._allowed[test, value["allowance"]].append(f"{value['where']}: {value['error']}")
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
         if isinstance(collector, pytest.Module):
@@ -44,14 +49,25 @@ class Audit:
         self._hidden.update(map(tuple, getattr(node, "workeroutput", {}).get(_OUTPUT, ())))
 
     def table(self) -> list[str]:
-        hollow = {**self._warned, **self._hollow}
-        rows = [("hollow", test, _summarize(reasons)) for test, reasons in sorted(hollow.items())]
+        weak = {**self._warned, **self._weak}
+        rows = [("weak", test, _summarize(reasons)) for test, reasons in sorted(weak.items())]
         rows += [("hidden", test, where) for test, where in sorted(self._hidden)]
-        total = f"{len(hollow)} with a hollow pass, {len(self._hidden)} hidden by a later definition"
+        rows += self._allowance_rows()
+        total = f"{len(weak)} with a weak check, {len(self._hidden)} hidden by a later definition"
+        if self._allowed:
+            total += f", {len({test for test, _ in self._allowed})} that needed an allowance"
         if not rows:
             return [total]
         width = max(len(test) for _, test, _ in rows)
-        return [*(f"{kind:7}  {test:{width}}  {why}" for kind, test, why in [("finding", "test", "why"), *rows]), total]
+        return [*(f"{kind:9}  {test:{width}}  {why}" for kind, test, why in [("finding", "test", "why"), *rows]), total]
+
+    def _allowance_rows(self) -> Iterator[tuple[str, str, str]]:
+        for (test, allowance), values in sorted(self._allowed.items()):
+            distinct = list(dict.fromkeys(values))
+            for value in distinct[:_VALUES_SHOWN]:
+                yield "allowance", test, f"{value}; passed by {allowance!r}"
+            if rest := distinct[_VALUES_SHOWN:]:
+                yield "allowance", test, f"{len(rest)} more passed by {allowance!r}; --npu-report lists them"
 
 
 def _summarize(reasons: list[str]) -> str:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import importlib
 import json
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
@@ -17,6 +16,7 @@ from npu_testkit._device import loading
 from npu_testkit._plugin.audit import Audit
 from npu_testkit._plugin.options import Options
 from npu_testkit._plugin.watch import FACTS, Facts
+from npu_testkit._report import findings, page, passes
 
 
 class Summary:
@@ -27,7 +27,10 @@ class Summary:
         self._counts: collections.Counter[str] = collections.Counter()
         self._skipped: set[str] = set()
         self._devices: set[current_run.DeviceInfo] = set()
-        self._checks: list[dict[str, Any]] = []
+        self._checks: collections.Counter[str] = collections.Counter()
+        self._records: list[dict[str, Any]] = []
+        self._findings: set[current_run.Finding] = set()
+        self._tallies: dict[str, set[str]] = {}
         self._notes: list[str] = []
         self._printed = False
 
@@ -54,12 +57,17 @@ class Summary:
             self._counts["skipped"] += 1
         else:
             self._counts[device.kind if device and facts.used_device else "unused"] += 1
-        self._checks += [{"test": report.nodeid, "record": record} for record in facts.records]
+        self._checks.update(facts.checks)
+        self._records += [{"test": report.nodeid, "record": record} for record in facts.records]
+        self._findings.update(current_run.Finding(**fields) for fields in facts.findings)
+        for what, names in facts.tallies.items():
+            self._tallies.setdefault(what, set()).update(names)
         if self._audit:
-            self._audit.add_weaknesses(report.nodeid, facts.weaknesses)
+            self._audit.add(report.nodeid, facts.weaknesses, facts.allowances)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         config = session.config
+        self._findings.update(current_run.findings)  # those made while importing, if no test ran to send them
         if config.option.collectonly:
             self._in_use = False
         elif self._options.report:
@@ -84,16 +92,20 @@ class Summary:
             terminal.section("npu-testkit audit")
             for line in self._audit.table():
                 terminal.write_line(line)
+        if self._audit and self._findings:
+            terminal.section("npu-testkit portability findings")
+            for line in findings.lines(self._findings):
+                terminal.write_line(line)
         for line in self._closing_lines():
             terminal.write_line(line)
 
     def _write_report(self, session: pytest.Session) -> None:
         path = self._options.report
         assert path is not None
-        checks = sorted(self._checks, key=lambda check: check["test"])  # workers finish in any order
+        checks = sorted(self._records, key=lambda check: check["test"])  # workers finish in any order
         devices = [dataclasses.asdict(device) for device in sorted(self._devices, key=dataclasses.astuple)]
         try:
-            importlib.import_module("npu_testkit._report.page").write(path, checks, devices=devices)
+            page.write(path, checks, devices=devices, findings=self._findings, tallies=self._tally_phrases())
         except OSError as error:
             self._notes.append(f"cannot write the report to {path}: {error}")
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
@@ -111,4 +123,17 @@ class Summary:
         if counts["unused"]:
             parts.append(f"{counts['unused']} did not use the device")
         devices = sorted({device.describe() for device in self._devices})
-        return [f"npu-testkit: {line}" for line in (*self._notes, *devices, ", ".join(parts))]
+        last = "; ".join(filter(None, map(", ".join, (parts, self._tally_phrases()))))
+        return [f"npu-testkit: {line}" for line in (*self._notes, *self._cautions(), *devices, last)]
+
+    def _cautions(self) -> Iterator[str]:
+        checks = self._checks
+        if checks["allowed"]:
+            yield f"{checks['allowed']} of {checks['all']} checks missed their standard and passed by an allowance"
+        if checks["same operators"]:
+            yield f"{checks['same operators']} of {checks['all']} checks {passes.SAME_OPERATORS}"
+        if self._findings:
+            yield findings.total(self._findings) + ("" if self._audit else "; --npu-audit lists them")
+
+    def _tally_phrases(self) -> list[str]:
+        return [f"{len(names)} {what}" for what, names in sorted(self._tallies.items())]

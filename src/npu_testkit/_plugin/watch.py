@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import json
-import sys
 from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ from npu_testkit._base import current_run, settings
 from npu_testkit._base.errors import DeviceError
 from npu_testkit._device import loading
 from npu_testkit._plugin.options import Options
+from npu_testkit._report import passes
 from npu_testkit._testing.wrapping import CONDITIONS
 
 if TYPE_CHECKING:
@@ -27,10 +28,16 @@ FACTS = "npu_testkit_facts"
 
 @dataclasses.dataclass
 class Facts:
+    """What one test did. Findings and tallies are those that this process has not sent before."""
+
     device: dict[str, Any] | None = None
     used_device: bool = False
     weaknesses: list[str] = dataclasses.field(default_factory=list)
+    allowances: list[dict[str, str]] = dataclasses.field(default_factory=list)
+    checks: dict[str, int] = dataclasses.field(default_factory=collections.Counter)
     records: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    findings: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    tallies: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
 
 class Watcher:
@@ -40,13 +47,21 @@ class Watcher:
         self._card_pending = is_worker
         self._facts = Facts()
         self._allocations: int | None = 0
+        self._sent_findings: set[current_run.Finding] = set()
+        self._sent_tallies: dict[str, set[str]] = {}
 
     def observe(self, result: Any) -> None:
+        facts, record = self._facts, result._record()
+        allowances = passes.allowances(record)
+        facts.checks["all"] += 1
+        facts.checks["allowed"] += bool(allowances)
+        facts.checks["same operators"] += bool(record.get("same_operators"))
         if self._options.audit and (result.passed or settings.strict()):
-            where = f"{Path(location).name}: " if (location := getattr(result, "location", None)) else ""
-            self._facts.weaknesses += [f"{where}{weakness.text}" for weakness in result.weaknesses]
+            line = f"{Path(location).name}: " if (location := record.get("location")) else ""
+            facts.weaknesses += [f"{line}{weakness.text}" for weakness in result.weaknesses]
+            facts.allowances += [value | {"where": f"{line}{value['where']}"} for value in allowances]
         if self._options.report:
-            self._facts.records.append(result._record())
+            facts.records.append(record)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -100,8 +115,17 @@ class Watcher:
                 report.sections.append(("npu-testkit", notice))
         if report.when == "teardown" and (current_run.device_info or self._uses_library(item)):
             self._facts.device = dataclasses.asdict(current_run.device_info) if current_run.device_info else None
+            self._add_findings_and_tallies()
             setattr(report, FACTS, json.dumps(vars(self._facts)))
         return report
+
+    def _add_findings_and_tallies(self) -> None:
+        findings = set(current_run.findings) - self._sent_findings
+        self._sent_findings |= findings
+        self._facts.findings = [dataclasses.asdict(finding) for finding in findings]
+        for what, names in list(current_run.tallies.items()):
+            self._facts.tallies[what] = list(names - self._sent_tallies.setdefault(what, set()))
+            self._sent_tallies[what].update(self._facts.tallies[what])
 
 
 def claim_card() -> None:
@@ -122,7 +146,11 @@ def _started_backend() -> Backend | None:
 
 
 def _requests() -> int:
-    return int(getattr(sys.modules.get("npu_testkit._device.selection"), "requests", 0))
+    if current_run.device_info is None:
+        return 0
+    from npu_testkit._device import selection
+
+    return selection.requests
 
 
 def _allocations() -> int | None:
@@ -130,8 +158,10 @@ def _allocations() -> int | None:
     device = _started_backend()
     if device is None:
         return None
+    import torch
+
     try:
-        statistics = sys.modules["torch"].get_device_module(device.device.type).memory_stats()
+        statistics = torch.get_device_module(device.device.type).memory_stats()
     except (AttributeError, RuntimeError):
         return None
     return int(statistics.get("allocation.all.allocated", 0))

@@ -8,12 +8,14 @@ import importlib.metadata
 import importlib.resources
 import os
 import platform
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from npu_testkit._base import current_run
 from npu_testkit._base.files import write_atomically
 from npu_testkit._base.version import __version__
+from npu_testkit._report import passes
+from npu_testkit._report.findings import by_operator
 
 _CLOSEST = 20
 _CHECKS_WITH_PICTURES = 30  # a picture takes a tenth of a second and 30 kB
@@ -34,6 +36,8 @@ def write(
     checks: Iterable[Mapping[str, Any]],
     *,
     devices: Sequence[Mapping[str, Any]] | None = None,
+    findings: Collection[current_run.Finding] = (),
+    tallies: Sequence[str] = (),
 ) -> None:
     """Write the page.
 
@@ -41,6 +45,8 @@ def write(
         path: The file. Its folder is made if need be.
         checks: Each is `{"test": name, "record": record}`, or a bare record of a Comparison or LayerReport.
         devices: The fields of each `DeviceInfo` that took part. The default is this process's device.
+        findings: The run's portability findings.
+        tallies: What else the run counted, such as "3 Triton kernels interpreted".
     """
     require()
     import jinja2
@@ -51,7 +57,9 @@ def write(
     models = [entry for entry in passed if entry["kind"] == "layers"]
     for entry in (*failed, *models)[:_CHECKS_WITH_PICTURES]:
         entry["figures"] = _figures(entry)
-    measured = [entry | {"used": float(entry["limit_used"])} for entry in passed if entry["limit_used"] is not None]
+    for entry in passed:
+        entry["allowances"] = passes.allowances(entry)
+    within = [entry for entry in passed if entry["limit_used"] is not None and not entry["allowances"]]
     infos = _devices(devices, entries)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters["figure"] = lambda value: f"{float(value):.1e}" if value else "0" if value == 0 else "-"
@@ -60,8 +68,13 @@ def write(
         failed=failed,
         passed=passed,
         models=models,
-        hollow=[entry for entry in passed if entry["weaknesses"]],
-        closest=sorted(measured, key=lambda entry: -entry["used"])[:_CLOSEST],
+        weak=[entry for entry in passed if entry["weaknesses"]],
+        allowed=[entry for entry in passed if entry["allowances"]],
+        same_operators=[entry for entry in entries if entry.get("same_operators")],
+        same_operators_text=passes.SAME_OPERATORS,
+        closest=sorted(within, key=lambda entry: -float(entry["limit_used"]))[:_CLOSEST],
+        findings=by_operator(findings),
+        tallies=tallies,
         devices=[info.describe() for info in infos],
         simulated=any(info.kind == "simulated" for info in infos) or any(entry.get("notice") for entry in entries),
         versions=_versions(),

@@ -15,15 +15,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from npu_testkit._base.nesting import check_depth
+
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list, "size": torch.Size}
 _LAYOUTS = {str(layout): layout for layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)}
 
 
-def encode(value: object, tensors: list[torch.Tensor], path: str) -> Any:
+def encode(value: object, tensors: list[torch.Tensor], path: str, depth: int = 0) -> Any:
     """Return `value` as JSON data, appending its tensors to `tensors`. `path` names it in errors.
 
     Raises:
         TypeError: It holds something that only pickle could store.
+        ValueError: It is nested too deeply, or holds itself.
     """
     if isinstance(value, torch.Tensor):
         if value.is_quantized or value.is_meta or value.is_nested:
@@ -46,26 +49,28 @@ def encode(value: object, tensors: list[torch.Tensor], path: str) -> Any:
         return {"bytes": value.hex()}
     if isinstance(value, torch.dtype):
         return {"dtype": dtype_name(value)}
-    if isinstance(value, slice):
-        return {"slice": [encode(part, tensors, path) for part in (value.start, value.stop, value.step)]}
-    return _encode_container(value, tensors, path)
+    check_depth(depth)
+    return _encode_container(value, tensors, path, depth + 1)
 
 
-def _encode_container(value: Any, tensors: list[torch.Tensor], path: str) -> Any:
+def _encode_container(value: Any, tensors: list[torch.Tensor], path: str, depth: int) -> Any:
     kind = type(value)
+    if isinstance(value, slice):
+        return {"slice": [encode(part, tensors, path, depth) for part in (value.start, value.stop, value.step)]}
     if (names := _field_names(kind)) is not None:
         node = {
             "class": [kind.__module__, kind.__qualname__],
             "base": "tuple" if isinstance(value, tuple) else "object",
-            "fields": {name: encode(getattr(value, name), tensors, f"{path}.{name}") for name in names},
+            "fields": {name: encode(getattr(value, name), tensors, f"{path}.{name}", depth) for name in names},
         }
         return node | {"keys": list(value)} if isinstance(value, dict) else node
     if isinstance(value, dict):
-        pairs = value.items()
-        return {"dict": [[encode(k, tensors, path), encode(item, tensors, f"{path}[{k!r}]")] for k, item in pairs]}
+        return {
+            "dict": [[encode(part, tensors, f"{path}[{pair[0]!r}]", depth) for part in pair] for pair in value.items()]
+        }
     if isinstance(value, tuple | list):
         label = "size" if isinstance(value, torch.Size) else "tuple" if isinstance(value, tuple) else "list"
-        return {label: [encode(item, tensors, f"{path}[{index}]") for index, item in enumerate(value)]}
+        return {label: [encode(item, tensors, f"{path}[{index}]", depth) for index, item in enumerate(value)]}
     raise TypeError(
         f"{path} is a {kind.__name__}, which cannot be stored without pickle. What can: tensors, arrays, numbers, "
         "strings, None, and tuples, lists, dicts and dataclasses of them"
