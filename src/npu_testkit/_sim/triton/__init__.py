@@ -1,0 +1,1 @@
+"""Triton kernels on the simulator. Only `hook` and `switches` can be imported without Triton."""
