@@ -4,7 +4,7 @@ import pytest
 
 import npu_testkit as nt
 from npu_testkit._base import chips
-from npu_testkit._sim import startup, state
+from npu_testkit._sim import machine, startup, state
 
 
 @pytest.fixture(autouse=True)
@@ -30,3 +30,18 @@ def use_chip(monkeypatch):
             setattr(state.switches, field, value)
 
     return use
+
+
+@pytest.fixture
+def three_cards(npu, monkeypatch):
+    from npu_testkit._sim.patches import current_card
+
+    installed = len(current_card.libraries)
+    if machine.count == 1:
+        monkeypatch.setattr(machine, "count", 3)
+        current_card.install()
+    monkeypatch.setattr(machine, "count", 3)
+    monkeypatch.setattr(machine.chosen, "card", 0)
+    yield
+    while len(current_card.libraries) > installed:
+        current_card.libraries.pop()._destroy()

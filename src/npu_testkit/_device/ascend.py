@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -104,10 +103,12 @@ def start_hardware(index: int | None, reason: str) -> AscendBackend:
 
 def simulated_modules() -> Mapping[str, ModuleType]:
     """Start the simulator, and return its torch_npu modules by name."""
-    modules: Mapping[str, ModuleType] = importlib.import_module("npu_testkit._sim.startup").start()
-    return modules
+    from npu_testkit._sim import startup  # a run on a card never loads it
+
+    return startup.start()
 
 
-def start_simulator(reason: str) -> AscendBackend:
-    """Start the simulator's one card. The variables that choose among real cards do not apply to it."""
-    return AscendBackend(simulated_modules()["torch_npu"], "simulated", 0, reason)
+def start_simulator(index: int | None, reason: str) -> AscendBackend:
+    """Start the simulator. With one card it ignores `index`, which is then meant for a machine with real cards."""
+    torch_npu = simulated_modules()["torch_npu"]
+    return AscendBackend(torch_npu, "simulated", index if torch_npu.npu.device_count() > 1 else 0, reason)

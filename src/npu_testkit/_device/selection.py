@@ -70,7 +70,7 @@ def _start(choice: str) -> Backend:
     if kind in ("sim", "npu"):
         card = settings.card()  # validated on the simulator too, so that a slip shows before it reaches a card
     if kind == "sim":
-        return ascend.start_simulator(reason)
+        return ascend.start_simulator(card, reason)
     if kind == "npu":
         return ascend.start_hardware(int(index) if index else card, reason)
     return _start_other(choice, reason)

@@ -33,15 +33,17 @@ def _to_copy(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
         state.warn_once("Device do not support double dtype now, dtype cast replace with float.")
         dtype = options["dtype"] = torch.float32
     transfer = Transfer()
-    if not placement.result_is_on_device(options):
+    on_card = tensor.device.type == "npu"
+    card = placement.card_of_result(options, tensor.get_device() if on_card else None)
+    if card is None:
         return aten._to_copy(transfer.read(tensor), **options)  # type: ignore[no-any-return]
     placement.refuse_channels_last(_TO_COPY, {"self": tensor, **options})
-    source = transfer.read(tensor) if tensor.device == memory.DEVICE else tensor
+    source = transfer.read(tensor) if on_card else tensor
     copy: torch.Tensor = aten._to_copy(source, **options)
     if dtype != tensor.dtype and not tensor.is_cpu:
         copy = precision.narrow(copy, dtype)
     placement.refuse_complex_under_jit([copy])
-    return transfer.to_device(copy)
+    return transfer.to_device(copy, card)
 
 
 def _copy_(target: torch.Tensor, source: torch.Tensor | complex, non_blocking: bool = False) -> torch.Tensor:
@@ -73,7 +75,7 @@ def _set_storage(
 def _set_whole_storage(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
     """Without sizes there is no logical tensor to speak of, so this shows a blocked storage's raw bytes."""
     if storage.device == tensor.device and (held := memory.memory_of(storage)).blocks:
-        storage = memory.device_storage(Memory(held.host, memory.byte_geometry(storage.nbytes())))
+        storage = memory.device_storage(Memory(held.card, held.host, memory.byte_geometry(storage.nbytes())))
     return _set_storage(tensor, storage, 0, (storage.nbytes() // tensor.dtype.itemsize,))
 
 
@@ -102,13 +104,13 @@ def _as_strided(tensor: torch.Tensor, size: Sequence[int], *rest: Any) -> torch.
 
 
 def _zero_tensor(size: Sequence[int], **options: Any) -> torch.Tensor:
-    return torch.zeros(size, dtype=options.get("dtype"), device=memory.DEVICE)
+    return torch.zeros(size, dtype=options.get("dtype"), device=options["device"])
 
 
 def can_share_parameter(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     """Let `.data =` cross between host and device, so that a moved module keeps its parameters and their hooks."""
     plain = not any(torch._C._dispatch_keys(t).has(torch._C.DispatchKey.Python) for t in (tensor, other))
-    if plain and tensor.layout == other.layout and {tensor.device, other.device} == {memory.DEVICE, memory.HOST}:
+    if plain and tensor.layout == other.layout and {tensor.device.type, other.device.type} == {"npu", "cpu"}:
         return True
     return bool(aten._has_compatible_shallow_copy_type.default.decompose(tensor, other))
 

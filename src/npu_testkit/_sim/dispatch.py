@@ -140,7 +140,7 @@ def install(bodies: dict[str, Body]) -> None:
 
 def _sparse_kernel(host_key: str, signature: Signature) -> Body:
     if signature.name in sparse.STRUCTURAL:
-        return _redispatch(sparse.keys(host_key))(signature)
+        return sparse.on_requested_card(_redispatch(sparse.keys(host_key))(signature))
     if signature.name == "_sparse_mm_reduce_impl":
         return kernel.for_host_body(signature, sparse.reducing_product)
     return kernel.for_cpu_operator(signature, dense=False)

@@ -9,8 +9,8 @@ import torch
 from torch._subclasses import fake_tensor
 
 from npu_testkit._layout.ids import BASE_OF, NZ_BLOCK_WIDTHS, PLAIN, Format
-from npu_testkit._sim import memory, state, tracing
-from npu_testkit._sim.rules import formats, placement
+from npu_testkit._sim import machine, memory, state, tracing
+from npu_testkit._sim.rules import formats
 
 __all__ = ["empty_with_format", "get_npu_format", "get_storage_size", "npu_format_cast", "npu_format_cast_"]
 
@@ -31,7 +31,7 @@ _library = torch.library.Library("npu", "FRAGMENT")
 def _memory(tensor: torch.Tensor) -> memory.Memory:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
-    if tensor.device != memory.DEVICE:
+    if tensor.device.type != "npu":
         raise RuntimeError("Expected NPU tensor, please check whether the input tensor device is correct.")
     if fake_tensor.is_fake(tensor):  # it has no storage to ask; torch.compile takes this error for a graph break
         raise fake_tensor.UnsupportedOperatorException(torch.ops.npu.get_npu_format.default)
@@ -116,11 +116,11 @@ def empty_with_format(
 ) -> torch.Tensor:
     if layout not in (None, torch.strided) or pin_memory or base_addr_aligned_kb is not None:
         raise NotImplementedError("the simulator does not model layout, pin_memory and base_addr_aligned_kb")
-    if device is None or torch.device(device).type != memory.DEVICE.type:
+    if device is None or torch.device(device).type != "npu":
         raise RuntimeError(f"empty_with_format needs an NPU device, not {device}")
-    placement.require_card(torch.device(device))
+    card = machine.card_of(torch.device(device))
     format = formats.allocated(_known(acl_format), len(size))
-    return formats.adopt_as(torch.empty(size, dtype=dtype, device=memory.HOST), format)
+    return formats.adopt_as(torch.empty(size, dtype=dtype, device=memory.HOST), format, card)
 
 
 def install() -> None:

@@ -20,7 +20,6 @@ _HOST_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 def for_cpu_operator(signature: Signature, *, dense: bool = True) -> Body:
     """Return a device kernel that computes with the operator's CPU kernel, by Ascend's rules."""
     step = _call(signature, signature.operator._op)
-    step = randomness.draw_from_device_stream(signature, step)
     step = precision.compute_halves_in_fp32(signature, step)
     step = precision.shorten_matrix_operands(signature, step)
     step = leniency.accept_what_ascend_accepts(signature, step)
@@ -32,7 +31,7 @@ def for_cpu_operator(signature: Signature, *, dense: bool = True) -> Body:
 
 def for_host_body(signature: Signature, body: Body) -> Body:
     """Return a device kernel that computes with a Python function on CPU tensors."""
-    step = randomness.draw_from_device_stream(signature, _call(signature, body))
+    step = _call(signature, body)
     step = precision.shorten_matrix_operands(signature, step)
 
     def run(arguments: Arguments) -> Any:
@@ -53,29 +52,31 @@ def for_host_body(signature: Signature, body: Body) -> Body:
 def on_device(signature: Signature, step: Step) -> Body:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(args, kwargs)
-        placement.require_one_device(signature, given)
         arguments, transfer = dict(given), Transfer()
-        stays = placement.result_is_on_device(arguments)
-        if stays:
+        card = placement.card_of_result(arguments, placement.common_card(signature, given))
+        if card is not None:
             placement.refuse_channels_last(signature, given)
         for name in signature.tensors:
             if name in arguments:
                 alias = transfer.write if name in signature.written else transfer.read
                 arguments[name] = map_tensors(alias, arguments[name])
-        inherits = stays and (transfer.met_internal_format or state.switches.jit_compile)
+        inherits = card is not None and (transfer.met_internal_format or state.switches.jit_compile)
         format = formats.inherited(signature, given) if inherits else None
         try:
             with torch._C._ExcludeDispatchKeyGuard(_HOST_AUTOCAST):
-                result = step(arguments)
+                if signature.random and card is not None:
+                    result = randomness.draw_on_card(card, signature, step, arguments)
+                else:
+                    result = step(arguments)
         finally:
             transfer.finish()
-        if not stays:
+        if card is None:
             return result
         if inherits:
             placement.refuse_complex_under_jit(tensors_in(result))
         if format is not None and not signature.written and isinstance(result, torch.Tensor) and not result.is_sparse:
-            return formats.adopt_inheriting(result, format)
-        return map_tensors(transfer.to_device, result)
+            return formats.adopt_inheriting(result, format, card)
+        return transfer.results_to_device(result, card)
 
     return kernel
 
@@ -101,7 +102,7 @@ def _as_scalar_tensor(number: complex, arguments: Arguments) -> torch.Tensor:
 def _with_shortcut(signature: Signature, general: Body) -> Body:
     """Skip the general machinery for plain tensors to which no rule applies; it costs more than a small operator."""
     positions = [index for index, name in enumerate(signature.positional) if name in signature.tensors]
-    if len(positions) != len(signature.tensors):
+    if not positions or len(positions) != len(signature.tensors):
         return general
     operator, in_place, switches = signature.operator._op, bool(signature.written), state.switches
     any_autocast, plain_alias, halves = torch._C._is_any_autocast_enabled, memory.plain_alias, precision.HALVES
@@ -109,14 +110,15 @@ def _with_shortcut(signature: Signature, general: Body) -> Body:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if switches.jit_compile or "memory_format" in kwargs or (any_autocast() and torch.is_autocast_enabled("cpu")):
             return general(*args, **kwargs)
-        hosts = list(args)
+        hosts, card = list(args), -1
         try:
             for position in positions:
                 value = args[position] if position < len(args) else None
                 if isinstance(value, torch.Tensor):
                     alias = hosts[position] = plain_alias(value)
-                    if alias is None or alias.dtype in halves:
+                    if alias is None or alias.dtype in halves or card not in (-1, value.get_device()):
                         break
+                    card = value.get_device()
                 elif isinstance(value, list):
                     break
             else:
@@ -124,8 +126,8 @@ def _with_shortcut(signature: Signature, general: Body) -> Body:
                 if in_place:
                     return args[0]
                 if type(result) is torch.Tensor and result.layout is torch.strided and not result.is_quantized:
-                    return memory.adopt(result)
-                return map_tensors(Transfer().to_device, result)
+                    return memory.adopt(result, card)
+                return Transfer().results_to_device(result, card)
         except (RuntimeError, IndexError):
             pass  # Ascend may accept what the CPU refused; if not, the general kernel raises it again
         return general(*args, **kwargs)

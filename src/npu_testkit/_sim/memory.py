@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,19 +12,24 @@ import torch
 
 from npu_testkit._layout import blocking
 from npu_testkit._layout.ids import BASE_OF, Format
-from npu_testkit._sim import usage
+from npu_testkit._sim import machine, usage
 
 Geometry = tuple[torch.dtype, Sequence[int], Sequence[int], Any]
 """A tensor's dtype, sizes, strides and storage offset."""
 
-DEVICE = torch.device("npu", 0)
+DEVICES = [torch.device("npu", card) for card in range(machine.MOST_CARDS)]
+DEVICE = DEVICES[0]
 HOST = torch.device("cpu")
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 CAN_SWAP_BYTES = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 _DEFAULT_FORMAT_BY_RANK = {4: Format.NCHW, 5: Format.NCDHW}
 _storage_over: Any = torch._C._construct_storage_from_data_pointer
-_bare_tensor = torch._C._acc.create_empty_tensor
+_bare_tensor = torch._C._acc.create_empty_tensor  # always on card 0
+_capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_DLPACK_EXTENSION_DEVICE = 12
 # The CPU's kernel only edits metadata, so it serves device tensors too.
 _set_storage = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 
@@ -59,6 +65,7 @@ class Memory:
     """What stands behind one device storage. It is an attribute of that storage, so it lives as long as any view.
 
     Attributes:
+        card: The index of the card that it is on.
         host: The bytes.
         geometry: That of the tensor for which the storage was allocated.
         alias: That tensor on the host, kept because making it again costs more than a small operator.
@@ -66,9 +73,12 @@ class Memory:
         blocks: Set when the format is an internal one.
     """
 
-    __slots__ = ("__weakref__", "alias", "blocks", "geometry", "host", "label")
+    __slots__ = ("__weakref__", "alias", "blocks", "card", "geometry", "host", "label")
 
-    def __init__(self, host: torch.UntypedStorage, geometry: Geometry, alias: torch.Tensor | None = None) -> None:
+    def __init__(
+        self, card: int, host: torch.UntypedStorage, geometry: Geometry, alias: torch.Tensor | None = None
+    ) -> None:
+        self.card = card
         self.host = host
         self.geometry = geometry
         self.alias = alias
@@ -119,7 +129,7 @@ def memory_of(storage: torch.UntypedStorage) -> Memory:
     if memory is None:
         # torch made this storage over bytes of ours, by DLPack or by slicing, and keeps them alive for it.
         size = storage.nbytes()
-        memory = Memory(_storage_over(storage.data_ptr(), HOST, size), byte_geometry(size))
+        memory = Memory(storage.device.index, _storage_over(storage.data_ptr(), HOST, size), byte_geometry(size))
         storage._npu_memory = memory  # type: ignore[attr-defined]
     return memory
 
@@ -127,9 +137,9 @@ def memory_of(storage: torch.UntypedStorage) -> Memory:
 def device_storage(memory: Memory) -> torch.UntypedStorage:
     """Return a new device storage for the memory, and count it as allocated."""
     size = memory.host.nbytes()
-    storage = _storage_over(memory.host.data_ptr(), DEVICE, size)
+    storage = _storage_over(memory.host.data_ptr(), DEVICES[memory.card], size)
     storage._npu_memory = memory
-    usage.record(memory, size)
+    usage.of_card[memory.card].record(memory, size)
     return storage  # type: ignore[no-any-return]
 
 
@@ -138,25 +148,38 @@ def point(tensor: torch.Tensor, storage: torch.UntypedStorage, geometry: Geometr
     return tensor
 
 
+def _tensor_on(card: int, dtype: torch.dtype) -> torch.Tensor:
+    """Return a tensor to `point` at a storage of the card. Only DLPack lets Python choose a tensor's device index."""
+    if card == 0:
+        return _bare_tensor((), dtype)
+    capsule = torch._C._to_dlpack(torch.empty(1, dtype=dtype, device=HOST))
+    device_field = _capsule_address(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p)  # after the data pointer
+    (ctypes.c_int32 * 2).from_address(device_field)[:] = _DLPACK_EXTENSION_DEVICE, card
+    return torch._C._from_dlpack(capsule)
+
+
 def device_view(storage: torch.UntypedStorage, geometry: Geometry) -> torch.Tensor:
-    return point(_bare_tensor((), geometry[0]), storage, geometry)
+    return point(_tensor_on(storage.device.index, geometry[0]), storage, geometry)
 
 
-def adopt(host: torch.Tensor) -> torch.Tensor:
+def adopt(host: torch.Tensor, card: int) -> torch.Tensor:
     """Return a device tensor that takes over a host tensor's bytes. Nothing else may use the host tensor after."""
     if host.is_conj() or host.is_neg():
         host = host.resolve_conj().resolve_neg()
     dtype, shape, strides, offset = geometry = host.dtype, host.shape, host.stride(), host.storage_offset()
     stored = host.untyped_storage()
-    held, tensor = Memory(stored, geometry, host), _bare_tensor(shape, dtype)
+    held = Memory(card, stored, geometry, host)
+    if card:
+        return device_view(device_storage(held), geometry)
+    tensor = _bare_tensor(shape, dtype)
     if offset or tensor.stride() != strides or not CAN_SWAP_BYTES:
         return point(tensor, device_storage(held), geometry)
     # A bare tensor is contiguous already, and giving its storage the bytes is much cheaper than `point`.
     storage: Any = tensor.untyped_storage()
     size = stored.nbytes()
-    storage._swap_data_ptr_(_storage_over(stored.data_ptr(), DEVICE, size))
+    storage._swap_data_ptr_(_storage_over(stored.data_ptr(), DEVICES[0], size))
     storage._npu_memory = held
-    usage.record(held, size)
+    usage.of_card[0].record(held, size)
     return tensor
 
 
@@ -169,7 +192,7 @@ def follow_host(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     if not CAN_SWAP_BYTES:
         return moved
     # A swap needs equal sizes or one empty side.
-    for replacement in (_storage_over(0, DEVICE, 0), moved):
+    for replacement in (_storage_over(0, storage.device, 0), moved):
         storage._swap_data_ptr_(replacement)  # type: ignore[attr-defined]
     return storage
 

@@ -37,5 +37,5 @@ def to_host(tensor: torch.Tensor, read: Callable[[torch.Tensor], torch.Tensor]) 
     return _around(read(memory.device_view(storage, whole)), tensor)
 
 
-def to_device(host: torch.Tensor) -> torch.Tensor:
-    return _around(memory.adopt(memory.flat(host.untyped_storage(), host.dtype).clone()), host)
+def to_device(host: torch.Tensor, card: int) -> torch.Tensor:
+    return _around(memory.adopt(memory.flat(host.untyped_storage(), host.dtype).clone(), card), host)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from npu_testkit._sim import memory
+from npu_testkit._sim import machine, memory
 
 aten = torch.ops.aten
 
@@ -21,6 +22,20 @@ STRUCTURAL = frozenset(
 
 def keys(name: str) -> torch._C.DispatchKeySet:
     return torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name))
+
+
+def on_requested_card(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """A new container takes the current card, whichever one was asked for."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        before = machine.chosen.card
+        try:
+            machine.chosen.card = machine.card_of(kwargs.get("device") or memory.DEVICES[before])
+            return kernel(*args, **kwargs)
+        finally:
+            machine.chosen.card = before
+
+    return run
 
 
 def _compressed_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -51,8 +66,8 @@ def to_host(tensor: torch.Tensor, read: Callable[[torch.Tensor], torch.Tensor]) 
     return _rebuild(tensor, read)
 
 
-def to_device(host: torch.Tensor) -> torch.Tensor:
-    return _rebuild(host, lambda part: memory.adopt(part.clone()))
+def to_device(host: torch.Tensor, card: int) -> torch.Tensor:
+    return _rebuild(host, lambda part: memory.adopt(part.clone(), card))
 
 
 def assign(tensor: torch.Tensor, source: torch.Tensor) -> None:

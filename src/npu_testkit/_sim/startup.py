@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import sys
 from types import ModuleType
 
@@ -12,6 +11,7 @@ from torch.utils import backend_registration
 
 from npu_testkit._base import chips, settings
 from npu_testkit._base.errors import DeviceError
+from npu_testkit._sim import machine
 
 _OLDEST_TORCH = "2.10"
 
@@ -30,25 +30,31 @@ def start() -> dict[str, ModuleType]:
             f"The simulator needs torch's one slot for an outside device, and {owner!r} has taken it. If that is the "
             "real torch_npu, set TORCH_DEVICE_BACKEND_AUTOLOAD=0 before Python starts, and do not import it."
         )
-    chips.simulated_chip()  # a misspelt chip fails here, while nothing has changed yet
-    _load("patches.backward").prepare_engine()
+    # A misspelt setting fails here, while nothing has changed yet.
+    chips.simulated_chip()
+    machine.count = machine.count_from_environment()
+
+    # The other parts use private APIs of a recent torch as they load, and most name the device, so they wait.
+    from npu_testkit._sim.patches import backward
+
+    backward.prepare_engine()
     backend_registration.rename_privateuse1_backend("npu")
     torch._C._acc.register_python_privateuseone_hook(backend_registration._DummyPrivateUse1Hook())
-    torch._C._acc.register_python_privateuseone_device_guard(_load("patches.backward").DeviceGuard())
-    modules: dict[str, ModuleType] = _load("namespaces").build()
+    torch._C._acc.register_python_privateuseone_device_guard(backward.DeviceGuard())
+
+    from npu_testkit._sim import dispatch, format_api, namespaces, stand_ins
+    from npu_testkit._sim.operators import aten
+    from npu_testkit._sim.patches import index
+
+    modules = namespaces.build()
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     torch._register_device_module("npu", modules["torch_npu.npu"])
     for name, module in modules.items():
         if name.startswith("torch_npu.npu."):
             sys.modules[name.replace("torch_npu", "torch")] = module
-    _load("dispatch").install(_load("operators.aten").BODIES)
-    patches = "storages serialization printing autocast accelerator modules".split()
-    for part in (*(f"patches.{name}" for name in patches), "format_api", "stand_ins"):
-        _load(part).install()
-    torch.Generator = _load("rules.randomness").Generator  # type: ignore[misc]
+    dispatch.install(aten.BODIES)
+    for patch in index.PATCHES:
+        patch.install()
+    format_api.install()
+    stand_ins.install()
     return modules
-
-
-def _load(part: str) -> ModuleType:
-    # Most parts name the device or private torch APIs as they load, so they wait until here.
-    return importlib.import_module(f"npu_testkit._sim.{part}")

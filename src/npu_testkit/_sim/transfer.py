@@ -66,17 +66,20 @@ class Transfer:
             if tensor.layout == torch.strided:
                 self._carry_back(tensor, alias)
             else:
-                sparse.assign(tensor, sparse.to_device(alias))
+                sparse.assign(tensor, sparse.to_device(alias, tensor.get_device()))
 
-    def to_device(self, result: torch.Tensor) -> torch.Tensor:
+    def results_to_device(self, results: Any, card: int) -> Any:
+        return map_tensors(lambda result: self.to_device(result, card), results)
+
+    def to_device(self, result: torch.Tensor, card: int) -> torch.Tensor:
         for tensor, alias in self._written:
             if result is alias:
                 return tensor
         if result.is_quantized:
             raise NotImplementedError("the simulated npu holds no quantized tensors")
         if result.is_nested:
-            return nested.to_device(result)
-        return memory.adopt(result) if result.layout == torch.strided else sparse.to_device(result)
+            return nested.to_device(result, card)
+        return memory.adopt(result, card) if result.layout == torch.strided else sparse.to_device(result, card)
 
     def _new_alias(self, tensor: torch.Tensor) -> torch.Tensor:
         held, geometry = memory.memory_of(tensor.untyped_storage()), memory.geometry_of(tensor)
@@ -101,7 +104,7 @@ class Transfer:
             else:
                 held.reset(host, geometry)
         elif host is not held.host:
-            storage = memory.device_storage(Memory(host, geometry))
+            storage = memory.device_storage(Memory(held.card, host, geometry))
         elif host.nbytes() != storage.nbytes():
             held.reset(host, geometry)
         storage = memory.follow_host(storage)

@@ -1,18 +1,19 @@
-"""Choosing and describing the card."""
+"""Choosing and describing a card."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import warnings
 from dataclasses import dataclass
 
 import torch
 
-from npu_testkit._sim import memory, state
-from npu_testkit._sim.rules import placement
+from npu_testkit._sim import machine, state
 
 __all__ = [
+    "_exchange_device",
+    "_get_device_index",
+    "_maybe_exchange_device",
     "can_device_access_peer",
     "current_device",
     "device",
@@ -38,33 +39,63 @@ class DeviceProperties:
     total_memory: int
 
 
-def card_index(device: DeviceLike) -> int:
-    if device is None or isinstance(device, int):
-        return device or 0
-    parsed = torch.device(device)
-    if parsed.type != memory.DEVICE.type:
+def _get_device_index(device: DeviceLike, optional: bool = False, allow_cpu: bool = False) -> int:
+    """Return the index that an argument names, whether or not there is such a card."""
+    if isinstance(device, int):
+        return device
+    parsed = torch.device("npu" if device is None else device)
+    if parsed.type == "cpu" and allow_cpu:
+        return -1
+    if parsed.type != "npu":
         raise ValueError(f"Expected a npu device, but got: {device}")
-    return parsed.index or 0
+    if parsed.index is None and not optional:
+        raise ValueError(f"Expected a torch.device with a specified index or an integer, but got: {device}")
+    return machine.chosen.card if parsed.index is None else parsed.index
+
+
+def card_index(device: DeviceLike) -> int:
+    """Return the card that an argument names. No index, or a negative one, means the current card."""
+    index = _get_device_index(device, optional=True)
+    return machine.chosen.card if index < 0 else machine.require(index)
 
 
 def set_device(device: DeviceLike) -> None:
-    placement.require_card(torch.device(memory.DEVICE.type, max(card_index(device), 0)))
+    machine.chosen.card = card_index(device)
+
+
+def _exchange_device(device: int) -> int:
+    """Choose a card and return the one chosen before. A negative index changes nothing."""
+    if device < 0:
+        return -1
+    before = current_device()
+    set_device(device)
+    return before
+
+
+_maybe_exchange_device = _exchange_device
 
 
 def synchronize(device: DeviceLike = None) -> None:
     """Every operator has finished by the time it returns."""
-    set_device(device)
+    card_index(device)
 
 
-class device(contextlib.nullcontext[None]):
+class device:
     def __init__(self, device: DeviceLike) -> None:
-        set_device(device)
-        super().__init__()
+        self.idx = _get_device_index(device, optional=True)
+        self.prev_idx = -1
+        card_index(self.idx)
+
+    def __enter__(self) -> None:
+        self.prev_idx = _exchange_device(self.idx)
+
+    def __exit__(self, *exception: object) -> None:
+        _exchange_device(self.prev_idx)
 
 
 class device_of(device):
     def __init__(self, obj: torch.Tensor) -> None:
-        super().__init__(obj.device if obj.device.type == memory.DEVICE.type else -1)
+        super().__init__(obj.device if obj.device.type == "npu" else -1)
 
 
 def init() -> None:
@@ -79,15 +110,15 @@ is_initialized = is_available
 
 
 def device_count() -> int:
-    return 1
+    return machine.count
 
 
 def current_device() -> int:
-    return 0
+    return machine.chosen.card
 
 
 def get_device_properties(device_name: DeviceLike = None) -> DeviceProperties:
-    if card_index(device_name) != 0:
+    if not 0 <= _get_device_index(device_name, optional=True) < machine.count:
         raise AssertionError("Invalid device id")  # torch_npu's choice of exception
     return DeviceProperties(state.chip.name, state.chip.family.memory_gib << 30)
 
@@ -97,7 +128,9 @@ def get_device_name(device_name: DeviceLike = None) -> str:
 
 
 def can_device_access_peer(device_id: DeviceLike, peer_device_id: DeviceLike) -> bool:
-    return get_device_properties(device_id) != get_device_properties(peer_device_id)
+    for each in (device_id, peer_device_id):
+        get_device_properties(each)
+    return card_index(device_id) != card_index(peer_device_id)
 
 
 def get_device_capability(device: DeviceLike = None) -> tuple[int, int] | None:

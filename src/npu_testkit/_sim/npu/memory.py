@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from npu_testkit._sim import usage
-from npu_testkit._sim.npu.cards import DeviceLike, get_device_properties, set_device
+from npu_testkit._sim.npu.cards import DeviceLike, card_index, get_device_properties
 
 __all__ = [
     "empty_cache",
@@ -24,12 +24,12 @@ __all__ = [
 
 
 def _counters(device: DeviceLike) -> dict[str, usage.Counter]:
-    set_device(device)
+    card = usage.of_card[card_index(device)]
     return {
-        "active_bytes": usage.allocated(),
-        "allocated_bytes": usage.allocated(),
-        "allocation": usage.blocks(),
-        "reserved_bytes": usage.reserved(),
+        "active_bytes": card.allocated(),
+        "allocated_bytes": card.allocated(),
+        "allocation": card.blocks(),
+        "reserved_bytes": card.reserved(),
     }
 
 
@@ -72,7 +72,8 @@ def reset_accumulated_memory_stats(device: DeviceLike = None) -> None:
 
 
 def empty_cache() -> None:
-    usage.reserved().current = memory_allocated()
+    for card in usage.of_card:
+        card.reserved().current = card.allocated().current
 
 
 def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import torch
 
-from npu_testkit._sim.npu.cards import DeviceLike, set_device
-from npu_testkit._sim.rules.randomness import default_generator
+from npu_testkit._sim.npu.cards import DeviceLike, card_index
+from npu_testkit._sim.rules import randomness
 
 __all__ = [
     "_is_in_bad_fork",
@@ -23,7 +23,11 @@ __all__ = [
     "set_rng_state_all",
 ]
 
-default_generators = (default_generator,)
+default_generators = tuple(randomness.default_generators())
+
+
+def _generator(device: DeviceLike = None) -> randomness.DeviceGenerator:
+    return randomness.default_generators()[card_index(device)]
 
 
 def _is_in_bad_fork() -> bool:
@@ -32,32 +36,36 @@ def _is_in_bad_fork() -> bool:
 
 
 def manual_seed(seed: int) -> None:
-    default_generator.manual_seed(seed)
+    _generator().manual_seed(seed)
+
+
+def manual_seed_all(seed: int) -> None:
+    for generator in randomness.default_generators():
+        generator.manual_seed(seed)
 
 
 def seed() -> None:
-    default_generator.seed()
+    _generator().seed()
 
 
-manual_seed_all, seed_all = manual_seed, seed
+def seed_all() -> None:
+    manual_seed_all(_generator().seed())
 
 
 def initial_seed() -> int:
-    return default_generator.initial_seed()
+    return _generator().initial_seed()
 
 
 def get_rng_state(device: DeviceLike = "npu") -> torch.Tensor:
-    set_device(device)
-    return default_generator.get_state()  # type: ignore[no-any-return]
+    return _generator(device).get_state()  # type: ignore[no-any-return]
 
 
 def set_rng_state(new_state: torch.Tensor, device: DeviceLike = "npu") -> None:
-    set_device(device)
-    default_generator.set_state(new_state)
+    _generator(device).set_state(new_state)
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
-    return [get_rng_state()]
+    return [generator.get_state() for generator in randomness.default_generators()]
 
 
 def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 import torch
 
-from npu_testkit._sim import memory
-from npu_testkit._sim.npu.cards import DeviceLike, set_device
+from npu_testkit._sim import machine
+from npu_testkit._sim.npu.cards import DeviceLike, card_index
 
 __all__ = [
     "Event",
@@ -57,14 +57,13 @@ class Stream(torch.Stream):
     priority: int
 
     def __new__(cls, device: DeviceLike = None, priority: int = 0) -> Stream:
-        set_device(device)
         kind = int(torch._C._autograd.DeviceType.PrivateUse1.value)
-        created = super().__new__(cls, stream_id=next(_ids), device_index=memory.DEVICE.index, device_type=kind)
+        created = super().__new__(cls, stream_id=next(_ids), device_index=card_index(device), device_type=kind)
         created.priority = priority
         created._outer = []
         return created
 
-    _outer: list[Stream]
+    _outer: list[tuple[Stream, Stream]]
 
     @property
     def npu_stream(self) -> int:
@@ -82,30 +81,38 @@ class Stream(torch.Stream):
         return event
 
     def __enter__(self) -> Stream:
-        self._outer.append(current_stream())
+        self._outer.append((current_stream(self.device), current_stream()))
         set_stream(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        set_stream(self._outer.pop())
+        for outer in self._outer.pop():
+            set_stream(outer)
 
 
-_default = Stream()
-_current = threading.local()
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.streams: dict[int, Stream] = {}
+
+
+_defaults: dict[int, Stream] = {}
+_current = _Current()
 
 
 def default_stream(device: DeviceLike = None) -> Stream:
-    set_device(device)
-    return _default
+    card = card_index(device)
+    return _defaults[card] if card in _defaults else _defaults.setdefault(card, Stream(card))
 
 
 def current_stream(device: DeviceLike = None) -> Stream:
-    return getattr(_current, "stream", default_stream(device))
+    return _current.streams.get(card_index(device)) or default_stream(device)
 
 
 def set_stream(stream: Stream | None) -> None:
+    """Make a stream its card's current one, and that card the current card."""
     if stream is not None:
-        _current.stream = stream
+        machine.chosen.card = stream.device_index
+        _current.streams[stream.device_index] = stream
 
 
 @contextlib.contextmanager

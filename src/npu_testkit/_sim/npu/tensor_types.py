@@ -6,17 +6,15 @@ from typing import Any
 
 import torch
 
-from npu_testkit._sim import memory
-
 
 class _TensorType(type):
     dtype: torch.dtype
 
     def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, torch.Tensor) and (instance.device, instance.dtype) == (memory.DEVICE, cls.dtype)
+        return isinstance(instance, torch.Tensor) and (instance.device.type, instance.dtype) == ("npu", cls.dtype)
 
     def __call__(cls, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return torch.empty(0, dtype=cls.dtype, device=memory.DEVICE).new(*args, **kwargs)
+        return torch.empty(0, dtype=cls.dtype, device=kwargs.get("device", "npu")).new(*args, **kwargs)
 
 
 def _tensor_type(kind: str) -> _TensorType:

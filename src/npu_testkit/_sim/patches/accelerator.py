@@ -20,6 +20,9 @@ def _nested_stats(index: int) -> dict[str, Any]:
 _ANSWERS = {
     "synchronizeDevice": cards.synchronize,
     "setDeviceIndex": cards.set_device,
+    "getDeviceIndex": cards.current_device,
+    "exchangeDevice": cards._exchange_device,
+    "maybeExchangeDevice": cards._maybe_exchange_device,
     "getStream": streams.current_stream,
     "setStream": streams.set_stream,
     "isAllocatorInitialized": cards.is_initialized,
@@ -32,18 +35,23 @@ _ANSWERS = {
 }
 
 
-def _scatter(tensor: torch.Tensor, devices: list[int], *options: Any) -> list[torch.Tensor]:
-    """Once an accelerator exists nn.DataParallel uses it, through two functions that torch has only for CUDA."""
-    if list(devices) != [0]:
-        raise RuntimeError(f"the simulator has one card, and cannot scatter a tensor to {devices}")
-    return [tensor.to("npu")]
+def _scatter(
+    tensor: torch.Tensor, devices: list[int], sizes: list[int] | None, dim: int, streams: Any
+) -> list[torch.Tensor]:
+    """Once an accelerator exists nn.DataParallel uses it, through functions that torch has only for CUDA."""
+    parts = tensor.split(sizes, dim) if sizes else tensor.chunk(len(devices), dim)  # type: ignore[no-untyped-call]
+    return [part.to(f"npu:{card}") for part, card in zip(parts, devices, strict=False)]
+
+
+def _broadcast_coalesced(tensors: list[torch.Tensor], devices: list[int], buffer_size: int) -> list[list[torch.Tensor]]:
+    return [[tensor.to(f"npu:{card}") for tensor in tensors] for card in devices]
 
 
 def _gather(tensors: list[torch.Tensor], dim: int, destination: int) -> torch.Tensor:
-    return torch.cat(tensors, dim).to("cpu" if destination == -1 else f"npu:{destination}")
+    return torch.cat([tensor.to("cpu" if destination == -1 else f"npu:{destination}") for tensor in tensors], dim)
 
 
 def install() -> None:
-    vars(torch._C).update(_scatter=_scatter, _gather=_gather)
+    vars(torch._C).update(_scatter=_scatter, _gather=_gather, _broadcast_coalesced=_broadcast_coalesced)
     for name, answer in _ANSWERS.items():
         setattr(torch._C, f"_accelerator_{name}", answer)

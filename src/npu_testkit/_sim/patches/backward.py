@@ -61,4 +61,7 @@ def prepare_engine() -> None:
     """Call before the device exists. The engine then starts no thread for it, so backward still works after a fork."""
     with torch.inference_mode(False), torch.enable_grad():
         torch.ones((), device="cpu", requires_grad=True).backward()
+
+
+def install() -> None:
     torch.autograd.Variable._execution_engine = _Engine()

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from npu_testkit._layout.ids import Format
-from npu_testkit._sim import format_api, memory, state
+from npu_testkit._sim import format_api, state
 
 
 def _weight_format(module: nn.Module) -> Format | None:
@@ -32,7 +32,7 @@ def _recast_weights(root: nn.Module) -> None:
         tensors = {**module._parameters, **module._buffers}
         for name in ("weight", "bias", "running_mean", "running_var") if format == Format.NC1HWC0 else ("weight",):
             tensor = tensors.get(name)
-            if tensor is not None and not nn.parameter.is_lazy(tensor) and tensor.device == memory.DEVICE:
+            if tensor is not None and not nn.parameter.is_lazy(tensor) and tensor.device.type == "npu":
                 format_api.npu_format_cast_(tensor, format)
 
 

@@ -19,7 +19,7 @@ def install() -> None:
 
     @functools.wraps(reduce)
     def reduce_unpacked(tensor: torch.Tensor, protocol: int) -> Any:
-        ours = type(tensor) is torch.Tensor and tensor.device == memory.DEVICE and tensor.layout == torch.strided
+        ours = type(tensor) is torch.Tensor and tensor.device.type == "npu" and tensor.layout == torch.strided
         if ours and (held := memory.memory_of(tensor.untyped_storage())).label is not None:
             # The file keeps no shape for a storage, so only a tensor that has that shape can restore the format.
             whole = memory.geometry_of(tensor) == held.geometry
@@ -36,7 +36,7 @@ def install() -> None:
     def restore_format(tensor: torch.Tensor, notes: dict[str, bool]) -> None:
         apply_notes(tensor, notes)
         for name in notes.keys() & Format.__members__.keys():
-            if tensor.device != memory.DEVICE:
+            if tensor.device.type != "npu":
                 continue
             if Format[name] in PLAIN:
                 memory.memory_of(tensor.untyped_storage()).label = Format[name]

@@ -9,24 +9,24 @@ from typing import Any
 
 import torch
 
-from npu_testkit._sim import memory
+from npu_testkit._sim import machine, memory
 from npu_testkit._sim.memory import Memory
-from npu_testkit._sim.rules import placement
 
 _Base: Any = torch._C.StorageBase
 _pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
-def _on_device(host: torch.UntypedStorage) -> torch.UntypedStorage:
-    return memory.device_storage(Memory(host, memory.byte_geometry(host.nbytes())))
+def _on_card(card: int, host: torch.UntypedStorage) -> torch.UntypedStorage:
+    return memory.device_storage(Memory(card, host, memory.byte_geometry(host.nbytes())))
 
 
 def _construct(cls: type, *args: Any, **kwargs: Any) -> Any:
     device = kwargs.get("device")
-    if device is None or torch.device(device).type != memory.DEVICE.type:
+    if device is None or torch.device(device).type != "npu":
         return _Base.__new__(cls, *args, **kwargs)
-    placement.require_card(torch.device(device))
-    return _on_device(_Base.__new__(cls, *args, **kwargs | {"device": memory.HOST}))
+    return _on_card(
+        machine.card_of(torch.device(device)), _Base.__new__(cls, *args, **kwargs | {"device": memory.HOST})
+    )
 
 
 def resize(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
@@ -45,7 +45,7 @@ def _resize_in_place(storage: torch.UntypedStorage, size: int) -> torch.UntypedS
 
 def _clone(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     held = memory.memory_of(storage)
-    copy = Memory(held.host.clone(), held.geometry)
+    copy = Memory(held.card, held.host.clone(), held.geometry)
     copy.label, copy.blocks = held.label, held.blocks
     return memory.device_storage(copy)
 
@@ -76,7 +76,7 @@ def _set_from_file(storage: torch.UntypedStorage, *args: Any) -> torch.UntypedSt
 
 
 _DEVICE_METHODS: dict[str, Callable[..., Any]] = {
-    "new": lambda storage: _on_device(torch.UntypedStorage()),
+    "new": lambda storage: _on_card(storage.device.index, torch.UntypedStorage()),
     "clone": _clone,
     "resize_": _resize_in_place,
     **{name: _through_host(name) for name in ("resizable", "_byteswap")},
@@ -90,7 +90,7 @@ def _divert(name: str, for_device: Callable[..., Any]) -> None:
 
     @functools.wraps(original)
     def method(storage: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
-        return (for_device if storage.device == memory.DEVICE else original)(storage, *args, **kwargs)
+        return (for_device if storage.device.type == "npu" else original)(storage, *args, **kwargs)
 
     setattr(torch.UntypedStorage, name, method)
 

@@ -43,18 +43,18 @@ def allocated(request: Format, rank: int) -> Format:
     return request
 
 
-def store(logical: torch.UntypedStorage, geometry: memory.Geometry, format: Format) -> torch.UntypedStorage:
+def store(logical: torch.UntypedStorage, geometry: memory.Geometry, format: Format, card: int) -> torch.UntypedStorage:
     """Return a device storage that takes over the bytes of a row-major host tensor, in the format."""
     blocks = None if format in PLAIN else Blocks.of(format, geometry[1], geometry[0])
-    held = Memory(blocks.pack(logical) if blocks else logical, geometry)
+    held = Memory(card, blocks.pack(logical) if blocks else logical, geometry)
     held.label, held.blocks = format, blocks
     return memory.device_storage(held)
 
 
-def adopt_as(host: torch.Tensor, format: Format) -> torch.Tensor:
+def adopt_as(host: torch.Tensor, format: Format, card: int) -> torch.Tensor:
     host = host.resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
     geometry = memory.geometry_of(host)
-    return memory.device_view(store(host.untyped_storage(), geometry, format), geometry)
+    return memory.device_view(store(host.untyped_storage(), geometry, format, card), geometry)
 
 
 def _holds_row_major_tensor(held: Memory, dtype: torch.dtype) -> bool:
@@ -69,10 +69,10 @@ def recast(tensor: torch.Tensor, request: Format) -> torch.Tensor:
     """Return a view like `tensor` of a copy of its whole storage, in the format allocated for `request`."""
     held = memory.memory_of(tensor.untyped_storage())
     if not _holds_row_major_tensor(held, tensor.dtype) or tensor.is_conj() or tensor.is_neg():
-        return adopt_as(Transfer().read(tensor), allocated(request, tensor.dim()))
+        return adopt_as(Transfer().read(tensor), allocated(request, tensor.dim()), held.card)
     format = allocated(request, len(held.geometry[1]))
     logical = held.blocks.unpack(held.host) if held.blocks else held.host.clone()
-    return memory.device_view(store(logical, held.geometry, format), memory.geometry_of(tensor))
+    return memory.device_view(store(logical, held.geometry, format, held.card), memory.geometry_of(tensor))
 
 
 def reformat_storage(tensor: torch.Tensor, request: Format) -> None:
@@ -100,8 +100,8 @@ def inherited(signature: Signature, arguments: Arguments) -> Format | None:
     return permitted(formats[0])
 
 
-def adopt_inheriting(host: torch.Tensor, format: Format) -> torch.Tensor:
+def adopt_inheriting(host: torch.Tensor, format: Format, card: int) -> torch.Tensor:
     # A view may have a rank that its storage's format does not fit.
     rank, base = host.dim(), BASE_OF[format]
     fits = {Format.NHWC: rank == 4, Format.NCDHW: rank == 5, Format.ND: rank >= 2, Format.NCHW: rank <= 4}[base]
-    return adopt_as(host, allocated(format, rank)) if fits else memory.adopt(host)
+    return adopt_as(host, allocated(format, rank), card) if fits else memory.adopt(host, card)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from npu_testkit._sim import memory, state
+from npu_testkit._sim import machine, memory, state
 from npu_testkit._sim.signature import Arguments, Signature
 from npu_testkit._sim.transfer import tensors_in
 
@@ -12,35 +12,36 @@ _INDEXING = frozenset({"index", "index_put", "_index_put_impl", "_unsafe_index",
 _HOST_BY_DESIGN = frozenset({"input_lengths", "target_lengths", "batch_sizes", "cpu_nested_shape_example"})
 
 
-def require_card(device: torch.device) -> None:
-    if device.index:
-        raise RuntimeError(f"invalid device {device}: the simulator has one card, {memory.DEVICE}")
-
-
-def require_one_device(signature: Signature, arguments: Arguments) -> None:
-    """Refuse host tensors, except as scalars and as indices."""
+def common_card(signature: Signature, arguments: Arguments) -> int | None:
+    """Return the operands' card. Refuse a second one, and host tensors except as scalars and as indices."""
+    found: list[tuple[str, torch.device]] = []
     for name in signature.tensors:
-        if name in _HOST_BY_DESIGN or (name == "indices" and signature.family in _INDEXING):
-            continue
-        for tensor in tensors_in(arguments.get(name)):
-            is_scalar = tensor.is_cpu and tensor.dim() == 0 and name not in signature.written
-            if tensor.device != memory.DEVICE and not is_scalar:
-                raise RuntimeError(
-                    "Expected all tensors to be on the same device, but found at least two devices, "
-                    f"{memory.DEVICE} and {tensor.device}! (argument {name!r} of {signature.name})"
-                )
+        any_host_tensor = name in _HOST_BY_DESIGN or (name == "indices" and signature.family in _INDEXING)
+        may_be_scalar = name not in signature.written
+        found += [
+            (name, tensor.device)
+            for tensor in tensors_in(arguments.get(name))
+            if not (tensor.is_cpu and (any_host_tensor or (may_be_scalar and tensor.dim() == 0)))
+        ]
+    first = next((device for _, device in found if device.type == "npu"), None)
+    for name, device in found:
+        if device != first:
+            raise RuntimeError(
+                "Expected all tensors to be on the same device, but found at least two devices, "
+                f"{first or memory.DEVICES[machine.chosen.card]} and {device}! (argument {name!r} of {signature.name})"
+            )
+    return None if first is None else first.index
 
 
-def result_is_on_device(arguments: Arguments) -> bool:
-    """Tell where the result belongs, and point a request for the device at the host."""
+def card_of_result(arguments: Arguments, operands_card: int | None) -> int | None:
+    """Return the card where the result belongs, or None for another device. Point a request for a card at the host."""
     device = arguments.get("device")
     if device is None:
-        return True
-    if device.type != memory.DEVICE.type:
-        return False
-    require_card(device)
+        return machine.chosen.card if operands_card is None else operands_card
+    if device.type != "npu":
+        return None
     arguments["device"] = memory.HOST
-    return True
+    return machine.card_of(device)
 
 
 def refuse_channels_last(signature: Signature, arguments: Arguments) -> None:

@@ -1,0 +1,50 @@
+"""The one list of what the simulator replaces in torch. A test fails if starting it changes anything else."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from npu_testkit._sim.patches import (
+    accelerator,
+    autocast,
+    backward,
+    current_card,
+    generator,
+    modules,
+    printing,
+    serialization,
+    storages,
+)
+
+
+@dataclass(frozen=True)
+class Patch:
+    """One change to torch. The module of `install` says why it is needed.
+
+    Attributes:
+        install: Makes the change, once the device and its kernels exist.
+        replaces: Attributes by their dotted names, and kernels as "operator@dispatch key". `*` matches any text.
+    """
+
+    install: Callable[[], None]
+    replaces: str
+
+
+PATCHES = (
+    Patch(
+        accelerator.install, "torch._C._accelerator_* torch._C._scatter torch._C._gather torch._C._broadcast_coalesced"
+    ),
+    Patch(autocast.install, "aten::*@AutocastPrivateUse1"),
+    Patch(backward.install, "torch.autograd.Variable._execution_engine"),
+    Patch(current_card.install, "aten::to.device@* aten::to.dtype_layout@*"),
+    Patch(generator.install, "torch.Generator"),
+    Patch(modules.install, "torch.nn.Module.to torch.nn.Module.npu"),
+    Patch(printing.install, "torch._tensor_str._tensor_str"),
+    Patch(serialization.install, "torch.Tensor._reduce_ex_internal torch._utils.[gs]et_tensor_metadata"),
+    Patch(
+        storages.install,
+        """torch.UntypedStorage.__new__ torch.UntypedStorage.new torch.UntypedStorage.clone torch.UntypedStorage.resiz*
+        torch.UntypedStorage._byteswap torch.UntypedStorage._write_file torch.UntypedStorage._set_from_file""",
+    ),
+)
