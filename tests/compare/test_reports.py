@@ -104,7 +104,7 @@ def test_many_failures_fit_one_screen(count, named):
     comparison = nt.compare([*[torch.ones(2)] * count, 1], [*[torch.zeros(2)] * count, 1])
     text = str(comparison)
     assert text.startswith(f"{count} of {count + 1} values differ")
-    assert len(text.splitlines()) <= 25
+    assert len(text.splitlines()) <= 27
     assert all(f"[{index}]" in text for index in range(named))
     assert len(comparison.failures) == count
     assert len(comparison._record()["leaves"]) <= 50

@@ -1,22 +1,26 @@
-"""The doors to comparing: `compare`, `assert_close`, and what the library's other checks build on."""
+"""The entry points for comparing: `compare`, `assert_close`, and what the library's other checks build on."""
 
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import sys
 import warnings
 from contextvars import ContextVar
 from types import FrameType
 
+import numpy as np
+
 from npu_testkit._base import current_run, settings
 from npu_testkit._base.errors import MismatchError, WeakCheckWarning
-from npu_testkit._compare import message
+from npu_testkit._compare import arrays, message
+from npu_testkit._compare.diagnose import published_rules
 from npu_testkit._compare.engine import Engine
-from npu_testkit._compare.pairs import Pairing
-from npu_testkit._compare.result import Comparison
-from npu_testkit._compare.standard import Standard, tolerance
+from npu_testkit._compare.pairs import Pair, Pairing
+from npu_testkit._compare.result import Comparison, LeafComparison
+from npu_testkit._compare.standard import Standard, Standards, tolerances
 from npu_testkit._compare.standards.linear import AllClose, Default
+from npu_testkit._compare.standards.parsing import project_default
+from npu_testkit._compare.standards.per_output import as_standard
 
 __unittest = True  # unittest leaves this module's frames out of its tracebacks
 
@@ -32,7 +36,7 @@ def compare(
     actual: object,
     expected: object,
     *,
-    standard: Standard | None = None,
+    standard: Standards | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     baseline: object = None,
@@ -51,7 +55,7 @@ def assert_close(
     actual: object,
     expected: object,
     *,
-    standard: Standard | None = None,
+    standard: Standards | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     baseline: object = None,
@@ -65,7 +69,8 @@ def assert_close(
         actual: A tensor on any device, an ndarray, a number, or lists, tuples, dicts and dataclasses of them.
             Its dtype sets the tolerance.
         expected: The reference, in the same structure. Its floats may be wider.
-        standard: A rule from `npu_testkit.standards`. The default follows the scale of `expected`.
+        standard: A rule from `npu_testkit.standards`, or a tuple, list or dict with one for each output. The default
+            follows the scale of `expected`; a project can set another with `NPU_TESTKIT_STANDARD`.
         rtol: With `atol`, short for `standard=standards.allclose(rtol, atol)`. Give both or neither.
         atol: See `rtol`.
         baseline: A trusted result at the precision of `actual`, in the structure of `expected`. Floats that miss the
@@ -73,7 +78,7 @@ def assert_close(
         msg: Text to put at the start of a failure.
 
     Raises:
-        MismatchError: The values differ, or the pass is hollow in a strict run.
+        MismatchError: The values differ, or the check is weak in a strict run.
         TypeError: An argument is of a kind that cannot be used.
         ValueError: The arguments contradict each other, a tensor has no data, or a container holds itself.
 
@@ -96,8 +101,20 @@ def evaluate(
     path: str = "",
     names: tuple[str, str] = _NAMES,
 ) -> Comparison:
-    """Compare quietly, for an engine that gives its own verdict: nobody is told, and no pass is called hollow."""
-    return Comparison(Engine(choose_standard(standard), Pairing(names)).run(actual, expected, baseline, path))
+    """Compare quietly, for a check that gives its own verdict: nobody is told, and no pass is called weak.
+
+    The project's default does not apply here: `standard` is what `choose_standard` returned, or None for the built-in.
+    """
+    return Comparison(Engine(standard or _DEFAULT, Pairing(names)).run(actual, expected, baseline, path))
+
+
+def with_published_rules(leaf: LeafComparison, actual: object, expected: object) -> LeafComparison:
+    """Add to a leaf of `evaluate`, if its values missed the default, which of Ascend's rules they would meet."""
+    sides = arrays.as_array(actual), arrays.as_array(expected)
+    if leaf.passed or not leaf._missed_default or not (sides[0] and sides[1]) or sides[0].shape != sides[1].shape:
+        return leaf
+    with np.errstate(all="ignore"):
+        return dataclasses.replace(leaf, notes=leaf.notes + published_rules.note(Pair(sides[0], sides[1])))
 
 
 def choose_standard(standard: object, rtol: float | None = None, atol: float | None = None) -> Standard:
@@ -106,24 +123,12 @@ def choose_standard(standard: object, rtol: float | None = None, atol: float | N
         if standard is not None:
             raise ValueError("give either standard, or rtol and atol, not both")
         return AllClose(*tolerances(rtol, atol))
-    if inspect.isfunction(standard) and standard.__module__ == "npu_testkit.standards":
-        standard = standard()
-    if standard is None:
-        return _DEFAULT
-    if not isinstance(standard, Standard):
-        raise TypeError(f"standard must come from npu_testkit.standards, such as standards.exact(), not {standard!r}")
-    return standard
-
-
-def tolerances(rtol: float | None, atol: float | None) -> tuple[float, float]:
-    if rtol is None or atol is None:
-        given, missing = ("atol", "rtol") if rtol is None else ("rtol", "atol")
-        raise ValueError(f"{given} was given without {missing}; give both (either may be 0) or neither")
-    return tolerance(rtol, "rtol"), tolerance(atol, "atol")
+    default = project_default()
+    return default if standard is None else as_standard(standard)._with_default(default)
 
 
 def conclude(comparison: Comparison, msg: object = None, *, strict: bool | None = None) -> None:
-    """End an assertion: tell the observers, then raise if it failed, or warn if its pass is hollow."""
+    """End an assertion: tell the observers, then raise if it failed, or warn if the check is weak."""
     __tracebackhide__ = True
     comparison = _settle(comparison, msg, strict)
     if not comparison.passed:
@@ -139,11 +144,11 @@ def is_strict() -> bool:
 
 
 def _settle(comparison: Comparison, msg: object, strict: bool | None) -> Comparison:
-    hollow = bool(comparison.weaknesses)
-    if not (hollow or current_run.observers) and comparison.passed:
+    weak = bool(comparison.weaknesses)
+    if not (weak or current_run.observers) and comparison.passed:
         return comparison
     leaves = comparison.leaves
-    if hollow and (strict or is_strict()):
+    if weak and (strict or is_strict()):
         problem = STRICT_PROBLEM
         leaves = tuple(
             dataclasses.replace(leaf, passed=False, problem=problem) if leaf.weaknesses else leaf for leaf in leaves

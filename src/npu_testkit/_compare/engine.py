@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from npu_testkit._base import settings
 from npu_testkit._compare import arrays, scale
-from npu_testkit._compare.diagnose import patterns, survey
+from npu_testkit._compare.diagnose import patterns, published_rules, survey
 from npu_testkit._compare.message import count_of, round_up
 from npu_testkit._compare.pairs import Pair, Pairing
 from npu_testkit._compare.result import LeafComparison, Number, Weakness
 from npu_testkit._compare.standard import Standard, Verdict
-from npu_testkit._compare.standards import baseline, linear
+from npu_testkit._compare.standards import baseline, linear, parsing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +22,8 @@ class Engine:
     """Judges structures.
 
     Attributes:
-        audit: Whether to look for the reasons that make a pass hollow.
+        audit: Whether the verdict goes to a user. Then a weak check is looked for, a standard for an output that does
+            not exist is an error, and a failure of the default names the published rules that it would meet.
         measure: Whether to find the share of the limit that a pass used, even at the cost of another pass.
         explain: Whether to survey a failure.
     """
@@ -35,11 +37,16 @@ class Engine:
     def run(self, first: object, second: object, baseline: object = None, path: str = "") -> tuple[LeafComparison, ...]:
         with np.errstate(all="ignore"):
             found = self.pairing.walk(first, second, baseline, path)
-            return tuple(self._judge(item) if isinstance(item, Pair) else item for item in found)
+            leaves = tuple(self._judge(item) if isinstance(item, Pair) else item for item in found)
+        # Where the structures differ, the failure says more than that an entry has no output.
+        if self.audit and all(leaf.passed or leaf.rule for leaf in leaves):
+            self.standard._check_paths([leaf.path for leaf in leaves])
+        return leaves
 
     def _judge(self, pair: Pair) -> LeafComparison:
         pair.measure = self.measure
-        problem = self.standard._adapt(pair)
+        standard = self.standard._at(pair.path)
+        problem = standard._adapt(pair)
         facts: dict[str, Any] = {
             "shape": pair.support.shape if pair.support else pair.actual.shape,
             "dtypes": (pair.actual.label, pair.expected.label),
@@ -48,27 +55,32 @@ class Engine:
         }
         if problem or not pair.size:
             return LeafComparison(pair.path, not problem, problem, **facts)
-        verdict = self.standard._judge(pair) if pair.dtype.inexact else self.standard._judge_integers(pair)
-        if not verdict.passed and pair.baseline and pair.dtype.inexact and not self.standard._needs_baseline:
-            verdict = baseline.second_chance(pair, verdict)
+        verdict = standard._judge(pair) if pair.dtype.inexact else standard._judge_integers(pair)
+        if not verdict.passed and pair.baseline and pair.dtype.inexact and not standard._needs_baseline:
+            verdict = baseline.judge(pair, verdict)
             facts.update(by_baseline=verdict.passed, allowance="baseline" if verdict.passed else None)
         if not verdict.passed:
             explanation = _explanation(pair, verdict) if self.explain else {}
-            return LeafComparison(pair.path, False, rule=verdict.rule, notes=verdict.notes, **facts, **explanation)
+            facts["_missed_default"] = missed_default = pair.dtype.inexact and isinstance(standard, linear.Default)
+            notes = verdict.notes + (published_rules.note(pair) if missed_default and self.audit else ())
+            if parsing.is_project_default(standard):
+                notes += (f"this rule is the project's default, from npu_standard or {settings.STANDARD_VARIABLE}",)
+            return LeafComparison(pair.path, False, rule=verdict.rule, notes=notes, **facts, **explanation)
         used = verdict.limit_used
         if used is None and self.measure and verdict.bound:
             used = survey.largest_share(pair, verdict.bound)
-        weaknesses = verdict.weaknesses + self._weaknesses(pair) if self.audit else ()
+        weaknesses = verdict.weaknesses + _weaknesses(pair, standard) if self.audit else ()
         return LeafComparison(pair.path, True, rule=verdict.rule, limit_used=used, weaknesses=weaknesses, **facts)
 
-    def _weaknesses(self, pair: Pair) -> tuple[Weakness, ...]:
-        if arrays.same_memory(*pair.sources):
-            text = f"a value is compared with itself: {' and '.join(pair.names)} are the same memory"
-            return (Weakness("self_comparison", text),)
-        if self.standard._zeros_would_pass(pair):
-            text = "all zeros would have passed too: the tolerance is too wide for values this small or this sparse"
-            return (Weakness("zeros_would_pass", text),)
-        return ()
+
+def _weaknesses(pair: Pair, standard: Standard) -> tuple[Weakness, ...]:
+    if arrays.same_memory(*pair.sources):
+        text = f"a value is compared with itself: {' and '.join(pair.names)} are the same memory"
+        return (Weakness("self_comparison", text),)
+    if standard._zeros_would_pass(pair):
+        text = "all zeros would have passed too: the tolerance is too wide for values this small or this sparse"
+        return (Weakness("zeros_would_pass", text),)
+    return ()
 
 
 def _explanation(pair: Pair, verdict: Verdict) -> dict[str, Any]:

@@ -49,7 +49,7 @@ class LeafComparison:
         reading: That pattern in words.
         notes: Further lines of explanation.
         by_baseline: Whether it missed the standard, and passed because the baseline does no better.
-        weaknesses: Why a pass is hollow; each has a `kind` and a `text`.
+        weaknesses: Why the check is weak; each has a `kind` and a `text`.
         names: What messages call the two sides.
         allowance: The name of the allowance that passed it, if it missed the standard.
     """
@@ -78,6 +78,10 @@ class LeafComparison:
     _error_map: dict[str, Any] | None = field(default=None, repr=False)
     _histogram: dict[str, Any] | None = field(default=None, repr=False)
     allowance: str | None = None
+    _missed_default: bool = field(default=False, repr=False, compare=False)
+
+
+_RECORDED_FIELDS = [f for f in dataclasses.fields(LeafComparison) if f.compare]
 
 
 @dataclass(frozen=True, repr=False)
@@ -114,7 +118,7 @@ class Comparison:
 
     @property
     def weaknesses(self) -> tuple[Weakness, ...]:
-        """The reasons why the pass of some leaf is hollow."""
+        """The reasons why the check of some leaf is weak."""
         return tuple(weakness for leaf in self.leaves for weakness in leaf.weaknesses)
 
     @property
@@ -153,7 +157,7 @@ class Comparison:
             "limit_used": self.limit_used,
             "weaknesses": weaknesses[:_RECORDED_LEAVES],
             "leaf_count": len(self.leaves),
-            "leaves": [{f.name.lstrip("_"): getattr(leaf, f.name) for f in dataclasses.fields(leaf)} for leaf in shown],
+            "leaves": [{f.name.lstrip("_"): getattr(leaf, f.name) for f in _RECORDED_FIELDS} for leaf in shown],
         }
         return {key: _jsonable(value) for key, value in record.items()}
 

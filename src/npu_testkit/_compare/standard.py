@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -68,6 +69,10 @@ class Standard(ABC):
     def _check_paths(self, paths: Collection[str]) -> None:  # noqa: B027
         """Raise ValueError if this standard has an entry that matches none of the values that were compared."""
 
+    def _with_default(self, default: Standard) -> Standard:
+        """Return this standard, with the project's default for the values that it leaves to the default."""
+        return self
+
     def _judge_integers(self, pair: Pair) -> Verdict:
         return judge_integers(pair, 0)
 
@@ -94,6 +99,10 @@ class Standard(ABC):
         return judge(Pair(_zeros(pair, pair.expected), pair.expected, pair.baseline)).passed
 
 
+Standards = Standard | Sequence[Any] | Mapping[Any, Any]
+"""What `standard=` takes: one standard, or one for each output."""
+
+
 def _zeros(pair: Pair, like: Array) -> Array:
     zero = np.float32(0) if pair.dtype.inexact else np.int8(0)
     return Array(np.broadcast_to(zero, like.shape), pair.dtype, decoded=True)
@@ -114,15 +123,20 @@ def dtype_problem(pair: Pair) -> str:
 
 
 @dataclass(frozen=True)
-class _IntegerBound(Bound):
+class IntegerBound(Bound):
     allowance: int
 
     def shares(self, actual: Values, expected: Values, baseline: Values | None = None) -> Values:
         return elements.share(elements.distance(actual, expected), self.allowance)
 
 
+def allowed_count(size: int, share: float) -> int:
+    """Return how many elements a share of them is, rounded down. 0.29 of 100 is 29, though 0.29 * 100 < 29."""
+    return math.floor(size * share * (1 + 1e-12))
+
+
 def judge_integers(pair: Pair, allowance: int) -> Verdict:
-    bound = _IntegerBound(allowance)
+    bound = IntegerBound(allowance)
     rule = f"integers may differ by {allowance}" if allowance else "integers and bools must be equal"
     used = 0.0
     for actual, expected in arrays.chunks(pair.actual, pair.expected, any_order=True):
@@ -131,6 +145,13 @@ def judge_integers(pair: Pair, allowance: int) -> Verdict:
             if used > 1:
                 break
     return Verdict(used <= 1, rule, used, bound)
+
+
+def tolerances(rtol: float | None, atol: float | None) -> tuple[float, float]:
+    if rtol is None or atol is None:
+        given, missing = ("atol", "rtol") if rtol is None else ("rtol", "atol")
+        raise ValueError(f"{given} was given without {missing}; give both (either may be 0) or neither")
+    return tolerance(rtol, "rtol"), tolerance(atol, "atol")
 
 
 def tolerance(value: object, name: str, *, below: float = math.inf) -> float:

@@ -64,7 +64,7 @@ class ValueAssertions(unittest.TestCase):
             msg: The same as `message`.
 
         Raises:
-            MismatchError: The values differ, or the pass is hollow in a strict run.
+            MismatchError: The values differ, or the check is weak in a strict run.
 
         Warns:
             WeakCheckWarning: The check passed, but would have passed wrong data too.
@@ -113,7 +113,7 @@ class ValueAssertions(unittest.TestCase):
             msg: The same as `message`.
 
         Raises:
-            MismatchError: The values differ, or the pass is hollow in a strict run.
+            MismatchError: The values differ, or the check is weak in a strict run.
 
         Warns:
             WeakCheckWarning: The check passed, but would have passed wrong data too.

@@ -1,4 +1,4 @@
-"""A second chance for a result that misses its standard: being little worse than a baseline."""
+"""The allowance for a result that misses its standard: being little worse than a baseline."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def _measure(pair: Pair, standard: Bound | None) -> _BaselineBound:
     return _BaselineBound(standard, pair.dtype, typical, min(peak, _PEAK_TO_RMS * rms), rms)
 
 
-def second_chance(pair: Pair, missed: Verdict) -> Verdict:
+def judge(pair: Pair, missed: Verdict) -> Verdict:
     """Judge a pair that missed its standard against the baseline's error, element by element and as a whole."""
     assert pair.baseline
     bound = _measure(pair, missed.bound)

@@ -12,7 +12,7 @@ from npu_testkit._compare.dtypes import FP4, DType, Values, round_to, widen
 from npu_testkit._compare.message import count_of, round_up
 from npu_testkit._compare.pairs import Pair
 from npu_testkit._compare.result import Weakness
-from npu_testkit._compare.standard import Bound, Standard, Verdict, is_all_zero, judge_integers
+from npu_testkit._compare.standard import Bound, Standard, Verdict, allowed_count, is_all_zero, judge_integers
 from npu_testkit._compare.standards import fast_path
 
 _CLEARLY_WITHIN = 0.98  # closer to the limit than this, fp32 arithmetic is not trusted
@@ -45,6 +45,14 @@ class LinearBound(Bound):
         rtol, atol = share * self.rtol, share * self.atol
         one_step = rtol >= self.dtype.eps and atol >= self.dtype.smallest_step
         return next(fast_path.suspects(pair, atol, rtol, one_step=one_step), None) is None
+
+    def is_missed_by_more(self, pair: Pair, allowed: int) -> bool:
+        """Tell whether more than `allowed` elements are over this bound, reading no further than it takes."""
+        for actual, expected in fast_path.suspects(pair, self.atol, self.rtol):
+            allowed -= int(np.count_nonzero(self.shares(actual, expected) > 1))
+            if allowed < 0:
+                return True
+        return False
 
     def squared_shares(self, actual: Values, expected: Values) -> tuple[Values, float]:
         """Return the squares of `shares` and their maximum, in the data's own precision where that is enough."""
@@ -155,7 +163,7 @@ def judge_with_outliers(pair: Pair, bound: Bound, rule: str, outliers: float, ca
         largest_share = max(largest_share, float(shares.max()))
         errors = elements.distance(actual[over], expected[over], pair.dtype)
         largest_outlier = max(largest_outlier, float(errors.max(initial=0)))
-    allowed = math.floor(pair.size * outliers * (1 + 1e-12))
+    allowed = allowed_count(pair.size, outliers)
     if not off or not allowed:
         return Verdict(not off, rule, largest_share, bound)
     if off > allowed:

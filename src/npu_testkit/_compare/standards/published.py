@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -14,7 +15,8 @@ from npu_testkit._compare.arrays import Array
 from npu_testkit._compare.dtypes import DType, Values
 from npu_testkit._compare.message import count_of
 from npu_testkit._compare.pairs import Pair
-from npu_testkit._compare.standard import Bound, Standard, Verdict
+from npu_testkit._compare.standard import Bound, Standard, Verdict, allowed_count
+from npu_testkit._compare.standards import fast_path
 from npu_testkit._compare.standards.linear import LinearBound, gross_outliers, judge_with_outliers
 
 _Row = TypeVar("_Row")
@@ -146,33 +148,58 @@ class Cosine(Standard):
             yield (dtypes.widen(actual[finite]), dtypes.widen(expected[finite])) if matched else None
 
 
+class ShareRule(Standard):
+    """A rule that, among other things, lets only a share of the elements miss a linear bound."""
+
+    @abstractmethod
+    def _bound(self, pair: Pair) -> tuple[LinearBound, float]:
+        """Return the bound, and the share."""
+
+    def is_met(self, pair: Pair) -> bool:
+        """Give the verdict alone, which for most failures is much faster."""
+        bound, share = self._bound(pair)
+        return not bound.is_missed_by_more(pair, allowed_count(pair.size, share)) and self._judge(pair).passed
+
+
 @dataclass(frozen=True)
-class MereMare(Standard):
+class MereMare(ShareRule):
     threshold: float | None
     hf32: bool
 
+    def _limit(self, pair: Pair) -> float:
+        return self.threshold or _row(_MERE_THRESHOLDS, pair.dtype, "MERE/MARE", self.hf32)
+
+    def _bound(self, pair: Pair) -> tuple[LinearBound, float]:
+        return LinearBound(10 * self._limit(pair), 10 * self._limit(pair) * _CANN_GUARD, pair.dtype), 0.0
+
     def _judge(self, pair: Pair) -> Verdict:
-        limit = self.threshold or _row(_MERE_THRESHOLDS, pair.dtype, "MERE/MARE", self.hf32)
+        limit, (bound, _) = self._limit(pair), self._bound(pair)
         total = mare = 0.0
         for errors, sizes in _errors(pair, pair.actual):
             relative = errors / (sizes + _CANN_GUARD)
             total, mare = total + float(relative.sum()), max(mare, float(relative.max()))
         mere = total / pair.size
         rule = f"MERE < {limit:.3g} and MARE < {10 * limit:.3g}"
-        bound = LinearBound(10 * limit, 10 * limit * _CANN_GUARD, pair.dtype)
         used = max(mere / limit, mare / (10 * limit))
         return Verdict(used < 1, rule, used, bound, f"MERE is {mere:.3g} and MARE is {mare:.3g}")
 
 
 @dataclass(frozen=True)
-class MixedTolerance(Standard):
+class MixedTolerance(ShareRule):
     revision: int
     hf32: bool
 
+    def _figures(self, pair: Pair) -> tuple[float, float, float]:
+        return _row(MIXED_REVISIONS[self.revision], pair.dtype, "mixed tolerance", self.hf32)
+
+    def _bound(self, pair: Pair) -> tuple[LinearBound, float]:
+        return LinearBound(*self._figures(pair)[:2], pair.dtype), _MIXED_OUTLIERS
+
     def _judge(self, pair: Pair) -> Verdict:
-        rtol, atol, cap = _row(MIXED_REVISIONS[self.revision], pair.dtype, "mixed tolerance", self.hf32)
+        rtol, atol, cap = self._figures(pair)
         off, worst, there = 0, 0.0, 0.0
-        for errors, sizes in _errors(pair, pair.actual):
+        for actual, expected in fast_path.suspects(pair, 0 if pair.measure else min(atol, cap), 0):
+            errors, sizes = elements.distance(actual, expected, pair.dtype), elements.magnitude(expected)
             off += int(np.count_nonzero(errors > atol + rtol * sizes))
             if (peak := float(errors.max())) >= worst:
                 smallest = float(sizes[errors == peak].min())  # a tie must not depend on the order of reading
@@ -188,13 +215,16 @@ class MixedTolerance(Standard):
 
 
 @dataclass(frozen=True)
-class DualThousandth(Standard):
-    def _judge(self, pair: Pair) -> Verdict:
+class DualThousandth(ShareRule):
+    def _bound(self, pair: Pair) -> tuple[LinearBound, float]:
         reference = dtypes.FLOAT64 if pair.expected.dtype.bits == 64 else dtypes.FLOAT32
         guard = 2.0**-8 if pair.dtype.name == "bfloat16" else reference.eps
         below = math.nextafter(_THOUSANDTH, 0)
-        rule = "relative error < 0.001 for 99.9% of the elements"
-        return judge_with_outliers(pair, LinearBound(below, below * guard, pair.dtype), rule, _THOUSANDTH, math.inf)
+        return LinearBound(below, below * guard, pair.dtype), _THOUSANDTH
+
+    def _judge(self, pair: Pair) -> Verdict:
+        bound, share = self._bound(pair)
+        return judge_with_outliers(pair, bound, "relative error < 0.001 for 99.9% of the elements", share, math.inf)
 
 
 def _baseline_of(pair: Pair, name: str) -> Array:
