@@ -1,0 +1,120 @@
+"""Checking each call of one of torch's operators against its limits. A call that is plainly within them pays little."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_testkit._base.chips import Chip
+from npu_testkit._sim import state, tracing
+from npu_testkit._sim.limits import operator_limits, reporting, survey, torch_operators
+from npu_testkit._sim.limits.kinds import ALL_DTYPES
+from npu_testkit._sim.limits.operator_limits import OperatorLimits, in_internal_format
+from npu_testkit._sim.signature import Arguments, Signature, find_operator
+from npu_testkit._sim.transfer import tensors_in
+
+Check = Callable[[tuple[Any, ...], Arguments], None]
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_libraries: list[torch.library.Library] = []  # a registration lasts as long as its library
+
+
+def does_arithmetic(signature: Signature) -> bool:
+    moves = signature.family in torch_operators.WITHOUT_ARITHMETIC or signature.name.endswith("_copy")
+    return not moves and "device" not in signature.names
+
+
+def limits_of(signature: Signature, chip: Chip) -> OperatorLimits:
+    is_cast = signature.family in torch_operators.COPIES
+    may_lack = is_cast or does_arithmetic(signature)
+    return operator_limits.gather(
+        f"{signature.operator.namespace}::{signature.family}",
+        signature.operator.name(),
+        chip,
+        lacking=torch_operators.lacking_on(chip.family, is_cast=is_cast) if may_lack else {},
+        dtypes=torch_operators.DTYPES,
+        conditions=torch_operators.CONDITIONS,
+        promotes=signature.pointwise,
+    )
+
+
+def check_for(signature: Signature) -> Check | None:
+    """Return what a device kernel calls first, with its own arguments; None for an operator that has no limits."""
+    alias = next((result.alias_info for result in signature.operator._schema.returns), None)
+    if signature.family in torch_operators.WITHOUT_KERNEL or (alias is not None and not alias.is_write):
+        return None
+    # A chip and its limits; then the dtypes and the rank that cannot break one, and whether formats can.
+    plan: tuple[Any, ...] = (None, None, (), 0, False)
+
+    def check_fully(args: tuple[Any, ...], kwargs: Arguments) -> None:
+        nonlocal plan
+        if plan[0] is not state.chip:
+            limits = limits_of(signature, state.chip)
+            always = any(not condition.on_internal_format for condition in limits.conditions)
+            dtypes = set() if always else {None, *(ALL_DTYPES - limits.by_dtype.keys())}
+            if not signature.inputs and torch.float32 not in dtypes:
+                dtypes.discard(None)
+            plan = state.chip, limits, dtypes, limits.highest_rank, bool(limits.on_internal_format or limits.conditions)
+        call = signature.bind(args, kwargs)
+        if signature.family in torch_operators.COPIES:
+            _check_copy(plan[1], call)
+        else:
+            plan[1].check({name: value for name, value in call.items() if name not in signature.outs})
+
+    def check(args: tuple[Any, ...], kwargs: Arguments) -> None:
+        chip, _, dtypes, rank, formats = plan
+        if chip is not state.chip or kwargs.get("dtype") not in dtypes:
+            return check_fully(args, kwargs)
+        for value in args[0] if args and type(args[0]) is list else args:
+            if isinstance(value, Tensor) and (
+                value.dtype not in dtypes or value.dim() > rank or (formats and in_internal_format(value))
+            ):
+                return check_fully(args, kwargs)
+        return None
+
+    return check
+
+
+def _check_copy(limits: OperatorLimits, call: Arguments) -> None:
+    """A copy to or from the host runs no kernel, and only a copy that converts depends on the dtypes."""
+    tensors, device = tensors_in(*call.values()), call.get("device")
+    if (device is not None and device.type == "cpu") or any(tensor.is_cpu for tensor in tensors):
+        return
+    dtype = call.get("dtype") or tensors[-1].dtype
+    if dtype == tensors[0].dtype:
+        limits = dataclasses.replace(limits, by_dtype={})
+    limits.check({"self": tensors[0], "dtype": dtype})
+
+
+def _whole(qualified_name: str, hides_parts: bool) -> Callable[..., Any]:
+    @functools.cache
+    def built() -> tuple[Any, Any]:
+        operator = find_operator(qualified_name)
+        return operator, check_for(Signature(operator))
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        operator, check = built()
+        check(args, kwargs)
+        if not hides_parts:
+            return operator._op_dk(_COMPOSITE, *args, **kwargs)
+        with reporting.collect_findings():
+            return operator._op_dk(_COMPOSITE, *args, **kwargs)
+
+    return kernel
+
+
+def install() -> None:
+    """Check the operators that torch takes apart before a kernel of the device sees them."""
+    survey.in_use()  # a damaged file fails here, and not at some operator
+    library = torch.library.Library("aten", "IMPL")
+    _libraries.append(library)
+    for name, hides_parts in torch_operators.WHOLE_ON_A_CARD.items():
+        kernel = _whole(f"aten::{name}", hides_parts)
+        tracing.hide(kernel)
+        for key in ("AutogradPrivateUse1", "PrivateUse1"):
+            library.m.impl(f"aten::{name}", key, kernel, False)  # type: ignore[union-attr]

@@ -1,0 +1,92 @@
+"""The kinds of entry in the tables of limits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+HALVES = frozenset({torch.float16, torch.bfloat16})
+FLOATS = HALVES | {torch.float32}
+DOUBLE = frozenset({torch.float64})
+COMPLEX = frozenset({torch.complex32, torch.complex64, torch.complex128})
+INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
+BOOL = frozenset({torch.bool})
+ALL_DTYPES = frozenset(value for value in vars(torch).values() if isinstance(value, torch.dtype))
+FP8 = frozenset(dtype for dtype in ALL_DTYPES if dtype.is_floating_point and dtype.itemsize == 1)
+
+A2_A3 = ("910B", "910_93")
+FIRST_GENERATION = ("910A", "310P", "310B")
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A limit in the words that a user reads.
+
+    Attributes:
+        falls_back: A card hands the call to the CPU. Otherwise it refuses the call.
+        raises: The simulator refuses the call even outside strict mode.
+    """
+
+    text: str
+    source: str
+    advice: str
+    falls_back: bool = False
+    raises: bool = False
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A limit of some operators, and the test of whether their arguments, by name, break it.
+
+    Attributes:
+        chips: The labels of the chip families that have the limit; empty for all.
+        on_internal_format: Only a call with a tensor in an internal format can break it.
+    """
+
+    operators: str
+    limit: Limit
+    broken_by: Callable[[Mapping[str, Any]], object]
+    chips: tuple[str, ...] = ()
+    on_internal_format: bool = False
+
+
+@dataclass(frozen=True)
+class RefusedDtypes:
+    """The dtypes in which some operators do not compute. The other fields are those of `Limit` and `Condition`."""
+
+    operators: str
+    dtypes: frozenset[torch.dtype]
+    source: str
+    chips: tuple[str, ...] = ()
+    raises: bool = False
+
+
+def applies(entry: Condition | RefusedDtypes, operator: str, chip: str) -> bool:
+    return operator in entry.operators.split() and (not entry.chips or chip in entry.chips)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def either(names: Iterable[object]) -> str:
+    *others, last = map(str, names)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def no_kernel_for(dtype: torch.dtype, source: str, *, raises: bool = False) -> Limit:
+    """Word a refused dtype. The name that CANN's own error gives it is included, so that a search finds both."""
+    name = dtype_name(dtype)
+    cann_name = {"float64": "DOUBLE", "float32": "FLOAT"}.get(name, name.upper())
+    if dtype.is_complex:
+        advice = "work on the real and imaginary parts, with torch.view_as_real"
+    elif dtype == torch.bfloat16:
+        advice = "use float16 or float32"
+    elif dtype == torch.float32:
+        advice = "use float16"
+    else:
+        advice = "convert to float32 first, or do this step on the CPU"
+    return Limit(f"not implemented for {name} (DT_{cann_name})", source, advice, raises=raises)
