@@ -1,0 +1,1 @@
+"""Asking Huawei's compiler whether a launch fits the chip."""

@@ -1,0 +1,140 @@
+"""One launch: bind the arguments as a card's runtime does, hold it to a card's limits, and run each program."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton import JITFunction, TensorWrapper
+
+from npu_testkit._base import current_run, settings
+from npu_testkit._sim.triton import addresses, program, rewriting, switches
+from npu_testkit._sim.triton.builder import builder, to_tensor
+from npu_testkit._sim.triton.compiler import verdict
+from npu_testkit._sim.triton.values import TORCH_DTYPES, Value, dtype_for, plain, tensor_of
+
+_MOST_PROGRAMS = 65_535
+_OPTIONS = frozenset(
+    """add_auto_scheduling allow_fp8e4nv allowed_dot_input_precisions arch auto_blockify_size auto_tile_and_bind_subblock
+    auto_vectorize_v2_max_fused_ops_num bisheng_options cluster_dims compile_mode compile_on_910_95 debug
+    default_dot_input_precision extern_libs force_simt_only force_simt_template hfusion_enable_multiple_consumer_fusion
+    inject_barrier_all inject_block_all kernel_name limit_auto_multi_buffer_of_local_buffer
+    limit_auto_multi_buffer_only_for_local_buffer llvm_version max_num_imprecise_acc_default maxnreg mix_mode multibuffer
+    num_buffers_warp_spec num_consumer_groups num_ctas num_stages num_warps optimize_dynamic_offset optimize_epilogue
+    parallel_mode prevec_max_fused_ops_num reg_dec_producer reg_inc_consumer sanitize_overflow set_workspace_multibuffer
+    shared_mem_dynamic_size simt_stack_limit stream sync_solver tile_mix_cube_loop tile_mix_vector_loop unit_flag
+    use_bytecode vf_merge_level warp_size ir_override""".split()
+)
+_SWITCH_PREFIXES = ("enable_", "disable_")  # each release of Huawei's compiler brings more of these
+_one_at_a_time = threading.RLock()
+
+
+class InterpretedKernel:
+    """What a launch returns in place of a compiled kernel."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"The simulator makes no binary, so a launched Triton kernel has no `{name}`")
+
+
+def run(launched: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> InterpretedKernel:
+    kernel = rewriting.jit_function(launched)
+    for hook in getattr(launched, "pre_run_hooks", ()):
+        hook(*args, **kwargs)
+    options = {name: kwargs.pop(name) for name in list(kwargs) if name not in kernel.arg_names}
+    for name in options:
+        if name not in _OPTIONS and not name.startswith(_SWITCH_PREFIXES):
+            raise KeyError(f"{name} is unrecognised: it is no parameter of {kernel.__name__}, and no launch option")
+    bound = kernel.signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    if not warmup:
+        sizes = _grid_sizes(kernel, grid(dict(bound.arguments)) if callable(grid) else grid)
+    verdict.require_fit(kernel, bound.arguments, options)
+    if not warmup:
+        # TRITON_INTERPRET=1 is how Triton is asked to run on CPU tensors.
+        _interpret(kernel, bound.arguments, sizes, devices=("npu",) if launched is kernel else ("npu", "cpu"))
+    return InterpretedKernel(kernel.__name__)
+
+
+def call_from_kernel(callee: Any, /, *args: Value, **kwargs: Value) -> Value:
+    if not program.current.kernel:
+        raise RuntimeError("Cannot call @triton.jit'd outside of the scope of a kernel")
+    return rewriting.python_function(rewriting.jit_function(callee))(*args, **kwargs)
+
+
+def _grid_sizes(kernel: JITFunction, grid: Any) -> tuple[int, ...]:
+    sizes = tuple(operator.index(plain(size)) for size in grid)
+    if not 1 <= len(sizes) <= 3 or min(sizes) < 0:
+        raise ValueError(f"The grid of {kernel.__name__} is {sizes}; it must be one to three sizes, none negative")
+    if math.prod(sizes) > _MOST_PROGRAMS and settings.read("TRITON_ALL_BLOCKS_PARALLEL") not in ("1", "true"):
+        raise RuntimeError(
+            f"grid should be less than 65536: {kernel.__name__} was launched with the grid {sizes}, which is "
+            f"{math.prod(sizes)} programs, and a card runs at most {_MOST_PROGRAMS}. Give each program a loop over "
+            "several blocks, or set TRITON_ALL_BLOCKS_PARALLEL=1."
+        )
+    return sizes + (1,) * (3 - len(sizes))
+
+
+def _interpret(
+    kernel: JITFunction, arguments: Mapping[str, Any], grid: tuple[int, ...], devices: tuple[str, ...]
+) -> None:
+    function: Callable[..., Value] = rewriting.python_function(kernel)
+    order = reversed if switches.current.reverse else iter
+    switches.record(programs=math.prod(grid))
+    with _one_at_a_time, np.errstate(all="ignore"):
+        try:
+            program.current.kernel, program.current.grid = kernel.__name__, grid
+            values = [
+                plain(value) if param.is_constexpr else _argument(param.name, value, param.annotation, devices)
+                for param, value in zip(kernel.params, arguments.values(), strict=True)
+            ]
+            current_run.tally("Triton kernels interpreted", verdict.full_name(kernel))
+            builder.set_grid_dim(*grid)
+            for program.current.id in itertools.product(*(order(range(size)) for size in grid)):
+                builder.set_grid_idx(*program.current.id)
+                function(*values)
+        finally:
+            program.current.kernel = ""
+            addresses.clear()
+
+
+def _argument(name: str, value: Any, annotation: str, devices: tuple[str, ...]) -> Value:
+    if isinstance(value, torch.Tensor | TensorWrapper):
+        tensor = value if isinstance(value, torch.Tensor) else value.base
+        if tensor.device.type not in devices and tensor.data_ptr() and not tensor.is_pinned():
+            raise ValueError(
+                f"Pointer argument `{name}` of {program.current.kernel} cannot be accessed from Triton (cpu tensor?): "
+                f"it is on {tensor.device}. In a parity check, give the CPU's version of the kernel as reference=."
+            )
+        element = value.dtype if isinstance(value.dtype, tl.dtype) else dtype_for(value.dtype)
+        pointer = addresses.add(f"`{name}`", tensor.untyped_storage(), tensor.data_ptr())
+        return tensor_of(np.uint64(pointer), tl.pointer_type(element))
+    if isinstance(value, tuple):
+        items = [_argument(f"{name}[{i}]", item, "", devices) for i, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    if isinstance(value, int | float):
+        return tensor_of(np.array(value), _scalar_type(value, annotation))
+    if value is None or isinstance(value, tl.constexpr | str | tl.dtype | JITFunction):
+        return plain(value)
+    raise TypeError(
+        f"Argument `{name}` of {program.current.kernel} is a {type(value).__name__}, which Triton cannot pass"
+    )
+
+
+def _scalar_type(value: float, annotation: str) -> tl.dtype:
+    name = {"u1": "int1", "i1": "int1"}.get(annotation) or annotation.replace("float", "fp").replace("bfp", "bf")
+    name = {"i": "int", "u": "uint"}.get(name[:1], "") + name[1:] if name[1:].isdigit() else name
+    if name in TORCH_DTYPES:
+        return tl.dtype(name)
+    if isinstance(value, float):
+        return tl.float32
+    return tl.int64 if 2**31 <= value < 2**32 else to_tensor(value).dtype
