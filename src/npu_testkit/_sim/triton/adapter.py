@@ -17,14 +17,14 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from npu_testkit._sim.triton import driver, launch, tuning
 from npu_testkit._sim.triton.builder import builder
-from npu_testkit._sim.triton.language import control, maths
+from npu_testkit._sim.triton.language import control, kernels, maths
 from npu_testkit._sim.triton.language.registry import FUNCTIONS
 
 _ALSO_ON_TL = """compile_hint extract_slice gather get_element insert_slice multibuffer parallel sync_block_all
     sync_block_set sync_block_wait topk make_block_ptr advance""".split()
 _EXTENSION = [
     *_ALSO_ON_TL,
-    *"atan2 cast debug_barrier finitef flip index_select_simd isfinited scope sort".split(),
+    *"atan2 cast debug_barrier finitef flip index_select_simd isfinited scope sort sub_vec_id sub_vec_num".split(),
     *control.NOT_MODELLED,
 ]
 _MATHS = [*maths.FORMULAS, *"cdiv div_rz flip float_as_int ilogb nextafter".split()]
@@ -41,6 +41,7 @@ def install() -> None:
     triton.runtime.Autotuner.run = tuning.run
     triton.autotune = triton.runtime.autotune = tuning.with_huawei_arguments(triton.autotune)
     triton.Config.__init__ = tuning.with_launch_options(triton.Config.__init__)
+    triton.compile = triton.compiler.compile = functools.partial(control.refuse, "compile")
     triton.runtime.driver.set_active(driver.Driver())
     tl.dtype.to_ir = _keeping_sign(tl.dtype.to_ir)
     tl.core.validate_block_shape = _count_elements
@@ -72,6 +73,7 @@ def _add_dialect() -> None:
     _extend("triton.language.extra.cann.extension", _ours(_EXTENSION) | enums)
     _extend("triton.language.extra.cann.libdevice", libdevice)
     _extend("triton.language.extra.ascend.libdevice", libdevice | _ours(["index_select_simd"]))
+    _extend("triton.language.extra.kernels", {"gather_2d_simd": kernels.gather_2d_simd})
     _extend("triton.extension.buffer.language", buffers)
     # Huawei's only caches compiled kernels, and launches them past `JITFunction.run`.
     entry = {"libentry": lambda: lambda kernel: kernel, "libtuner": triton.autotune}

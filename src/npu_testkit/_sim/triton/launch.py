@@ -18,29 +18,44 @@ from npu_testkit._base import current_run, settings
 from npu_testkit._sim.triton import addresses, program, rewriting, switches
 from npu_testkit._sim.triton.builder import builder, to_tensor
 from npu_testkit._sim.triton.compiler import verdict
+from npu_testkit._sim.triton.language import sub_cores
 from npu_testkit._sim.triton.values import TORCH_DTYPES, Value, dtype_for, plain, tensor_of
 
 _MOST_PROGRAMS = 65_535
 _OPTIONS = frozenset(
-    """add_auto_scheduling allow_fp8e4nv allowed_dot_input_precisions arch auto_blockify_size auto_tile_and_bind_subblock
-    auto_vectorize_v2_max_fused_ops_num bisheng_options cluster_dims compile_mode compile_on_910_95 debug
-    default_dot_input_precision extern_libs force_simt_only force_simt_template hfusion_enable_multiple_consumer_fusion
-    inject_barrier_all inject_block_all kernel_name limit_auto_multi_buffer_of_local_buffer
-    limit_auto_multi_buffer_only_for_local_buffer llvm_version max_num_imprecise_acc_default maxnreg mix_mode multibuffer
-    num_buffers_warp_spec num_consumer_groups num_ctas num_stages num_warps optimize_dynamic_offset optimize_epilogue
-    parallel_mode prevec_max_fused_ops_num reg_dec_producer reg_inc_consumer sanitize_overflow set_workspace_multibuffer
-    shared_mem_dynamic_size simt_stack_limit stream sync_solver tile_mix_cube_loop tile_mix_vector_loop unit_flag
-    use_bytecode vf_merge_level warp_size ir_override""".split()
+    """add_auto_scheduling allow_fp8e4nv allowed_dot_input_precisions arch auto_blockify_size
+    auto_tile_and_bind_subblock auto_vectorize_v2_max_fused_ops_num bisheng_options cluster_dims compile_mode
+    compile_on_910_95 debug default_dot_input_precision extern_libs force_simt_only force_simt_template
+    hfusion_enable_multiple_consumer_fusion inject_barrier_all inject_block_all ir_override kernel_name
+    limit_auto_multi_buffer_of_local_buffer limit_auto_multi_buffer_only_for_local_buffer llvm_version
+    max_num_imprecise_acc_default maxnreg mix_mode multibuffer num_buffers_warp_spec num_consumer_groups num_ctas
+    num_stages num_warps optimize_dynamic_offset optimize_epilogue parallel_mode prevec_max_fused_ops_num
+    reg_dec_producer reg_inc_consumer sanitize_overflow set_workspace_multibuffer shared_mem_dynamic_size
+    simt_stack_limit stream sync_solver tile_mix_cube_loop tile_mix_vector_loop unit_flag use_bytecode vf_merge_level
+    warp_size""".split()
 )
 _SWITCH_PREFIXES = ("enable_", "disable_")  # each release of Huawei's compiler brings more of these
 _one_at_a_time = threading.RLock()
 
 
 class InterpretedKernel:
-    """What a launch returns in place of a compiled kernel."""
+    """What a launch or a warm-up returns in place of a compiled kernel. It can be launched again, as that can."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, kernel: JITFunction, arguments: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+        constants = {param.name: arguments[param.name] for param in kernel.params if param.is_constexpr}
+        self.name, self._kernel, self._fixed = kernel.__name__, kernel, constants | dict(options)
+
+    def _init_handles(self) -> None:
+        """There is no binary to load."""
+
+    def __getitem__(self, grid: Any) -> Callable[..., InterpretedKernel]:
+        def launch(*args: Any, stream: object = None) -> InterpretedKernel:
+            names = self._kernel.arg_names
+            if len(args) < len(names):  # before Triton 3.3 the constants are left out
+                names = [name for name in names if name not in self._fixed]
+            return run(self._kernel, grid=grid, **dict(zip(names, args, strict=True)) | self._fixed)
+
+        return launch
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"The simulator makes no binary, so a launched Triton kernel has no `{name}`")
@@ -62,7 +77,7 @@ def run(launched: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs:
     if not warmup:
         # TRITON_INTERPRET=1 is how Triton is asked to run on CPU tensors.
         _interpret(kernel, bound.arguments, sizes, devices=("npu",) if launched is kernel else ("npu", "cpu"))
-    return InterpretedKernel(kernel.__name__)
+    return InterpretedKernel(kernel, bound.arguments, options)
 
 
 def call_from_kernel(callee: Any, /, *args: Value, **kwargs: Value) -> Value:
@@ -101,9 +116,11 @@ def _interpret(
             builder.set_grid_dim(*grid)
             for program.current.id in itertools.product(*(order(range(size)) for size in grid)):
                 builder.set_grid_idx(*program.current.id)
-                function(*values)
+                sub_cores.run(lambda: function(*values))
+            sub_cores.finish_launch()
         finally:
             program.current.kernel = ""
+            sub_cores.clear()
             addresses.clear()
 
 
@@ -125,9 +142,7 @@ def _argument(name: str, value: Any, annotation: str, devices: tuple[str, ...]) 
         return tensor_of(np.array(value), _scalar_type(value, annotation))
     if value is None or isinstance(value, tl.constexpr | str | tl.dtype | JITFunction):
         return plain(value)
-    raise TypeError(
-        f"Argument `{name}` of {program.current.kernel} is a {type(value).__name__}, which Triton cannot pass"
-    )
+    raise TypeError(f"`{name}` of {program.current.kernel} is a {type(value).__name__}, which Triton cannot pass")
 
 
 def _scalar_type(value: float, annotation: str) -> tl.dtype:

@@ -18,6 +18,7 @@ class Program:
     kernel: str = ""  # empty outside a launch
     grid: tuple[int, ...] = ()
     id: tuple[int, ...] = ()
+    sub_core: int = 0
 
 
 current = Program()

@@ -53,7 +53,7 @@ def _rewrite(kernel: JITFunction) -> FunctionType:
     definition.body = [_Rewriter().visit(statement) for statement in definition.body]
     cells = dict(zip(original.__code__.co_freevars, original.__closure__ or (), strict=True))
     cells[RUNTIME_NAME] = CellType(runtime)
-    # Compiled inside a function that is never run, so that those names stay free and the user's globals stay as they are.
+    # Compiled inside a function that is never run, so that those names stay free and no global is added.
     module: Any = ast.parse(f"def outer({', '.join(cells)}): pass")
     name, definition.name = definition.name, "<kernel>"
     module.body[0].body = [definition]

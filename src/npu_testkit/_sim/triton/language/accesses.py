@@ -15,6 +15,7 @@ from triton.runtime.interpreter import TensorHandle
 
 from npu_testkit._sim.triton import addresses
 from npu_testkit._sim.triton.builder import builder, convert
+from npu_testkit._sim.triton.language import sub_cores
 from npu_testkit._sim.triton.language.registry import provides
 from npu_testkit._sim.triton.values import (
     Array,
@@ -206,6 +207,7 @@ def store(
 
 def _update(pointer: Value, mask: Value, combine: Callable[..., Array], *operands: Value) -> tl.tensor:
     """Replace each cell by `combine(cell, *operands)`, and return what the cells held."""
+    sub_cores.used.add("atomic")
     dtype = _element_type(pointer, "atomic")
     pointers, active = _lanes(pointer, mask, *operands)
     targets = _active(pointers, active)

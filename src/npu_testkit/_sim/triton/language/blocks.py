@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
+from npu_testkit._layout.rounding import round_mantissa
 from npu_testkit._sim import state
 from npu_testkit._sim.triton import program
 from npu_testkit._sim.triton.builder import convert, front_end
+from npu_testkit._sim.triton.language import sub_cores
 from npu_testkit._sim.triton.language.registry import provides
 from npu_testkit._sim.triton.values import Array, Value, integer, numbers_of, tensor_of, undefined, wrap
 
@@ -96,8 +99,7 @@ def _to_hf32(operand: tl.tensor) -> tl.tensor:
     bits = state.chip.family.hf32_bits
     if bits is None:
         raise program.not_modelled(f"HF32 on {state.chip.name}")
-    fraction, exponent = np.frexp(numbers_of(operand))
-    return tensor_of(np.ldexp(np.rint(np.ldexp(fraction, bits + 1)), exponent - bits - 1), tl.float32)
+    return tensor_of(round_mantissa(torch.from_numpy(numbers_of(operand).copy()), bits).numpy(), tl.float32)
 
 
 @provides("dot")
@@ -110,6 +112,7 @@ def dot(
     max_num_imprecise_acc: int | None = None,
     out_dtype: tl.dtype = tl.float32,
 ) -> tl.tensor:
+    sub_cores.used.add("cube")
     if input_precision not in (None, "ieee", "hf32", "tf32"):
         raise ValueError(f"input_precision is {input_precision!r}; valid values on Ascend are ieee, hf32, tf32")
     if (allow_tf32 or input_precision in ("hf32", "tf32")) and input.dtype.is_fp32() and other.dtype.is_fp32():
@@ -133,6 +136,7 @@ def dot_scaled(
     out_dtype: tl.dtype = tl.float32,
 ) -> tl.tensor:
     """On Ascend a scale is a signed exponent of two, for a group of elements along the inner axis."""
+    sub_cores.used.add("cube")
     scales = [scale for scale in (lhs_scale, rhs_scale) if scale is not None]
     unsigned = any(not scale.dtype.is_int8() for scale in scales)
     if unsigned or not (lhs_k_pack and rhs_k_pack and {lhs_format, rhs_format} <= {"fp16", "bf16"}):

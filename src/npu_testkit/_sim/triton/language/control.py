@@ -19,8 +19,7 @@ from npu_testkit._sim.triton.builder import to_tensor
 from npu_testkit._sim.triton.language.registry import provides
 from npu_testkit._sim.triton.values import Value, integer, numbers_of, plain, stored_dtype, wrap
 
-NOT_MODELLED = """copy copy_from_ub_to_l1 custom div_rz fixpipe gather_out_to_ub index_put scatter_ub_to_out sub_vec_id
-    sub_vec_num""".split()
+NOT_MODELLED = "copy copy_from_ub_to_l1 custom div_rz fixpipe gather_out_to_ub index_put scatter_ub_to_out".split()
 
 
 class BlockConditionError(ValueError):
