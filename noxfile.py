@@ -42,6 +42,14 @@ def tests(session):
     session.run(*PYTEST, *session.posargs, env=ONE_THREAD)
 
 
+@nox.session(python="3.11")
+def triton_ascend(session):
+    """Run the Triton tests on Huawei's build and its compiler. It installs as `triton`, so it needs its own venv."""
+    session.install("--no-compile", TORCH)
+    session.install("--no-compile", "-e", ".[pytest,triton-ascend]")
+    session.run("pytest", "tests/triton", *session.posargs, env=ONE_THREAD)
+
+
 @nox.session
 def lint(session):
     """Run ruff on everything, strict mypy on the source, and the import-direction check."""
