@@ -14,6 +14,7 @@ from typing import Any
 
 from npu_testkit._device import ascend, loading
 from npu_testkit._device.selection import backend
+from npu_testkit._sim.triton import hook as triton_hook
 
 _TESTING = "torch_npu.testing"
 _REPLACED = {
@@ -44,6 +45,8 @@ def install() -> None:
     finder = _Finder(beside_real=False)
     _serve(modules, finder)
     sys.meta_path.insert(0, finder)
+    if backend().info.kind == "simulated":
+        triton_hook.install()
 
 
 def _serve(modules: Mapping[str, ModuleType], finder: _Finder) -> None:
