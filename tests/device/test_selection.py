@@ -18,6 +18,7 @@ def torch_npu(monkeypatch):
     """A torch_npu with four cards, for the adapter to drive in this process."""
     fake = mock.Mock()
     fake.npu.device_count.return_value = 4
+    fake.npu.matmul.cube_math_type = fake._C._npu_getOption.return_value = None
     fake.npu.get_device_name.return_value = "Ascend910B3"
     monkeypatch.setitem(sys.modules, "torch_npu", fake)
     monkeypatch.setattr(loading, "torch_npu_is_installed", lambda: True)

@@ -4,6 +4,7 @@ import pytest
 
 import npu_testkit as nt
 from npu_testkit._base import chips
+from npu_testkit._device.selection import backend
 from npu_testkit._sim import machine, startup, state
 
 
@@ -23,9 +24,10 @@ def torch_npu(npu):
 
 
 @pytest.fixture
-def use_chip(monkeypatch):
+def use_chip(npu, monkeypatch):
     def use(name):
         monkeypatch.setattr(state, "chip", chips.parse(name, "chip")[0])
+        monkeypatch.setattr(backend(), "_chip", state.chip)
         for field, value in vars(state.Switches()).items():
             setattr(state.switches, field, value)
 

@@ -128,5 +128,3 @@ def test_less_common_spellings(torch_npu):
     assert torch.npu.amp.grad_scaler.GradScaler is torch.npu.amp.GradScaler
     assert (torch_npu.utils.collect_env.get_cann_version(), torch_npu._C._npu_get_soc_version()) == ("9.1.0", 220)
     assert issubclass(type(torch.default_generator), torch.Generator)
-    with pytest.raises(AttributeError, match=r"does not model torch_npu\.profiler"):
-        torch_npu.profiler.profile()

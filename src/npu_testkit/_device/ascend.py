@@ -19,6 +19,8 @@ from npu_testkit._layout.ids import Format
 
 _USE_SIMULATOR = f"set {settings.DEVICE_VARIABLE}=sim to use the simulator"
 _FP16_MANTISSA = 10
+# Whether a value of cube_math_type allows HF32, and fp16. The other values keep fp32.
+_CUBE_MATH = {1: (True, True), 2: (False, True), 3: (True, False)}
 
 
 class AscendBackend(Backend):
@@ -41,11 +43,20 @@ class AscendBackend(Backend):
         self._chip = chips.identify(self.info.name)
 
     def operand_bits(self) -> OperandBits:
-        bits = self._chip.family.hf32_bits if self._chip else _FP16_MANTISSA
-        if bits is None:
-            return OperandBits(_FP16_MANTISSA, _FP16_MANTISSA)
+        hf32_bits = self._chip.family.hf32_bits if self._chip else _FP16_MANTISSA
+        mode = self._torch_npu._C._npu_getOption("ACL_PRECISION_MODE")
+        to_fp16 = {b"allow_fp32_to_fp16": True, b"must_keep_origin_dtype": False}.get(mode, hf32_bits is None)
+
+        def bits(may_use_hf32: bool, may_use_fp16: bool) -> int | None:
+            if may_use_hf32 and hf32_bits is not None:
+                return hf32_bits
+            return _FP16_MANTISSA if may_use_fp16 else None
+
         npu = self._torch_npu.npu
-        return OperandBits(bits if npu.conv.allow_hf32 else None, bits if npu.matmul.allow_hf32 else None)
+        # Only matrix products heed cube_math_type. It reads None when unset, and in releases that lack it.
+        chosen = npu.matmul.cube_math_type
+        matmul = (npu.matmul.allow_hf32, to_fp16) if chosen is None else _CUBE_MATH.get(int(chosen), (False, False))
+        return OperandBits(bits(npu.conv.allow_hf32, to_fp16), bits(*matmul))
 
     def saturates(self) -> bool:
         return not self._torch_npu.npu.utils.is_support_inf_nan()
@@ -57,6 +68,14 @@ class AscendBackend(Backend):
         """Tell whether CANN, or one of its modules, is at least this version."""
         return bool(self._torch_npu.npu.utils._is_gte_cann_version(version, module))
 
+    def has_internal_formats(self) -> bool:
+        on_this_chip = self._chip is None or self._chip.family.internal_formats
+        return on_this_chip and self._torch_npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT") != b"disable"
+
+    def place_module(self, module: torch.nn.Module) -> None:
+        with torch.no_grad():
+            module.cast_weight(self.device)  # type: ignore[operator]  # torch_npu adds it, and calls it in `to`
+
     def format_of(self, tensor: torch.Tensor) -> Format:
         return Format(int(self._torch_npu.get_npu_format(tensor)))
 
@@ -66,8 +85,17 @@ class AscendBackend(Backend):
 
     @contextlib.contextmanager
     def cpu_fallbacks(self) -> Iterator[list[str]]:
+        if self.info.kind == "hardware":
+            fallbacks.observe_self_copying_kernels()
         with fallbacks.watch() as operators:
             yield operators
+
+
+class SimulatedBackend(AscendBackend):
+    def delayed_host_copies(self) -> contextlib.AbstractContextManager[None]:
+        from npu_testkit._sim import deferred
+
+        return deferred.delayed_host_copies()
 
 
 def load_torch_npu(reason: str) -> ModuleType:
@@ -111,4 +139,7 @@ def simulated_modules() -> Mapping[str, ModuleType]:
 def start_simulator(index: int | None, reason: str) -> AscendBackend:
     """Start the simulator. With one card it ignores `index`, which is then meant for a machine with real cards."""
     torch_npu = simulated_modules()["torch_npu"]
-    return AscendBackend(torch_npu, "simulated", index if torch_npu.npu.device_count() > 1 else 0, reason)
+    from npu_testkit._sim import state  # it reads the settings as it loads
+
+    state.fallback_listeners.append(fallbacks.note)
+    return SimulatedBackend(torch_npu, "simulated", index if torch_npu.npu.device_count() > 1 else 0, reason)

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from npu_testkit._base.current_run import DeviceInfo
+from npu_testkit._base.errors import DeviceError
 from npu_testkit._layout.ids import Format
+from npu_testkit._sim.limits import reporting
+
+# Never the same twice: a new tensor may get the memory of the last one, with its values.
+_fill_values = itertools.count(0x5EED)
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,8 @@ class Backend:
     """Any torch device. Ascend devices, real or simulated, add storage formats to it."""
 
     has_formats = False
+    fatal_error: BaseException | None = None
+    """The first error after which the device no longer computed."""
 
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
@@ -36,6 +45,34 @@ class Backend:
     def synchronize(self) -> None:
         """Wait for queued work, so that its errors surface here."""
         self._module.synchronize()
+
+    def require_alive(self, error: BaseException | None = None) -> None:
+        """Call after any error from the device. With no error, this only repeats what an earlier call has found.
+
+        After an error in queued work a card drops all later work in silence, and results are whatever was in memory.
+
+        Raises:
+            DeviceError: The device has stopped computing. Its cause is the first error.
+        """
+        if error is not None and self.fatal_error is None and not self._computes():
+            self.fatal_error = error
+        if (first := self.fatal_error) is not None:
+            raise DeviceError(
+                f"{self.device} has stopped computing, so nothing more can run on it in this process. "
+                f"Its first error was {type(first).__name__}: {first}"
+            ) from first
+
+    def _computes(self) -> bool:
+        value = next(_fill_values)
+        try:
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                filled = torch.full((8,), value, dtype=torch.int32, device=self.device)
+                self.synchronize()
+                return filled.tolist() == [value] * 8
+        except torch.OutOfMemoryError:
+            return True  # freeing memory mends that
+        except RuntimeError:
+            return False
 
     def rng_state(self) -> torch.Tensor:
         state: torch.Tensor = torch.get_rng_state() if self._is_cpu else self._module.get_rng_state(self.device)
@@ -60,6 +97,13 @@ class Backend:
         """Tell whether fp16 overflow gives the largest finite value, and NaN gives 0."""
         return False
 
+    def has_internal_formats(self) -> bool:
+        """Tell whether a cast to an internal format takes effect now."""
+        return False
+
+    def place_module(self, module: torch.nn.Module) -> None:
+        """Give the weights of a module that is on the device the formats that moving it there would have given them."""
+
     def format_of(self, tensor: torch.Tensor) -> Format:
         return Format.ND
 
@@ -71,6 +115,14 @@ class Backend:
     def cpu_fallbacks(self) -> Iterator[list[str]]:
         """Yield a list that, after the block, names the operators which the device handed to the CPU in it."""
         yield []
+
+    def delayed_host_copies(self) -> contextlib.AbstractContextManager[None]:
+        """On the simulator, leave poison in a non-blocking copy to the host until this thread waits for the device."""
+        return contextlib.nullcontext()
+
+    def collect_findings(self) -> contextlib.AbstractContextManager[list[reporting.Finding]]:
+        """Yield a list that gets the limits of a card which the block breaks on the simulator, in place of warnings."""
+        return reporting.collect_findings()
 
     @property
     def _is_cpu(self) -> bool:

@@ -32,6 +32,8 @@ def backend() -> Backend:
                 _backend, current_run.device_info = started, started.info
                 if current_run.announce_device and (notice := current_run.simulation_notice()):
                     print(f"npu-testkit: {notice}", file=sys.stderr)
+    if _backend.fatal_error is not None:
+        _backend.require_alive()
     return _backend
 
 
@@ -55,7 +57,8 @@ def device() -> torch.device:
     elsewhere.
 
     Raises:
-        DeviceError: The chosen device cannot be used. There is never a quiet fall-back to another.
+        DeviceError: The chosen device cannot be used, or has stopped computing after an error.
+            There is never a quiet fall-back to another.
         ValueError: A variable has a value that is not valid.
     """
     return backend().device

@@ -10,7 +10,7 @@ import torch
 from npu_testkit._layout.ids import BASE_OF, Format
 from npu_testkit._sim import memory, nested, state
 from npu_testkit._sim.memory import Memory
-from npu_testkit._sim.patches import storages
+from npu_testkit._sim.patches import pinning, storages
 from npu_testkit._sim.rules import placement, precision
 from npu_testkit._sim.signature import Signature
 from npu_testkit._sim.transfer import Transfer
@@ -26,7 +26,7 @@ def _called_by_torch() -> bool:
 
 
 def _to_copy(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
-    # A non-blocking copy would ask for pinned memory.
+    pinned = options.get("non_blocking") and (options.get("device") or tensor.device).type == "cpu"
     options |= {"non_blocking": False, "pin_memory": None}
     dtype = options.get("dtype") or tensor.dtype
     if dtype == torch.float64 != tensor.dtype and options.get("device") is None and not _called_by_torch():
@@ -36,7 +36,8 @@ def _to_copy(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
     on_card = tensor.device.type == "npu"
     card = placement.card_of_result(options, tensor.get_device() if on_card else None)
     if card is None:
-        return aten._to_copy(transfer.read(tensor), **options)  # type: ignore[no-any-return]
+        moved: torch.Tensor = aten._to_copy(transfer.read(tensor), **options)
+        return pinning.mark(moved) if pinned else moved
     placement.refuse_channels_last(_TO_COPY, {"self": tensor, **options})
     source = transfer.read(tensor) if on_card else tensor
     copy: torch.Tensor = aten._to_copy(source, **options)

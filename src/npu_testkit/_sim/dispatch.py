@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from npu_testkit._base import settings
-from npu_testkit._sim import copies, kernel, memory, nested, sparse, state, tracing
+from npu_testkit._sim import copies, kernel, memory, nested, queue, sparse, state, tracing
 from npu_testkit._sim.kernel import Body
-from npu_testkit._sim.patches import storages
-from npu_testkit._sim.signature import Signature, find_operator
+from npu_testkit._sim.limits import guard
+from npu_testkit._sim.signature import Signature, find_operator, returns_view
 
 DENSE = "PrivateUse1"
 _COMPOSITE_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
@@ -28,8 +28,10 @@ _METADATA_ONLY = frozenset({"_reshape_alias", "is_set_to", "unfold", "view", "vi
 # Their composite kernels would refuse what Ascend accepts before any of ours saw it.
 _CHECKED_BEFORE_DISPATCH = frozenset({"aten::one_hot"})
 
+_Built = tuple[Signature, guard.Check | None, Body]
+
 _libraries: dict[str, torch.library.Library] = {}
-_kernels: dict[str, Body] = {}
+_kernels: dict[str, _Built] = {}
 _registered: set[str] = set()
 
 
@@ -48,22 +50,29 @@ def register(qualified_name: str, key: str, function: Body) -> None:
 
 def _register_lazily(qualified_name: str, build: Callable[[Signature], Body]) -> None:
     """Register a kernel that is built on its first call: a process uses few of the two thousand."""
+    modes = queue.modes
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        built = _kernels.get(qualified_name)
-        if built is None:
-            built = _kernels[qualified_name] = build(Signature(find_operator(qualified_name)))
-        return built(*args, **kwargs)
+        signature, check, run = _kernels.get(qualified_name) or _build(qualified_name, build)
+        if check:
+            check(args, kwargs)
+        return queue.submit_operator(signature, run, args, kwargs) if modes else run(*args, **kwargs)
 
     _registered.add(qualified_name)
     register(qualified_name, DENSE, call)
+
+
+def _build(qualified_name: str, build: Callable[[Signature], Body]) -> _Built:
+    signature = Signature(find_operator(qualified_name))
+    built = _kernels[qualified_name] = signature, guard.check_for(signature), build(signature)
+    return built
 
 
 def register_host_body(qualified_name: str, body: Body) -> None:
     """Make a function on CPU tensors the device's kernel for an operator, in place of any that it has."""
     if qualified_name not in _registered:
         _register_lazily(qualified_name, kernel.for_cpu_operator)
-    _kernels[qualified_name] = kernel.for_host_body(Signature(find_operator(qualified_name)), body)
+    _build(qualified_name, functools.partial(kernel.for_host_body, body=body))
 
 
 def _bare_name(qualified_name: str) -> str:
@@ -77,9 +86,7 @@ def _operators_with(*keys: str) -> set[str]:
 
 def _returns_view(qualified_name: str) -> bool:
     name, _, overload = qualified_name.partition(".")
-    results = torch._C._get_schema(name, overload).returns
-    alias = results[0].alias_info if results else None
-    return alias is not None and not alias.is_write
+    return returns_view(torch._C._get_schema(name, overload))
 
 
 def _redispatch(keys: torch._C.DispatchKeySet) -> Callable[[Signature], Body]:
@@ -87,7 +94,7 @@ def _redispatch(keys: torch._C.DispatchKeySet) -> Callable[[Signature], Body]:
 
 
 @functools.cache
-def _fallback_kernel(operator: torch._ops.OpOverload[..., Any]) -> Body:
+def _fallback_kernel(operator: torch._ops.OpOverload[..., Any]) -> tuple[Signature, Body]:
     name = operator.name()
     if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU"):
         raise NotImplementedError(
@@ -96,18 +103,21 @@ def _fallback_kernel(operator: torch._ops.OpOverload[..., Any]) -> Body:
         )
     if settings.read("TORCH_NPU_FALLBACK_CPU_DISABLE") == "1":
         raise NotImplementedError(f"The operator '{name}' is not currently supported on the NPU backend.")
-    return kernel.for_host_body(Signature(operator), operator)
+    signature = Signature(operator)
+    return signature, kernel.for_host_body(signature, operator)
 
 
 def _fall_back(operator: torch._ops.OpOverload[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Run an extension's CPU-only operator, with the warning that torch_npu gives."""
-    run = _fallback_kernel(operator)
-    warnings.warn(
-        f"CAUTION: The operator '{operator.name()}' is not currently supported on the NPU backend "
-        "and will fall back to run on the CPU.",
-        stacklevel=state.caller()[1],
-    )
-    return run(*args, **kwargs)
+    """Run an extension's CPU-only operator. Unless a check is watching for that, give the warning of torch_npu."""
+    signature, run = _fallback_kernel(operator)
+    if not any(listener(operator.name()) for listener in state.fallback_listeners):
+        warnings.warn(
+            f"CAUTION: The operator '{operator.name()}' is not currently supported on the NPU backend "
+            "and will fall back to run on the CPU.",
+            stacklevel=state.caller()[1],
+        )
+    queue.synchronize(f"{operator.name()}, which falls back to the CPU,")
+    return queue.submit_operator(signature, run, args, kwargs)
 
 
 def install(bodies: dict[str, Body]) -> None:
@@ -132,8 +142,6 @@ def install(bodies: dict[str, Body]) -> None:
         register(name, nested.KEY, copies.KERNELS.get(name) or _built_on_first_call(name, _nested_kernel))
     for key in (DENSE, f"Autograd{DENSE}"):
         register("aten::_has_compatible_shallow_copy_type", key, copies.can_share_parameter)
-    register("aten::_pin_memory", "CPU", storages.pin_memory)
-    register("aten::is_pinned", "CPU", storages.is_pinned)
     tracing.hide(_fall_back)
     library("_").fallback(_fall_back, DENSE)
 

@@ -35,7 +35,6 @@ def for_host_body(signature: Signature, body: Body) -> Body:
     step = precision.shorten_matrix_operands(signature, step)
 
     def run(arguments: Arguments) -> Any:
-        precision.require_supported_dtypes(signature, tensors_in(*arguments.values()))
         written = tensors_in(*map(arguments.get, signature.written))
 
         def own(result: torch.Tensor) -> torch.Tensor:

@@ -18,7 +18,6 @@ Geometry = tuple[torch.dtype, Sequence[int], Sequence[int], Any]
 """A tensor's dtype, sizes, strides and storage offset."""
 
 DEVICES = [torch.device("npu", card) for card in range(machine.MOST_CARDS)]
-DEVICE = DEVICES[0]
 HOST = torch.device("cpu")
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 CAN_SWAP_BYTES = hasattr(torch.UntypedStorage, "_swap_data_ptr_")

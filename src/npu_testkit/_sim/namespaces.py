@@ -9,7 +9,7 @@ import torch
 
 from npu_testkit._layout.ids import Format
 from npu_testkit._sim import format_api, stand_ins, state
-from npu_testkit._sim.npu import amp, cards, config, memory, random, streams, tensor_types, utils
+from npu_testkit._sim.npu import allocator, amp, cards, config, graphs, memory, random, streams, tensor_types, utils
 
 _ABSENT_MODULES = frozenset({"contrib", "distributed", "dynamo", "jit", "onnx", "optim", "profiler"})
 
@@ -45,17 +45,20 @@ def build() -> dict[str, ModuleType]:
             "_npu_setOption": config.set_option,
         },
         "torch_npu.npu": {
-            **_exports(cards, config, memory, random, streams, utils),
+            **_exports(allocator, cards, config, graphs, memory, random, streams, utils),
             **amp.AUTOCAST_STATE,
             **config.ATTENTION_SWITCHES,
             **tensor_types.TYPES,
             "OutOfMemoryError": torch.OutOfMemoryError,
             "get_soc_version": lambda: state.chip.soc,
         },
+        "torch_npu.npu._utils": {"_get_device_index": cards._get_device_index},
         "torch_npu.npu.amp": _exports(amp),
         "torch_npu.npu.amp.autocast_mode": _exports(amp),
+        "torch_npu.npu.amp.common": {"amp_definitely_not_available": amp.amp_definitely_not_available},
         "torch_npu.npu.amp.grad_scaler": {"GradScaler": amp.GradScaler},
-        "torch_npu.npu.memory": _exports(memory),
+        "torch_npu.npu.graphs": _exports(graphs),
+        "torch_npu.npu.memory": _exports(allocator, memory),
         "torch_npu.npu.npu_config": _exports(config),
         "torch_npu.npu.random": _exports(random),
         "torch_npu.npu.streams": _exports(streams),

@@ -23,6 +23,7 @@ class Signature:
         tensors: The names of the arguments that hold tensors or lists of them.
         written: Those of them that the operator changes.
         outs: Those of them that only receive results.
+        moves_data: False for an operator that only makes a view, allocates, or edits metadata.
     """
 
     def __init__(self, operator: torch._ops.OpOverload[..., Any]) -> None:
@@ -39,6 +40,7 @@ class Signature:
         if self.family in _UNDECLARED_WRITERS:
             self.written += [name for name in self.tensors if name.startswith("running_") and name not in self.written]
         self.inputs = [name for name in self.tensors if name not in self.outs]
+        self.moves_data = not returns_view(schema) and self.family not in _ONLY_METADATA
         self.pointwise = torch.Tag.pointwise in operator.tags
         self.random = torch.Tag.nondeterministic_seeded in operator.tags
         self.takes_numbers = torch._C._should_allow_numbers_as_tensors(self.name)
@@ -59,6 +61,15 @@ class Signature:
 _UNDECLARED_WRITERS = frozenset(
     {"native_batch_norm", "batch_norm_update_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}
 )
+_ONLY_METADATA = frozenset(
+    """empty empty_like empty_permuted empty_strided is_set_to new_empty new_empty_strided record_stream resize
+    resize_as set""".split()
+)
+
+
+def returns_view(schema: torch._C.FunctionSchema) -> bool:
+    alias = schema.returns[0].alias_info if schema.returns else None
+    return alias is not None and not alias.is_write
 
 
 def find_operator(qualified_name: str) -> torch._ops.OpOverload[..., Any]:

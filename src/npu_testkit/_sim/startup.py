@@ -12,6 +12,7 @@ from torch.utils import backend_registration
 from npu_testkit._base import chips, settings
 from npu_testkit._base.errors import DeviceError
 from npu_testkit._sim import machine
+from npu_testkit._sim.limits import survey
 
 _OLDEST_TORCH = "2.10"
 
@@ -32,15 +33,17 @@ def start() -> dict[str, ModuleType]:
         )
     # A misspelt setting fails here, while nothing has changed yet.
     chips.simulated_chip()
+    survey.in_use()
     machine.count = machine.count_from_environment()
 
     # The other parts use private APIs of a recent torch as they load, and most name the device, so they wait.
+    from npu_testkit._sim import device_guard
     from npu_testkit._sim.patches import backward
 
     backward.prepare_engine()
     backend_registration.rename_privateuse1_backend("npu")
     torch._C._acc.register_python_privateuseone_hook(backend_registration._DummyPrivateUse1Hook())
-    torch._C._acc.register_python_privateuseone_device_guard(backward.DeviceGuard())
+    torch._C._acc.register_python_privateuseone_device_guard(device_guard.DeviceGuard())
 
     from npu_testkit._sim import dispatch, format_api, namespaces, stand_ins
     from npu_testkit._sim.operators import aten

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
 
@@ -18,9 +19,14 @@ def _saturates() -> bool:
     return chip.family.internal_formats  # the 950, which has none, is also the chip that cannot saturate
 
 
+def _allows_internal_formats() -> bool:
+    # Recent releases of torch_npu turn them off on A2 as well. The default chip keeps them, so that tests reach them.
+    return chip.family.internal_formats and chip.family.label != "910_93"
+
+
 @dataclass
 class Switches:
-    allow_internal_format: bool = field(default_factory=lambda: chip.family.internal_formats)
+    allow_internal_format: bool = field(default_factory=_allows_internal_formats)
     jit_compile: bool = field(default_factory=lambda: chip.family.jit_by_default)
     conv_hf32: bool = True
     matmul_hf32: bool = False
@@ -33,6 +39,8 @@ class Switches:
 
 
 switches = Switches()
+fallback_listeners: list[Callable[[str], bool]] = []
+"""Each is told of an operator that falls back to the CPU, and answers whether it will report that."""
 _warned: set[str] = set()
 
 

@@ -57,6 +57,10 @@ class GradScaler(torch.amp.GradScaler):
         self._has_overflow = False
 
 
+def amp_definitely_not_available() -> bool:
+    return False
+
+
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, *([torch.bfloat16] if state.chip.family.bf16 else []), torch.float32]
 

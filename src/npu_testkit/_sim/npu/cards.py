@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from npu_testkit._sim import machine, state
+from npu_testkit._sim import machine, queue, state
 
 __all__ = [
     "_exchange_device",
     "_get_device_index",
+    "_lazy_call",
+    "_lazy_init",
     "_maybe_exchange_device",
     "can_device_access_peer",
     "current_device",
@@ -20,6 +23,7 @@ __all__ = [
     "device_count",
     "device_of",
     "get_device_capability",
+    "get_device_limit",
     "get_device_name",
     "get_device_properties",
     "init",
@@ -28,6 +32,7 @@ __all__ = [
     "is_initialized",
     "set_device",
     "synchronize",
+    "utilization",
 ]
 
 DeviceLike = torch.device | str | int | None
@@ -37,6 +42,12 @@ DeviceLike = torch.device | str | int | None
 class DeviceProperties:
     name: str
     total_memory: int
+    cube_core_num: int
+    vector_core_num: int
+
+    @property
+    def multi_processor_count(self) -> int:
+        return self.vector_core_num
 
 
 def _get_device_index(device: DeviceLike, optional: bool = False, allow_cpu: bool = False) -> int:
@@ -76,8 +87,8 @@ _maybe_exchange_device = _exchange_device
 
 
 def synchronize(device: DeviceLike = None) -> None:
-    """Every operator has finished by the time it returns."""
     card_index(device)
+    queue.synchronize("torch.npu.synchronize()")
 
 
 class device:
@@ -102,6 +113,13 @@ def init() -> None:
     """The card is up as soon as this module exists."""
 
 
+_lazy_init = init
+
+
+def _lazy_call(cb: Callable[[], object]) -> None:
+    cb()
+
+
 def is_available() -> bool:
     return True
 
@@ -120,7 +138,19 @@ def current_device() -> int:
 def get_device_properties(device_name: DeviceLike = None) -> DeviceProperties:
     if not 0 <= _get_device_index(device_name, optional=True) < machine.count:
         raise AssertionError("Invalid device id")  # torch_npu's choice of exception
-    return DeviceProperties(state.chip.name, state.chip.family.memory_gib << 30)
+    chip = state.chip
+    return DeviceProperties(chip.name, chip.family.memory_gib << 30, chip.cube_cores, chip.vector_cores)
+
+
+def get_device_limit(device: int) -> dict[str, int]:
+    properties = get_device_properties(device)
+    return {"cube_core_num": properties.cube_core_num, "vector_core_num": properties.vector_core_num}
+
+
+def utilization(device: DeviceLike = None) -> int:
+    """A simulated card is idle whenever the host can ask."""
+    get_device_properties(device)
+    return 0
 
 
 def get_device_name(device_name: DeviceLike = None) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from npu_testkit._sim import usage
 from npu_testkit._sim.npu.cards import DeviceLike, card_index, get_device_properties
 
@@ -15,6 +17,7 @@ __all__ = [
     "memory_cached",
     "memory_reserved",
     "memory_stats",
+    "memory_stats_as_nested_dict",
     "memory_summary",
     "reset_accumulated_memory_stats",
     "reset_max_memory_allocated",
@@ -39,6 +42,14 @@ def memory_stats(device: DeviceLike = None) -> dict[str, int]:
         for kind, counter in _counters(device).items()
         for figure in ("allocated", "current", "freed", "peak")
     }
+
+
+def memory_stats_as_nested_dict(device: DeviceLike = None) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for name, size in memory_stats(device).items():
+        kind, pool, figure = name.split(".")
+        nested.setdefault(kind, {}).setdefault(pool, {})[figure] = size
+    return nested
 
 
 def memory_summary(device: DeviceLike = None, abbreviated: bool = False) -> str:

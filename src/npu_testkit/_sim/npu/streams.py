@@ -1,4 +1,4 @@
-"""Streams and events. Work is done when its call returns, so there is never anything to wait for."""
+"""Streams and events. Work runs in the order of its calls, so one stream never has to wait for another."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import torch
 
-from npu_testkit._sim import machine
+from npu_testkit._sim import machine, queue
 from npu_testkit._sim.npu.cards import DeviceLike, card_index
 
 __all__ = [
@@ -19,7 +19,6 @@ __all__ = [
     "StreamContext",
     "current_stream",
     "default_stream",
-    "is_current_stream_capturing",
     "set_stream",
     "stream",
 ]
@@ -31,17 +30,20 @@ class Event:
     def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
         self._timed = enable_timing
         self._recorded_at: float | None = None
+        self._position = 0
 
     def record(self, stream: Stream | None = None) -> None:
         self._recorded_at = time.perf_counter()
+        self._position = mode.position() if (mode := queue.current_mode()) else 0
 
     def wait(self, stream: Stream | None = None) -> None:
-        """Nothing is pending."""
+        """Later work comes later anyway."""
 
     def synchronize(self) -> None:
-        """Nothing is pending."""
+        queue.synchronize("Event.synchronize()", self._position)
 
     def query(self) -> bool:
+        queue.synchronize("Event.query()", self._position)
         return True
 
     def elapsed_time(self, end_event: Event) -> float:
@@ -68,6 +70,13 @@ class Stream(torch.Stream):
     @property
     def npu_stream(self) -> int:
         return self.stream_id
+
+    def synchronize(self) -> None:
+        queue.synchronize("Stream.synchronize()")
+
+    def query(self) -> bool:
+        queue.synchronize("Stream.query()")
+        return True
 
     def wait_event(self, event: Event) -> None:  # type: ignore[override]
         event.wait(self)
@@ -122,7 +131,3 @@ def stream(stream: Stream | None) -> Iterator[None]:
 
 
 StreamContext = stream
-
-
-def is_current_stream_capturing() -> bool:
-    return False

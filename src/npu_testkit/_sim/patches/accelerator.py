@@ -8,15 +8,6 @@ import torch
 
 from npu_testkit._sim.npu import cards, memory, streams
 
-
-def _nested_stats(index: int) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for name, size in memory.memory_stats(index).items():
-        kind, pool, figure = name.split(".")
-        nested.setdefault(kind, {}).setdefault(pool, {})[figure] = size
-    return nested
-
-
 _ANSWERS = {
     "synchronizeDevice": cards.synchronize,
     "setDeviceIndex": cards.set_device,
@@ -27,7 +18,7 @@ _ANSWERS = {
     "setStream": streams.set_stream,
     "isAllocatorInitialized": cards.is_initialized,
     "emptyCache": memory.empty_cache,
-    "getDeviceStats": _nested_stats,
+    "getDeviceStats": memory.memory_stats_as_nested_dict,
     "getMemoryInfo": memory.mem_get_info,
     "resetPeakStats": memory.reset_peak_memory_stats,
     "resetAccumulatedStats": memory.reset_accumulated_memory_stats,

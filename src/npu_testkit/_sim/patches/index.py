@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from npu_testkit._sim.limits import guard
 from npu_testkit._sim.patches import (
     accelerator,
     autocast,
@@ -12,8 +13,10 @@ from npu_testkit._sim.patches import (
     current_card,
     generator,
     modules,
+    pinning,
     printing,
     serialization,
+    signals,
     storages,
 )
 
@@ -39,9 +42,16 @@ PATCHES = (
     Patch(backward.install, "torch.autograd.Variable._execution_engine"),
     Patch(current_card.install, "aten::to.device@* aten::to.dtype_layout@*"),
     Patch(generator.install, "torch.Generator"),
-    Patch(modules.install, "torch.nn.Module.to torch.nn.Module.npu"),
+    Patch(
+        guard.install,
+        """aten::matmul@* aten::scaled_dot_product_attention@* aten::repeat_interleave.self_*@* aten::inverse@*
+        aten::slogdet@* aten::linalg_cholesky@*""",
+    ),
+    Patch(modules.install, "torch.nn.Module.to torch.nn.Module.npu torch.nn.Module.cast_weight"),
+    Patch(pinning.install, "aten::_pin_memory@CPU aten::is_pinned@CPU aten::empty*@BackendSelect"),
     Patch(printing.install, "torch._tensor_str._tensor_str"),
     Patch(serialization.install, "torch.Tensor._reduce_ex_internal torch._utils.[gs]et_tensor_metadata"),
+    Patch(signals.install, "_signal.signal _signal.getsignal"),
     Patch(
         storages.install,
         """torch.UntypedStorage.__new__ torch.UntypedStorage.new torch.UntypedStorage.clone torch.UntypedStorage.resiz*

@@ -47,6 +47,12 @@ def _recasting(move: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
     return moved
 
 
+def _cast_weight(module: nn.Module, device: torch.device | str | None) -> None:
+    if "npu" in str(device):
+        _recast_weights(module)
+
+
 def install() -> None:
+    torch.nn.Module.cast_weight = _cast_weight  # type: ignore[attr-defined]
     for name in ("to", "npu"):
         setattr(torch.nn.Module, name, _recasting(getattr(torch.nn.Module, name)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,6 @@ from npu_testkit._sim import machine, memory
 from npu_testkit._sim.memory import Memory
 
 _Base: Any = torch._C.StorageBase
-_pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 def _on_card(card: int, host: torch.UntypedStorage) -> torch.UntypedStorage:
@@ -93,16 +91,6 @@ def _divert(name: str, for_device: Callable[..., Any]) -> None:
         return (for_device if storage.device.type == "npu" else original)(storage, *args, **kwargs)
 
     setattr(torch.UntypedStorage, name, method)
-
-
-def pin_memory(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
-    pinned = tensor.clone()
-    _pinned.add(pinned.untyped_storage())
-    return pinned
-
-
-def is_pinned(tensor: torch.Tensor, device: torch.device | None = None) -> bool:
-    return tensor.untyped_storage() in _pinned
 
 
 def install() -> None:
