@@ -109,14 +109,14 @@ class Capture(WithoutEffect):
         result, new = self.run_and_find_new(work)
 
         def fixed(tensor: torch.Tensor) -> torch.Tensor:
-            if tensor.layout != torch.strided:
-                return tensor
             # A graph keeps the addresses of tensors, but the values of scalars.
             is_scalar = tensor.is_cpu and tensor.dim() == 0 and work.name not in ("_to_copy", "copy_")
             return tensor.clone() if is_scalar else _same_memory(tensor)
 
         with _unobserved():
-            args, kwargs = pytree.tree_map_only(torch.Tensor, fixed, (work.args, work.kwargs))
+            given = work.args, work.kwargs
+            kept = {id(tensor): fixed(tensor) for tensor in _dense_tensors(given)}
+            args, kwargs = pytree.tree_map_only(torch.Tensor, lambda tensor: kept.get(id(tensor), tensor), given)
         self._steps.append((dataclasses.replace(work, args=args, kwargs=kwargs, written=()), new))
         return result
 
