@@ -35,8 +35,9 @@ def golden(
 ) -> Any:
     """Record a slow or GPU-only reference once, and replay it anywhere.
 
-    Each call is stored in a safetensors file of its own. Its key covers the values of the arguments, the source of
-    the function and of your own helpers, and the variables that they read. Results come back on the CPU. Gradients
+    Each call is stored in a safetensors file of its own. It is replayed while nothing that it depended on has
+    changed: the arguments, your own code that the function can reach or was seen to run, and the variables that this
+    code reads. What cannot be checked gives a `WeakCheckWarning`. Results come back on the CPU. Gradients
     and in-place changes to tensors are recorded too, so the function can be the `reference` of `assert_parity`.
 
     | Mode | Entry is there | Missing | Stale |
@@ -48,7 +49,7 @@ def golden(
     Args:
         directory: Where the files go. The default is `goldens` beside the function's source file.
         mode: The default is `NPU_TESTKIT_GOLDEN`, read at each call, or else `auto`.
-        ignore: Names of arguments and outside variables that do not affect the result.
+        ignore: Names of arguments, variables, modules and files that do not affect the result.
 
     Raises:
         ValueError: At a call: its entry is missing or stale in replay mode, or its file is damaged or foreign.

@@ -5,7 +5,8 @@ The reference runs on copies, and the caller gets the stored entry in every mode
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import nn
 
 from npu_testkit._execution.copying import substitute
 from npu_testkit._execution.recorded import GoldenError
+from npu_testkit._golden.dependencies import Dependencies
 from npu_testkit._golden.fingerprint import digest, tensor_digest
 from npu_testkit._golden.key import Reference
 from npu_testkit._golden.store import Store
@@ -31,12 +33,14 @@ class Call:
     def __init__(self, reference: Reference, store: Store, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._reference, self._store = reference, store
         self._args, self._kwargs = args, kwargs
-        self._arguments, self._owner = reference.bind(args, kwargs)
+        self._arguments, self._owner, ignored = reference.bind(args, kwargs)
         self._prints = reference.fingerprinter()
+        self._prints.ignored += ignored
         for name, value in self._arguments.items():
             self._prints.value(value, f"argument {name}")
         self._passed = len(self._prints.tensors)  # those after them are read from outside the function
         self._key = reference.key(self._arguments, self._owner, self._prints)
+        self._dependencies = Dependencies(self._prints, reference)
         self._inputs = self._prints.tensors
         self._grad_enabled = torch.is_grad_enabled()
         self._tracked = [i for i, tensor in enumerate(self._inputs) if tensor.requires_grad and self._grad_enabled]
@@ -47,7 +51,7 @@ class Call:
     def result(self) -> Any:
         if self._tracked and self._store.mode != "replay":  # backward may have to run the reference, later
             self._values = [tensor.detach().clone() for tensor in self._values]
-        entry = self._store.fetch(self._key, lambda: self._execute().entry, self._label)
+        entry = self._store.fetch(self._key, self._dependencies, lambda: self._execute().entry, self._label)
         document, tensors = entry.document, list(entry.tensors)
         differentiable = document["differentiable"]
         if differentiable:
@@ -73,14 +77,15 @@ class Call:
             live = self._execute()
             ends = [live.entry.tensors[index] for index in outputs]
             driven = [(end, grad.to(end.device)) for end, grad in zip(ends, upstream, strict=True) if grad is not None]
-            found = torch.autograd.grad(
-                [end for end, _ in driven], live.leaves, [g for _, g in driven], retain_graph=True, allow_unused=True
-            )
+            roots, grads = [end for end, _ in driven], [grad for _, grad in driven]
+            in_this_thread = torch.autograd.set_multithreading_enabled(False)  # only this one is watched
+            with in_this_thread, _without_hooks(self._inputs[self._passed :]), self._dependencies.watching():
+                found = torch.autograd.grad(roots, live.leaves, grads, retain_graph=True, allow_unused=True)
             tensors: list[torch.Tensor] = []
             return Archive({"result": trees.encode(list(found), tensors, "the gradients")}, tensors)
 
         key = self._key.for_gradients(digest([None if grad is None else tensor_digest(grad) for grad in upstream]))
-        entry = self._store.fetch(key, run, f"the gradients of {self._label}")
+        entry = self._store.fetch(key, self._dependencies, run, f"the gradients of {self._label}")
         found = zip(trees.decode(entry.document["result"], entry.tensors), self._tracked, strict=True)
         return [None if grad is None else grad.to(self._inputs[index].device) for grad, index in found]
 
@@ -102,10 +107,11 @@ class Call:
         memo: dict[int, Any] = {id(old): new for old, new in zip(self._inputs, copies, strict=True)}
         memo.setdefault(id(self._owner), self._owner)
         args, kwargs = substitute((self._args, self._kwargs), memo)
-        arguments, _ = self._reference.bind(args, kwargs)
+        arguments, *_ = self._reference.bind(args, kwargs)
         structure = self._structure(arguments)
         nodes = [tensor.grad_fn for tensor in copies]
-        result = self._reference.function(*args, **kwargs)
+        with self._dependencies.watching():
+            result = self._reference.function(*args, **kwargs)
         if altered := [name for name, after in self._structure(arguments).items() if after != structure[name]]:
             raise GoldenError(
                 f"{self._reference.name} changes its argument {altered[0]}. Only changes to the values of tensors "
@@ -158,6 +164,16 @@ class _Replayed(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise GoldenError("A golden has first derivatives only: backward through it cannot use create_graph=True")
         return None, None, None, *ctx.call.gradients(ctx.indices, upstream)
+
+
+@contextlib.contextmanager
+def _without_hooks(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Keep the hooks of the caller's tensors out of a stored gradient: they run when it is replayed."""
+    with contextlib.ExitStack() as stack:
+        for hooks in filter(None, (tensor._backward_hooks for tensor in tensors)):
+            stack.callback(hooks.update, dict(hooks))
+            hooks.clear()
+        yield
 
 
 def _view_of(tensor: torch.Tensor, inputs: Sequence[torch.Tensor]) -> list[Any] | None:

@@ -1,6 +1,7 @@
 """Digests of values and functions that are the same in every process and on every machine.
 
-These digests name users' recorded files: a change to what goes into them makes those files unreachable.
+These digests name users' recorded files: a change to what goes into them makes those files unreachable. What
+they leave out is found by `overlooked`, from the list of values that were met.
 """
 
 from __future__ import annotations
@@ -15,24 +16,25 @@ import re
 import sys
 import sysconfig
 import types
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import nn
 
+from npu_testkit._base.nesting import check_depth
 from npu_testkit._golden.source import read_source
 from npu_testkit._storage.files import raw_bytes
 
 _LIBRARIES = {"torch", "numpy", "npu_testkit", *sys.stdlib_module_names}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _DEVICE_NAME = re.compile(r"(cpu|cuda|npu|mps|xpu)(:\d+)?")
-_MODULE_INTERNALS = set(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+MODULE_INTERNALS = set(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
 _NAMED = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme, range, type(None), type(...))
-_CONTAINERS = (tuple, list, set, frozenset, Mapping, types.SimpleNamespace)
-_MISSING = object()
+CONTAINERS = (tuple, list, set, frozenset, Mapping, types.SimpleNamespace)
+MISSING = object()
 
 
 def digest(*parts: object) -> str:
@@ -45,8 +47,21 @@ def tensor_digest(tensor: torch.Tensor) -> str:
     return digest(str(tensor.dtype), str(tensor.layout), list(tensor.shape), content)
 
 
+@dataclasses.dataclass
+class Met:
+    """A value that went into a digest."""
+
+    path: str
+    value: Any
+    attributes: Sequence[str] = ()
+    """What the code goes on to take from it."""
+    read: Literal["as usual", "all attributes", "class only", "source"] = "as usual"
+    owner: object = None
+    """For a method whose source was read, its `self`."""
+
+
 class Fingerprinter:
-    """Digests the values of one call, and lists the tensors that it meets on the way.
+    """Digests the values of one call, and lists the tensors and other objects that it meets on the way.
 
     Args:
         package: The reference's top-level package, which counts as the user's code wherever it is installed.
@@ -57,26 +72,33 @@ class Fingerprinter:
     def __init__(self, package: str, ignore: Collection[str], *, structure_only: bool = False) -> None:
         self.tensors: list[torch.Tensor] = []
         self.tensor_digests: list[str] = []
-        self._package = package
-        self._ignore = ignore
+        self.met: list[Met] = []
+        self.namespaces: list[object] = []  # objects of which only the attributes that are read count
+        self.ignored: list[object] = []
+        self.package = package
+        self.ignore = ignore
         self._structure_only = structure_only
         self._indices: dict[int, int] = {}
         self._open: list[int] = []
         self._done: dict[tuple[int, int], str] = {}
 
-    def value(self, value: Any, path: str, *, captured: bool = False) -> str:
+    def value(self, value: Any, path: str, *, captured: bool = False, attributes: Sequence[str] = ()) -> str:
         """Digest a value. A `captured` one is read from outside the function, and is never refused."""
         if isinstance(value, torch.Tensor | nn.Module) and self._structure_only:
             return ""
+        met = Met(path, value, attributes)
+        if type(value) not in (int, float, str, bool):
+            self.met.append(met)
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
-        if (plain := _plain(value, captured)) is not None:
+        if (plain := plain_digest(value, captured)) is not None:
             return plain
         if id(value) in self._open:
             return "cycle"
+        check_depth(len(self._open))
         self._open.append(id(value))
         try:
-            return self._composite(value, path, captured)
+            return self._composite(met, captured)
         finally:
             self._open.pop()
 
@@ -85,25 +107,37 @@ class Fingerprinter:
 
         `owner` is the object behind the first parameter, of which only the attributes that are read count.
         """
+        self.met.append(Met(function.__name__, function, read="source", owner=owner))
+        for is_global, met in self.resolve(function, owner, read_source(function.__code__).reads):
+            yield met.path, is_global, self.value(met.value, met.path, captured=True, attributes=met.attributes)
+
+    def resolve(
+        self, function: types.FunctionType, owner: object, chains: Iterable[Sequence[str]]
+    ) -> Iterator[tuple[bool, Met]]:
+        """Look up those chains of names that start outside a function. Yield whether each is global, and its value."""
         code = function.__code__
-        source = read_source(code)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        for root, *attributes in source.reads:
+        for root, *attributes in chains:
             is_global = False
             if owner is not None and code.co_argcount and root == code.co_varnames[0]:
                 value = owner
             elif root in cells:
-                value = _contents(cells[root])
-            elif root in source.global_names:
-                value, is_global = function.__globals__.get(root, _MISSING), True
+                value = cell_contents(cells[root])
+            elif root in read_source(code).global_names:
+                value, is_global = function.__globals__.get(root, MISSING), True
             else:
                 continue
-            name = root
-            while attributes and self._is_namespace(value) and name not in self._ignore:
-                attribute = attributes.pop(0)
-                name, value = f"{name}.{attribute}", _attribute(value, attribute)
-            if value is not _MISSING and name not in self._ignore:
-                yield name, is_global, self.value(value, name, captured=True)
+            if met := self.follow(root, value, attributes):
+                yield is_global, met
+
+    def follow(self, name: str, value: object, attributes: Sequence[str]) -> Met | None:
+        """Take attributes for as long as they come from the user's own objects. Give None if absent or ignored."""
+        while attributes and self.is_namespace(value) and name not in self.ignore:
+            self.namespaces.append(value)
+            name, value, attributes = f"{name}.{attributes[0]}", read_attribute(value, attributes[0]), attributes[1:]
+        if name in self.ignore:
+            self.ignored.append(value)
+        return None if value is MISSING or name in self.ignore else Met(name, value, attributes)
 
     def is_users(self, definition: Any) -> bool:
         """Tell whether a function, class or module is the user's own, and so has source that counts."""
@@ -113,18 +147,21 @@ class Fingerprinter:
             module = definition.__name__ if isinstance(definition, types.ModuleType) else definition.__module__
             loaded = definition if isinstance(definition, types.ModuleType) else sys.modules.get(module)
             file = getattr(loaded, "__file__", None) or ""
-        package = str(module).partition(".")[0]
-        installed = bool({"site-packages", "dist-packages"} & set(Path(file).parts))
+        return self.is_users_file(str(module), file)
+
+    def is_users_file(self, module: str, file: str) -> bool:
+        package = module.partition(".")[0]
+        installed = _is_installed(file)
         if package in _LIBRARIES:
             shadows_one = file and not installed and not file.startswith((_STANDARD_LIBRARY, "<"))
             return bool(shadows_one) and package in sys.stdlib_module_names
-        return package == self._package or not installed
+        return package == self.package or not installed
 
-    def _is_namespace(self, value: Any) -> bool:
+    def is_namespace(self, value: Any) -> bool:
         if isinstance(value, type | types.ModuleType):
             return self.is_users(value) and not isinstance(value, enum.EnumMeta)
-        whole = (torch.Tensor, nn.Module, np.ndarray, *_CONTAINERS)
-        return not isinstance(value, whole) and _plain(value, True) is None and self.is_users(type(value))
+        whole = (torch.Tensor, nn.Module, np.ndarray, *CONTAINERS)
+        return not isinstance(value, whole) and plain_digest(value, True) is None and self.is_users(type(value))
 
     def _tensor(self, tensor: torch.Tensor, path: str) -> str:
         if tensor.is_meta or tensor.is_nested:
@@ -135,7 +172,9 @@ class Fingerprinter:
             self.tensor_digests.append(tensor_digest(tensor))
         return digest("tensor", index, self.tensor_digests[index], tensor.requires_grad and torch.is_grad_enabled())
 
-    def _composite(self, value: Any, path: str, captured: bool) -> str:
+    def _composite(self, met: Met, captured: bool) -> str:
+        value, path = met.value, met.path
+
         def items(pairs: Any, template: str = "{}[{!r}]") -> list[tuple[str, str]]:
             return [
                 (self.value(key, path, captured=captured), self.value(v, template.format(path, key), captured=captured))
@@ -157,7 +196,7 @@ class Fingerprinter:
             array = np.asarray(value, dtype=value.dtype.newbyteorder("<"))
             return digest("array", array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).hexdigest())
         if isinstance(value, nn.Module):
-            state = {k: v for k, v in vars(value).items() if k not in _MODULE_INTERNALS and k not in self._ignore}
+            state = {k: v for k, v in vars(value).items() if k not in MODULE_INTERNALS and k not in self.ignore}
             attributes = self.value(dict(sorted(state.items())), path, captured=True)
             return digest("module", self._class(kind, path), attributes)
         if (code := self._code(value, path, captured)) is not None:
@@ -165,10 +204,12 @@ class Fingerprinter:
         if dataclasses.is_dataclass(value):
             fields = [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
             return digest("object", self._class(kind, path), items(fields, "{}.{}"))
-        has_state = hasattr(value, "__dict__") and not hasattr(kind, "__slots__") and _is_pure_python(kind)
+        has_state = hasattr(value, "__dict__") and not hasattr(kind, "__slots__") and is_pure_python(kind)
         if has_state and (not captured or self.is_users(kind) or isinstance(value, types.SimpleNamespace)):
+            met.read = "all attributes"
             return digest("object", self._class(kind, path), items(sorted(vars(value).items()), "{}.{}"))
         if captured:
+            met.read = "class only"
             return digest("opaque", self._class(kind, path))
         raise TypeError(
             f"golden: {path} is a {kind.__name__}, whose value cannot go into a key. Pass tensors, arrays, numbers, "
@@ -181,7 +222,7 @@ class Fingerprinter:
             return digest("partial", self.value((value.func, value.args, value.keywords), path, captured=captured))
         if isinstance(value, types.MethodType):
             owner = value.__self__
-            if self._is_namespace(owner) and isinstance(value.__func__, types.FunctionType):
+            if self.is_namespace(owner) and isinstance(value.__func__, types.FunctionType):
                 return self._function(value.__func__, path, owner)
             return digest("method", self.value((value.__func__, owner), path, captured=True))
         if isinstance(value, types.FunctionType):
@@ -225,7 +266,12 @@ class Fingerprinter:
         return self._done[key]
 
 
-def _plain(value: Any, captured: bool) -> str | None:
+@functools.cache
+def _is_installed(file: str) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(Path(file).parts))
+
+
+def plain_digest(value: Any, captured: bool) -> str | None:
     """Digest a value that holds no others; give None for any other."""
     if isinstance(value, torch.device) or (captured and isinstance(value, str) and _DEVICE_NAME.fullmatch(value)):
         return "device"  # recording on one and replaying on another is the point
@@ -265,22 +311,22 @@ def _members(kind: type) -> Iterator[tuple[str, object]]:
             yield name, member
 
 
-def _is_pure_python(kind: type) -> bool:
+def is_pure_python(kind: type) -> bool:
     """Tell whether instances keep all their state in `__dict__`."""
     heap_type = 1 << 9
     bases = [base for base in kind.__mro__ if base not in (object, types.SimpleNamespace)]
     return all(base.__flags__ & heap_type and not inspect.isbuiltin(vars(base).get("__new__")) for base in bases)
 
 
-def _contents(cell: types.CellType) -> object:
+def cell_contents(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:  # not yet assigned
-        return _MISSING
+        return MISSING
 
 
-def _attribute(value: object, name: str) -> object:
+def read_attribute(value: object, name: str) -> object:
     try:
         return getattr(value, name)
     except Exception:  # a property may fail on a machine that only replays
-        return _MISSING
+        return MISSING

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
 
-# `calls.append(1)` as a statement writes to `calls` and takes nothing from it.
+# `calls.append(1)` as a statement writes to a list and takes nothing from it. Other objects may: see `receivers`.
 _WRITERS = {"append", "add", "extend", "update", "insert", "clear", "write", "put"}
 _Function = ast.FunctionDef | ast.Lambda
 
@@ -23,6 +23,9 @@ class Source:
     reads: tuple[tuple[str, ...], ...]
     """Names with the attributes taken from them: ("config", "scale"). Local names are among them."""
     global_names: frozenset[str]
+    receivers: tuple[tuple[str, ...], ...]
+    """The methods that it calls as statements, and that `reads` leaves out: ("optimizer", "update")."""
+    node: _Function | None
 
 
 def read_source(code: CodeType) -> Source:
@@ -31,34 +34,41 @@ def read_source(code: CodeType) -> Source:
 
 @functools.cache
 def _read_source(code: CodeType, filename: str) -> Source:
-    steps = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
+    steps = [step for inner in nested_code(code) for step in dis.get_instructions(inner)]
     global_names = frozenset(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
     node = _definition(code, filename)
     if node is None:
         # Typed at a prompt, or edited since it was loaded. Bytecode is exact, but holds for one Python version.
         stored = {step.argval for step in steps if step.opname in ("STORE_DEREF", "STORE_GLOBAL")}
-        loads = (pair for pair in itertools.pairwise(steps) if pair[0].opname in ("LOAD_DEREF", "LOAD_GLOBAL"))
-        names = {load.argval for load, following in loads if str(following.argval) not in _WRITERS} - stored
+        pairs = itertools.pairwise(steps)
+        loads = {(a.argval, str(b.argval)) for a, b in pairs if a.opname in ("LOAD_DEREF", "LOAD_GLOBAL")}
+        names = {name for name, following in loads if following not in _WRITERS} - stored
         names |= {"self", "cls"} & set(code.co_varnames)
-        return Source(_bytecode(code), tuple((name,) for name in sorted(names)), global_names)
+        writers = tuple(sorted(load for load in loads if load[1] in _WRITERS))
+        return Source(_bytecode(code), tuple((name,) for name in sorted(names)), global_names, writers, None)
     body: list[ast.AST] = [node.body] if isinstance(node, ast.Lambda) else list(node.body)
     if isinstance(node, ast.FunctionDef) and ast.get_docstring(node) is not None:
         del body[0]
-    reads = {chain for statement in body for chain in _reads(statement)}
-    return Source(_spell([node.args, body]), tuple(sorted(reads)), global_names)
+    reads = {chain for statement in body for chain in names_read(statement)}
+    receivers = {chain for inner in ast.walk(node) if (chain := _receiver(inner))}
+    return Source(spell_tree([node.args, body]), tuple(sorted(reads)), global_names, tuple(sorted(receivers)), node)
 
 
 def _definition(code: CodeType, filename: str) -> _Function | None:
-    linecache.checkcache(filename)
-    tree, compiled = _parse("".join(linecache.getlines(filename)))
+    tree, compiled = parse_file(filename)
     place = (code.co_name, code.co_firstlineno)
     nodes = [node for node in ast.walk(tree) if isinstance(node, _Function) and _place(node) == place]
-    twins = {_bytecode(twin) for twin in _nested(compiled) if (twin.co_name, twin.co_firstlineno) == place}
-    rewritten = any("@pytest_ar" in inner.co_names for inner in _nested(code))  # pytest rewrites assert statements
+    twins = {_bytecode(twin) for twin in nested_code(compiled) if (twin.co_name, twin.co_firstlineno) == place}
+    rewritten = any("@pytest_ar" in inner.co_names for inner in nested_code(code))  # pytest rewrites assert statements
     return nodes[0] if len(nodes) == 1 and (rewritten or _bytecode(code) in twins) else None
 
 
-@functools.lru_cache(maxsize=16)
+def parse_file(filename: str) -> tuple[ast.Module, CodeType]:
+    linecache.checkcache(filename)
+    return _parse("".join(linecache.getlines(filename)))
+
+
+@functools.lru_cache(maxsize=256)
 def _parse(text: str) -> tuple[ast.Module, CodeType]:
     try:
         with warnings.catch_warnings():
@@ -74,11 +84,11 @@ def _place(node: _Function) -> tuple[str, int]:
     return node.name, min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)
 
 
 def _bytecode(code: CodeType) -> str:
@@ -90,34 +100,38 @@ def _bytecode(code: CodeType) -> str:
     return repr((code.co_code, code.co_names, code.co_varnames, code.co_freevars, [*map(spell, code.co_consts)]))
 
 
-def _spell(node: object) -> str:
+def spell_tree(node: object) -> str:
     """Like `ast.dump`, whose text changes between versions as empty fields come and go."""
     if isinstance(node, ast.Constant):
         return ascii(node.value)
     if isinstance(node, ast.JoinedStr):
         parts = [part for part in node.values if not (isinstance(part, ast.Constant) and part.value == "")]
-        return f"f{_spell(parts)}"
+        return f"f{spell_tree(parts)}"
     if isinstance(node, ast.AST):
         fields = sorted((name, value) for name, value in ast.iter_fields(node) if value not in (None, []))
-        return f"{type(node).__name__}({','.join(f'{name}={_spell(value)}' for name, value in fields)})"
-    return f"[{','.join(map(_spell, node))}]" if isinstance(node, list) else ascii(node)
+        return f"{type(node).__name__}({','.join(f'{name}={spell_tree(value)}' for name, value in fields)})"
+    return f"[{','.join(map(spell_tree, node))}]" if isinstance(node, list) else ascii(node)
 
 
-def _reads(node: ast.AST) -> Iterator[tuple[str, ...]]:
-    if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
-        if isinstance(call.func, ast.Attribute) and call.func.attr in _WRITERS and _chain(call.func.value):
-            for argument in (*call.args, *call.keywords):
-                yield from _reads(argument)
-            return
-    elif isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load) and _chain(node.value):
-        yield from _reads(node.slice)
+def names_read(node: ast.AST) -> Iterator[tuple[str, ...]]:
+    if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call) and _receiver(node):
+        for argument in (*call.args, *call.keywords):
+            yield from names_read(argument)
         return
-    elif isinstance(node, ast.Name | ast.Attribute) and (chain := _chain(node)):
+    if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load) and _chain(node.value):
+        yield from names_read(node.slice)
+        return
+    if isinstance(node, ast.Name | ast.Attribute) and (chain := _chain(node)):
         if isinstance(node.ctx, ast.Load):
             yield chain
         return
     for child in ast.iter_child_nodes(node):
-        yield from _reads(child)
+        yield from names_read(child)
+
+
+def _receiver(node: ast.AST) -> tuple[str, ...]:
+    chain = _chain(node.value.func) if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) else ()
+    return chain if len(chain) > 1 and chain[-1] in _WRITERS else ()
 
 
 def _chain(node: ast.AST) -> tuple[str, ...]:

@@ -6,13 +6,16 @@ import contextlib
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from npu_testkit._base import current_run, settings
+from npu_testkit._base.errors import WeakCheckWarning
 from npu_testkit._execution.recorded import GoldenError
+from npu_testkit._golden.dependencies import Dependencies, disagreements
+from npu_testkit._golden.fingerprint import digest
 from npu_testkit._golden.key import Key
 from npu_testkit._storage import files
 from npu_testkit._storage.files import Archive
@@ -20,6 +23,8 @@ from npu_testkit._storage.files import Archive
 MODE_VARIABLE = "NPU_TESTKIT_GOLDEN"
 MODES = ("auto", "record", "replay")
 _KIND = "golden"
+_SUFFIX = ".safetensors"
+_NAMED = 5
 _ADVICE = f"Record it with {MODE_VARIABLE}=record on a machine that can run the reference."
 
 
@@ -28,43 +33,87 @@ def mode_from_environment() -> str:
 
 
 @dataclass(frozen=True)
+class _Found:
+    path: Path
+    entry: Archive
+    changed: list[str]
+    unchecked: dict[str, str]
+
+
+@dataclass(frozen=True)
 class Store:
     directory: Path
     mode: str
 
-    def fetch(self, key: Key, run: Callable[[], Archive], call: str) -> Archive:
+    def fetch(self, key: Key, dependencies: Dependencies, run: Callable[[], Archive], call: str) -> Archive:
         """Return the entry under `key`, from disk or from `run` as the mode says. `call` describes it to people."""
-        path = self.directory / key.filename
-        if self.mode != "record" and path.exists():
-            entry = self._load(path, key)
-            if "raised" not in entry.document:
-                return entry
-            if self.mode == "replay":
-                raise _recorded_error(path, *entry.document["raised"])
-        stale = self._staleness(key) if self.mode != "record" and not path.exists() else None
+        found = None if self.mode == "record" else self._find(key, dependencies)
+        is_current = found is not None and not found.changed
+        if found and is_current and (self.mode == "replay" or "raised" not in found.entry.document):
+            _warn_of(found.unchecked, call)
+            if "raised" in found.entry.document:
+                raise _recorded_error(found.path, *found.entry.document["raised"])
+            return found.entry
+        stale = None if self.mode == "record" or is_current else self._staleness(key, found)
         if self.mode == "replay":
-            problem = f"is stale: {stale}" if stale else f"is missing: there is no {path}. {self._neighbours(key)}"
-            raise GoldenError(f"The golden for {call} {problem}\n{_ADVICE}")
+            missing = f"is missing: there is no {self.directory / key.prefix}*{_SUFFIX}. {self._neighbours(key)}"
+            raise GoldenError(f"The golden for {call} {f'is stale: {stale}' if stale else missing}\n{_ADVICE}")
         try:
             entry = run()
         except GoldenError:
             raise
         except Exception as error:
             # A parity check tries inputs that the reference may refuse, and must hear the same when replaying.
-            if self.mode == "record" and not path.exists():
-                self._save(path, key, call, Archive({"raised": [type(error).__name__, str(error)]}, []))
+            if self.mode == "record" and not self._replaced(key, dependencies):
+                self._save(key, dependencies, call, Archive({"raised": [type(error).__name__, str(error)]}, []))
             raise
-        self._save(path, key, call, entry)
+        saved = self._load(self._save(key, dependencies, call, entry), key)  # to return just what replaying will
         if stale and key.name != "<lambda>":
             warnings.warn(f"Recorded {call} again, since its golden was stale: {stale}", stacklevel=4)
-        return self._load(path, key)  # so that recording returns exactly what replaying will
+        _warn_of(dependencies.compare(saved.document["depends"])[1], call)
+        return saved
 
-    def _save(self, path: Path, key: Key, call: str, entry: Archive) -> None:
-        document = entry.document | {"call": call, "arguments": key.arguments, "source": key.source}
+    def _find(self, key: Key, dependencies: Dependencies) -> _Found | None:
+        """Return the current entry under this key, or else the nearest stale one."""
+        entries, errors = {}, []
+        for path in sorted(self.directory.glob(f"{key.prefix}*{_SUFFIX}")):
+            try:
+                entries[path] = self._load(path, key)
+            except GoldenError as error:  # noqa: PERF203
+                errors.append(error)
+        found = [
+            _Found(path, entry, *dependencies.compare(entry.document["depends"]))
+            for path, entry in entries.items()
+            if "depends" in entry.document
+        ]
+        current = [one for one in found if not one.changed]
+        if len(current) > 1 and (open_facts := disagreements([one.entry.document["depends"] for one in current])):
+            return replace(current[0], changed=[f"{name} (not loaded here, so it may have)" for name in open_facts])
+        if errors and not current:
+            raise errors[0]
+        if entries and not found:  # from a release that stored only the key
+            why = "not covered by the release that recorded this entry"
+            return _Found(*entries.popitem(), [], dict.fromkeys(dependencies.beyond_key(), why))
+        return min(found, key=lambda one: len(one.changed), default=None)
+
+    def _replaced(self, key: Key, dependencies: Dependencies) -> Path | None:
+        """Return the file that would be replayed now, which a new recording must replace."""
+        with contextlib.suppress(GoldenError):
+            if (found := self._find(key, dependencies)) and not found.changed:
+                return found.path
+        return None
+
+    def _save(self, key: Key, dependencies: Dependencies, call: str, entry: Archive) -> Path:
+        depends = dependencies.record()
+        # Calls that differ only in what they depend on, such as a settings object, each keep their own file.
+        variant = f"-{digest(depends)[:8]}" if any(depends.values()) else ""
+        path = self._replaced(key, dependencies) or self.directory / f"{key.prefix}{variant}{_SUFFIX}"
+        document = entry.document | {"call": call, "arguments": key.arguments, "source": key.source, "depends": depends}
         try:
             files.save(path, _KIND, Archive(document, entry.tensors), _describe_devices(entry))
         except OSError as error:
             raise GoldenError(f"Cannot write the golden {path}: {error}") from error
+        return path
 
     def _load(self, path: Path, key: Key) -> Archive:
         try:
@@ -77,25 +126,42 @@ class Store:
             raise GoldenError(f"{path} holds the golden of another call, {entry.document.get('call')}.\n{_ADVICE}")
         return entry
 
-    def _staleness(self, key: Key) -> str | None:
+    def _staleness(self, key: Key, found: _Found | None) -> str | None:
         """Say what has changed, if these arguments were recorded for another version of the reference."""
-        earlier = max(self.directory.glob(f"{key.stem}-*.safetensors"), key=os.path.getmtime, default=None)
+        if found:
+            return f"{_some(found.changed)} changed since {found.path} was recorded."
+        earlier = max(self.directory.glob(f"{key.stem}-*{_SUFFIX}"), key=os.path.getmtime, default=None)
         if earlier is None:
             return None
         changed = ["the reference"]
         with contextlib.suppress(ValueError, OSError):
             before = files.load(earlier, _KIND).document["source"]
             changed = sorted(name for name in {*before, *key.source} if before.get(name) != key.source.get(name))
-        return f"{', '.join(changed)} changed since {earlier} was recorded."
+        return f"{_some(changed)} changed since {earlier} was recorded."
 
     def _neighbours(self, key: Key) -> str:
-        count = len(list(self.directory.glob(f"{key.stem.rpartition('-')[0]}-*.safetensors")))
+        count = len(list(self.directory.glob(f"{key.stem.rpartition('-')[0]}-*{_SUFFIX}")))
         if not count:
             return "Nothing has been recorded there for this function."
         return (
             f"{count} other call(s) of it are recorded. Arguments, and the variables that it closes over, must match "
             "bit for bit: check that they are seeded."
         )
+
+
+def _warn_of(unchecked: dict[str, str], call: str) -> None:
+    if unchecked:
+        warnings.warn(
+            f"The golden for {call} would be replayed even after a change to "
+            f"{_some([f'{name} ({why})' for name, why in sorted(unchecked.items())])}. Pass what matters as an "
+            "argument and record again, and name what does not affect the result in ignore=",
+            WeakCheckWarning,
+            stacklevel=5,
+        )
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
 
 
 def _recorded_error(path: Path, name: str, message: str) -> Exception:

@@ -1,0 +1,107 @@
+"""Watching a reference as it runs, for the code and settings that no name in its source leads to."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+_READ_VARIABLE = type(os.environ).__getitem__.__code__
+_LIST_VARIABLES = type(os.environ).__iter__.__code__
+_IMPORT = importlib.import_module.__code__
+_GO_BETWEENS = ("os", "collections.abc", "_collections_abc")
+
+_watching = threading.local()
+
+
+class Trace:
+    """What ran in this thread.
+
+    Args:
+        is_users: Tells from a module's name and file whether its code is the user's.
+        on_code: Is called with the first frame of each piece of the user's code, before it runs.
+    """
+
+    def __init__(self, is_users: Callable[[str, str], bool], on_code: Callable[[FrameType], None]) -> None:
+        self.variables: set[str] = set()
+        self.lists_variables = False
+        self.modules: set[str] = set()
+        self.read_files: set[str] = set()
+        self.written_files: set[str] = set()
+        self._is_users, self._on_code = is_users, on_code
+        self._seen: dict[int, CodeType] = {}
+        self._outer_imports = 0
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        _watch_files()
+        profiler, outer = sys.getprofile(), getattr(_watching, "trace", None)
+        self._outer_imports = _imports_under_way(sys._getframe())
+        try:
+            _watching.trace = self
+            sys.setprofile(self._on_event)
+            yield
+        finally:
+            sys.setprofile(profiler if callable(profiler) else None)
+            _watching.trace = outer
+            if hasattr(profiler, "enable"):  # cProfile, before Python 3.12
+                profiler.enable()  # type: ignore[union-attr]
+
+    def _on_event(self, frame: FrameType, event: str, _: object) -> None:
+        if event == "call" and id(frame.f_code) not in self._seen:
+            self._on_call(frame, frame.f_code)
+
+    def _on_call(self, frame: FrameType, code: CodeType) -> None:
+        if code in (_READ_VARIABLE, _LIST_VARIABLES, _IMPORT):
+            caller = frame.f_back
+            while caller and caller.f_globals.get("__name__") in _GO_BETWEENS:
+                caller = caller.f_back
+            if caller and self._runs_users_code(caller) and not self._is_importing(caller):
+                if code is _READ_VARIABLE:
+                    self.variables.add(frame.f_locals["key"])
+                elif code is _IMPORT:
+                    name, package = frame.f_locals["name"], frame.f_locals["package"]
+                    with contextlib.suppress(ImportError):
+                        self.modules.add(importlib.util.resolve_name(name, package))
+                else:
+                    self.lists_variables = True
+        elif not self._runs_users_code(frame):
+            self._seen[id(code)] = code
+        elif code.co_name == "<module>" and not code.co_filename.startswith("<"):
+            self.modules.add(frame.f_globals["__name__"])
+        elif not self._is_importing(frame):  # the whole source of a module that is imported counts
+            self._seen[id(code)] = code
+            self._on_code(frame)
+
+    def _runs_users_code(self, frame: FrameType) -> bool:
+        name = frame.f_globals.get("__name__")
+        return isinstance(name, str) and self._is_users(name, frame.f_code.co_filename)
+
+    def _is_importing(self, frame: FrameType) -> bool:
+        return _imports_under_way(frame) > self._outer_imports
+
+
+def _imports_under_way(frame: FrameType | None) -> int:
+    count = 0
+    while frame:
+        count += frame.f_code.co_name == "<module>" and not frame.f_code.co_filename.startswith("<")
+        frame = frame.f_back
+    return count
+
+
+@functools.cache
+def _watch_files() -> None:
+    """Start listening for opened files. Python cannot remove such a hook, so it is added only once one is needed."""
+
+    def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and (trace := getattr(_watching, "trace", None)) and not isinstance(arguments[0], int):
+            is_written = arguments[2] & (os.O_WRONLY | os.O_RDWR)
+            (trace.written_files if is_written else trace.read_files).add(os.fsdecode(arguments[0]))
+
+    sys.addaudithook(on_event)
