@@ -3,6 +3,7 @@ import pytest
 import npu_testkit as nt
 from npu_testkit._device.selection import backend
 from npu_testkit._plugin.hidden import hidden_tests
+from tests.device.like_a_card import QUEUED_ERROR, failing_queue
 from tests.plugin.sessions import run_pytest, write
 
 MIXED = """
@@ -129,6 +130,38 @@ def test_the_audit_is_one_table(tmp_path, arguments, result):
     assert "line 11 is hidden by line 14" in rows[2]
     assert "2 with a weak check, 1 hidden" in output
     assert result in output
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("base", ["object", "nt.TestCase"])
+def test_after_the_device_stops_later_tests_say_why_they_did_not_run(tmp_path, monkeypatch, base):
+    source = f"""
+        import pytest, torch
+        import npu_testkit as nt
+        from npu_testkit._device.selection import backend
+
+        def test_harmless_error():
+            torch.ones(2).npu() + torch.ones(3).npu()
+
+        class TestIt({base}):
+            def test_culprit(self):
+                backend().fail()
+                torch.ones(1).npu().cpu()
+
+        def test_later():
+            torch.ones(1).npu()
+
+        @pytest.mark.skip
+        def test_skipped(): ...
+    """
+    with failing_queue() as fail:
+        monkeypatch.setattr(backend(), "fail", fail, raising=False)
+        outcome = run_pytest(tmp_path, test_it=source)
+    assert "2 failed, 1 skipped, 1 error" in outcome.output
+    where, error = "npu:0 stopped computing in test_it.py::TestIt::test_culprit", QUEUED_ERROR.partition("\n")[0]
+    assert f"Not run: {where}. Its first error was RuntimeError: {error}" in outcome.output
+    assert f"npu-testkit: {where}: RuntimeError: {error}" in outcome.output
+    assert outcome.closing_line.endswith("2 simulated, 1 skipped, 1 not run because the device had stopped")
 
 
 PROOFS = """

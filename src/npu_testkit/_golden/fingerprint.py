@@ -32,6 +32,7 @@ _LIBRARIES = {"torch", "numpy", "npu_testkit", *sys.stdlib_module_names}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _DEVICE_NAME = re.compile(r"(cpu|cuda|npu|mps|xpu)(:\d+)?")
 MODULE_INTERNALS = set(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+MODULE_INTERNALS.add("_torchdynamo_wrapper_id")  # an address
 _NAMED = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme, range, type(None), type(...))
 CONTAINERS = (tuple, list, set, frozenset, Mapping, types.SimpleNamespace)
 MISSING = object()

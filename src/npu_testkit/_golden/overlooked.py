@@ -180,10 +180,11 @@ class Overlooked:
     def _of_wrapper(self, wrapper: Any) -> _Parts:
         """Yield the user's code inside a library's callable, and options such as a registry or `in_dims`."""
         wrapped = list(self._users_code(wrapper))
-        yield from (("code", code) for code in wrapped if id(code) not in self._covered)
         for held in _held(wrapper, is_wrapper=True) if wrapped else ():
-            if not callable(held) and self._key.is_users(type(held)):  # a descriptor has bound a method to it
-                yield "self", held
+            if self._key.is_users(type(held)) and hasattr(type(held), getattr(wrapper, "__name__", "")):
+                yield "self", held  # a descriptor, such as singledispatchmethod, bound one of its methods
+                return
+        yield from (("code", code) for code in wrapped if id(code) not in self._covered)
         if wrapped and inspect.isfunction(wrapper) and not _NO_BEARING.match(wrapper.__globals__.get("__name__", "")):
             for name, item in (_closure(wrapper) | _public(vars(wrapper))).items():
                 if isinstance(item, torch.autocast):

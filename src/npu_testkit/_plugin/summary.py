@@ -52,9 +52,13 @@ class Summary:
         device = current_run.DeviceInfo(**facts.device) if facts.device else None
         if device:
             self._devices.add(device)
+        if facts.fatal_error:
+            self._notes.append(facts.fatal_error)
         if report.nodeid in self._skipped:
             self._skipped.remove(report.nodeid)
             self._counts["skipped"] += 1
+        elif facts.prevented:
+            self._counts["prevented"] += 1
         else:
             self._counts[device.kind if device and facts.used_device else "unused"] += 1
         self._checks.update(facts.checks)
@@ -122,6 +126,8 @@ class Summary:
             parts.append(f"{counts['other']} on another device")
         if counts["unused"]:
             parts.append(f"{counts['unused']} did not use the device")
+        if counts["prevented"]:
+            parts.append(f"{counts['prevented']} not run because the device had stopped")
         devices = sorted({device.describe() for device in self._devices})
         last = "; ".join(filter(None, map(", ".join, (parts, self._tally_phrases()))))
         return [f"npu-testkit: {line}" for line in (*self._notes, *self._cautions(), *devices, last)]

@@ -32,6 +32,9 @@ class Facts:
 
     device: dict[str, Any] | None = None
     used_device: bool = False
+    fatal_error: str | None = None
+    """The error after which the device no longer computed, if this test met it."""
+    prevented: bool = False
     weaknesses: list[str] = dataclasses.field(default_factory=list)
     allowances: list[dict[str, str]] = dataclasses.field(default_factory=list)
     checks: dict[str, int] = dataclasses.field(default_factory=collections.Counter)
@@ -47,6 +50,7 @@ class Watcher:
         self._card_pending = is_worker
         self._facts = Facts()
         self._allocations: int | None = 0
+        self._fatal_test: str | None = None
         self._sent_findings: set[current_run.Finding] = set()
         self._sent_tallies: dict[str, set[str]] = {}
 
@@ -80,6 +84,13 @@ class Watcher:
             for condition in getattr(owner, "__dict__", {}).get(CONDITIONS, ()):
                 if reason := condition():
                     raise pytest.skip.Exception(reason, _use_item_location=True)
+        if (device := _started_backend()) and device.fatal_error is not None:
+            self._facts.prevented = True
+            where = f" in {self._fatal_test}" if self._fatal_test else ""
+            reason = (
+                f"Not run: {device.device} stopped computing{where}. Its first error was {_brief(device.fatal_error)}"
+            )
+            pytest.fail(reason, pytrace=False)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
@@ -106,8 +117,11 @@ class Watcher:
         return (yield from _synchronized())
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        self._check_device(item, call.excinfo.value if call.excinfo else None)
         if report.failed and (notice := current_run.simulation_notice()) and notice not in report.longreprtext:
             if add_section := getattr(report.longrepr, "addsection", None):
                 add_section("npu-testkit", notice)
@@ -118,6 +132,20 @@ class Watcher:
             self._add_findings_and_tallies()
             setattr(report, FACTS, json.dumps(vars(self._facts)))
         return report
+
+    def _check_device(self, item: pytest.Item, error: BaseException | None) -> None:
+        """After an error in queued work a card drops all later work in silence. Find out whether this was one."""
+        device = _started_backend()
+        if device is None or self._facts.prevented:
+            return
+        if isinstance(error, RuntimeError) or (error is not None and self._facts.used_device):
+            with contextlib.suppress(DeviceError):  # the test keeps its own error
+                device.require_alive(error)
+        if device.fatal_error is not None and self._fatal_test is None:
+            self._fatal_test = item.nodeid
+            self._facts.fatal_error = (
+                f"{device.device} stopped computing in {item.nodeid}: {_brief(device.fatal_error)}"
+            )
 
     def _add_findings_and_tallies(self) -> None:
         findings = set(current_run.findings) - self._sent_findings
@@ -143,6 +171,11 @@ def _started_backend() -> Backend | None:
     from npu_testkit._device.selection import started_backend
 
     return started_backend()
+
+
+def _brief(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
 
 
 def _requests() -> int:
@@ -177,5 +210,5 @@ def _synchronized() -> Generator[None, object, object]:
         interrupted = True  # perhaps because the device hangs
         raise
     finally:
-        if not interrupted and (device := _started_backend()):
+        if not interrupted and (device := _started_backend()) and device.fatal_error is None:
             device.synchronize()
