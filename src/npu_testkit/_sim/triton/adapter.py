@@ -21,7 +21,8 @@ from npu_testkit._sim.triton.language import control, kernels, maths
 from npu_testkit._sim.triton.language.registry import FUNCTIONS
 
 _ALSO_ON_TL = """compile_hint extract_slice gather get_element insert_slice multibuffer parallel sync_block_all
-    sync_block_set sync_block_wait topk make_block_ptr advance""".split()
+    sync_block_set sync_block_wait topk make_block_ptr advance make_tensor_descriptor load_tensor_descriptor
+    store_tensor_descriptor""".split()
 _EXTENSION = [
     *_ALSO_ON_TL,
     *"atan2 cast debug_barrier finitef flip index_select_simd isfinited scope sort sub_vec_id sub_vec_num".split(),

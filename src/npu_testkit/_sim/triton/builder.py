@@ -71,8 +71,8 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         dtype = lhs.dtype
         if op in _WRAPPING and (dtype.name in ("int32", "uint32") or _EXACT in lhs.attr or _EXACT in rhs.attr):
             return _with_exact(TensorHandle(op(lhs.data, rhs.data), dtype), op(_exact(lhs), _exact(rhs)))
-        if dtype.name == "int1" and op in _WRAPPING:
-            op = np.logical_xor if op is np.subtract else op
+        if dtype.name == "int1" and op is np.subtract:
+            op = np.logical_xor
         result = op(_numbers(lhs), _numbers(rhs))
         return TensorHandle(result, tl.int1) if result.dtype == bool else _rounded(result, dtype)
 
@@ -110,8 +110,10 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
 
     def cast_impl(self, src: TensorHandle, dst_type: Any) -> TensorHandle:
         result = _rounded(_numbers(src), dst_type.scalar)
-        narrows = src.dtype.name == "int64" and result.dtype.name == "int32"
-        return _with_exact(result, _exact(src)) if narrows or (_EXACT in src.attr and result.dtype.is_int()) else result
+        may_be_offset = result.dtype.name in ("int32", "uint32", "int64")
+        if may_be_offset and (_EXACT in src.attr or src.dtype.name == "int64"):
+            return _with_exact(result, _exact(src))
+        return result
 
     def create_fp_to_fp(self, src: TensorHandle, dst_type: Any, rounding: Any) -> TensorHandle:
         result = self.cast_impl(src, dst_type)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import re
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -146,10 +147,10 @@ def _argument(name: str, value: Any, annotation: str, devices: tuple[str, ...]) 
 
 
 def _scalar_type(value: float, annotation: str) -> tl.dtype:
-    name = {"u1": "int1", "i1": "int1"}.get(annotation) or annotation.replace("float", "fp").replace("bfp", "bf")
-    name = {"i": "int", "u": "uint"}.get(name[:1], "") + name[1:] if name[1:].isdigit() else name
-    if name in TORCH_DTYPES:
-        return tl.dtype(name)
+    name = re.sub(r"^(u?)i?(?=\d)", r"\1int", annotation.rpartition(".")[2])  # "i64" and "tl.int64" are both int64
+    declared = tl.dtype(name) if name in TORCH_DTYPES else getattr(tl, name, None)
+    if isinstance(declared, tl.dtype):
+        return declared
     if isinstance(value, float):
         return tl.float32
     return tl.int64 if 2**31 <= value < 2**32 else to_tensor(value).dtype

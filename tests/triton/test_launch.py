@@ -1,0 +1,195 @@
+"""Launches: arguments, a card's limits, the driver, autotuning, and the import hook."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import npu_testkit as nt
+from npu_testkit._base import chips, current_run
+from npu_testkit._sim import state
+from npu_testkit._sim.triton import switches
+from tests.processes import run_python
+from tests.triton.kernels import add
+
+pytestmark = pytest.mark.simulator
+
+
+def ones(n=10, **options):
+    return torch.ones(n, device="npu", **options)
+
+
+@triton.jit
+def last_program(out):
+    tl.store(out, tl.program_id(0) * 10 + tl.program_id(1))
+
+
+def test_a_launch_with_options_and_a_grid_function(monkeypatch):
+    monkeypatch.setattr(current_run, "tallies", {})
+    out = ones()
+    add[lambda meta: (triton.cdiv(meta["n"], meta["BLOCK"]),)](ones(), ones(), out, 10, BLOCK=3, multibuffer=False)
+    assert out.tolist() == [2] * 10
+    assert current_run.tallies == {
+        "Triton kernels interpreted": {"tests.triton.kernels.add"},
+        "Triton kernels compiled": set(),
+    }
+
+
+def test_bad_launches_are_refused():
+    with pytest.raises(KeyError, match="multibufer"):
+        add[(1,)](ones(), ones(), ones(), 10, 16, multibufer=True)
+    with pytest.raises(ValueError, match=r"`y` of add cannot be accessed from Triton \(cpu tensor\?\)"):
+        add[(1,)](ones(), torch.ones(10), ones(), 10, 16)
+    with pytest.raises(TypeError, match="`n` of add is a list"):
+        add[(1,)](ones(), ones(), ones(), [10], 16)
+    with pytest.raises(ValueError, match="one to three sizes"):
+        last_program[1, 1, 1, 1](ones())
+    with pytest.raises(RuntimeError, match="outside of the scope of a kernel"):
+        last_program(ones())
+
+
+def test_the_grid_limit_counts_all_axes(monkeypatch):
+    monkeypatch.delenv("TRITON_ALL_BLOCKS_PARALLEL", raising=False)
+    with pytest.raises(RuntimeError, match=r"less than 65536.*\(256, 256\)"):
+        last_program[256, 256](ones())
+    # An empty tensor stops the first program, which shows that the launch got past the limit.
+    with pytest.raises(switches.KernelFaultError):
+        last_program[255, 257](ones(0))
+    monkeypatch.setenv("TRITON_ALL_BLOCKS_PARALLEL", "1")
+    with pytest.raises(switches.KernelFaultError):
+        last_program[256, 256](ones(0))
+
+
+def test_programs_can_run_in_reverse():
+    out = ones(1)
+    with switches.watch() as seen:
+        last_program[2, 3](out)
+    assert (out.item(), seen.programs) == (12, 6)
+    with switches.reversed_programs():
+        last_program[2, 3](out)
+    assert out.item() == 0
+
+
+def test_scalar_arguments_have_the_types_that_the_compiler_gives_them():
+    @triton.jit
+    def types(half, scale, small, large, flag, declared: tl.int64, nothing, DEFAULT: tl.constexpr = 3):
+        tl.static_assert((tl.load(half) * scale).dtype == tl.float32)
+        tl.static_assert(small.dtype == tl.int32 and large.dtype == tl.int64 and declared.dtype == tl.int64)
+        tl.static_assert(flag.dtype == tl.int1 and nothing is None)
+        tl.store(half, DEFAULT.value)
+
+    half = ones(1, dtype=torch.bfloat16)
+    types[(1,)](half, 0.1, 5, 2**31, True, 5, None)
+    assert half.item() == 3
+
+
+def test_a_warmed_up_kernel_can_be_launched():
+    out = ones()
+    kernel = add.warmup(out, out, out, 10, 16, grid=(1,))
+    kernel._init_handles()
+    assert out[0] == 1
+    kernel[1, 1, 1](out, out, out, 10)
+    kernel[1, 1, 1](out, out, out, 10, 16)
+    assert out[0] == 4
+    with pytest.raises(AttributeError, match="no binary.*`asm`"):
+        _ = kernel.asm
+
+
+def test_the_driver_knows_the_chip(monkeypatch):
+    monkeypatch.setattr(state, "chip", chips.parse("910B3", "test")[0])
+    driver = triton.runtime.driver.active
+    properties = driver.utils.get_device_properties(driver.get_current_device())
+    assert (properties["num_aicore"], properties["num_vectorcore"]) == (20, 40)
+    assert (driver.get_current_target().backend, driver.get_current_target().arch) == ("npu", "Ascend910B3")
+    with pytest.raises(NotImplementedError, match="do_bench"):
+        triton.testing.do_bench(lambda: None)
+
+
+def tuned(*blocks, **options):
+    from triton.runtime.libentry import libentry
+
+    @libentry()
+    @triton.autotune([triton.Config({"BLOCK": block}, multibuffer=True) for block in blocks], ["n"], **options)
+    @triton.heuristics({"EVEN": lambda args: args["n"] % args["BLOCK"] == 0})
+    @triton.jit
+    def accumulate(out, n, BLOCK: tl.constexpr, EVEN: tl.constexpr):
+        tl.static_assert(EVEN, "uneven")
+        tl.atomic_add(out, BLOCK)
+
+    out = ones(1) - 1
+    accumulate[(1,)](out, 8)
+    return out.item()
+
+
+def test_autotuning_runs_one_configuration_once():
+    with switches.watch() as seen:
+        assert tuned(2, 4, 8) == 2
+    assert seen.configurations == 3
+    with switches.configuration(2):
+        assert (tuned(2, 4, 8), tuned(2, 4)) == (8, 2)
+    assert tuned(2, 4, prune_configs_by={"early_config_prune": lambda configs, *_, **__: configs[1:]}) == 4
+
+
+def test_autotuning_passes_over_what_does_not_compile():
+    assert tuned(3, 4) == 4
+    with pytest.raises(triton.CompilationError, match="uneven"):
+        tuned(3, 5)
+    with pytest.raises(NotImplementedError, match="automatic tiling"):
+        tuned(hints={"split_params": {"x": "BLOCK"}})
+
+
+def test_asking_for_a_compiler_that_is_missing(monkeypatch):
+    from npu_testkit._sim.triton.compiler import verdict
+
+    monkeypatch.setattr(verdict, "_compiler", lambda: None)
+    monkeypatch.setenv("NPU_TESTKIT_TRITON_COMPILE", "1")
+    with pytest.raises(nt.DeviceError, match=r"npu-testkit\[triton-ascend\]"):
+        last_program[(1,)](ones())
+
+
+AFTER_INSTALL = """
+import sys, torch, npu_testkit as nt
+nt.compat.install()
+assert "triton" not in sys.modules and "npu_testkit._sim.triton.adapter" not in sys.modules
+import triton, triton.language as tl
+from triton.language.math import tanh
+import triton.language.extra.cann.extension
+
+@triton.jit
+def squash(x):
+    tl.store(x, tanh(tl.load(x)) * tl.sum(tl.softmax(tl.zeros([3], tl.float32))))
+
+for device in ("npu", "cpu"):
+    x = torch.full((1,), 50.0, dtype=torch.bfloat16, device=device)
+    squash[(1,)](x)
+    assert x.item() == 1
+"""
+
+
+def test_triton_loads_late_and_its_own_interpreter_setting_still_works(tmp_path):
+    (tmp_path / "script.py").write_text(AFTER_INSTALL)
+    done = run_python(tmp_path / "script.py", TRITON_INTERPRET=1)
+    assert done.returncode == 0, done.stderr
+
+
+OTHER_VERSION = """
+import pytest, triton, npu_testkit as nt
+from npu_testkit._sim.triton import hook
+triton.__version__ = "2.3.1"
+hook.install()
+
+@triton.jit
+def nothing():
+    pass
+
+with pytest.raises(nt.DeviceError, match="Triton 3.* and this is 2.3.1"):
+    nothing[(1,)]()
+with pytest.raises(ImportError, match="this is 2.3.1"):
+    import triton.language.extra.cann.extension
+"""
+
+
+def test_another_version_is_named_when_it_is_used(tmp_path):
+    (tmp_path / "script.py").write_text(OTHER_VERSION)
+    done = run_python(tmp_path / "script.py")
+    assert done.returncode == 0, done.stderr
