@@ -151,7 +151,7 @@ def test_a_softmax_and_a_product_that_are_too_large():
 @needs_compiler
 def test_the_front_end_refuses_fp64():
     x = triton.reinterpret(torch.ones(8, dtype=torch.int64, device="npu"), tl.float64)
-    with pytest.raises(nt.UnsupportedError, match="(?s)front end.*fp64"):
+    with pytest.raises(nt.UnsupportedError, match=r"(?s)front end.*fp64"):
         add[(1,)](x, x, x, 8, 8)
 
 

@@ -75,7 +75,7 @@ def test_maths_that_numpy_lacks_or_defines_otherwise():
     assert_computes(library.ilogb, x, torch.tensor([[1.0, -1, -1, 2]]))
     assert_computes(library.float_as_int, x, x.view(torch.int32))
     assert_computes(library.isnan, x.sqrt(), x < 0)
-    with pytest.raises(ValueError, match="exp: Expected dtype .* got int32"):
+    with pytest.raises(ValueError, match=r"exp: Expected dtype .* got int32"):
         assert_computes(library.exp, x.int(), x)
 
 
@@ -100,7 +100,7 @@ def test_a_builtin_imported_by_name():
 def test_and_or_not_work_lane_by_lane():
     @triton.jit
     def logic(x):
-        return (x > 0 and x < 3 and True) or not (x > -2) or (False and x.missing)
+        return (x > 0 and x < 3 and True) or not (x > -2) or (len(x.shape) == 3 and x.missing)
 
     x = torch.arange(-3, 5)[None]
     assert_computes(logic, x, ((x > 0) & (x < 3)) | (x <= -2))
@@ -111,7 +111,7 @@ def test_a_block_is_no_condition():
     def branch(x):
         return x if x > 0 else -x
 
-    with pytest.raises(ValueError, match="use tl.where"):
+    with pytest.raises(ValueError, match=r"use tl.where"):
         assert_computes(branch, torch.ones(1, 2), torch.ones(1, 2))
 
 

@@ -91,8 +91,18 @@ def test_a_warmed_up_kernel_can_be_launched():
     kernel[1, 1, 1](out, out, out, 10)
     kernel[1, 1, 1](out, out, out, 10, 16)
     assert out[0] == 4
-    with pytest.raises(AttributeError, match="no binary.*`asm`"):
+    with pytest.raises(AttributeError, match=r"no binary.*`asm`"):
         _ = kernel.asm
+
+
+def test_a_graph_replays_a_launch():
+    x, out, graph = ones(), ones(), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        add[(1,)](x, x, out, 10, 16)
+    assert out[0] == 1
+    x.fill_(4)
+    graph.replay()
+    assert out.tolist() == [8] * 10
 
 
 def test_the_driver_knows_the_chip(monkeypatch):

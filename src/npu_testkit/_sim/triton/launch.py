@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -16,6 +17,8 @@ import triton.language as tl
 from triton import JITFunction, TensorWrapper
 
 from npu_testkit._base import current_run, settings
+from npu_testkit._sim import queue
+from npu_testkit._sim.transfer import tensors_in
 from npu_testkit._sim.triton import addresses, program, rewriting, switches
 from npu_testkit._sim.triton.builder import builder, to_tensor
 from npu_testkit._sim.triton.compiler import verdict
@@ -77,7 +80,9 @@ def run(launched: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs:
     verdict.require_fit(kernel, bound.arguments, options)
     if not warmup:
         # TRITON_INTERPRET=1 is how Triton is asked to run on CPU tensors.
-        _interpret(kernel, bound.arguments, sizes, devices=("npu",) if launched is kernel else ("npu", "cpu"))
+        interpret = functools.partial(_interpret, kernel, sizes, ("npu",) if launched is kernel else ("npu", "cpu"))
+        arguments = tuple(bound.arguments.values())
+        queue.submit(kernel.__name__, interpret, arguments, {}, written=tensors_in(*arguments))
     return InterpretedKernel(kernel, bound.arguments, options)
 
 
@@ -100,9 +105,7 @@ def _grid_sizes(kernel: JITFunction, grid: Any) -> tuple[int, ...]:
     return sizes + (1,) * (3 - len(sizes))
 
 
-def _interpret(
-    kernel: JITFunction, arguments: Mapping[str, Any], grid: tuple[int, ...], devices: tuple[str, ...]
-) -> None:
+def _interpret(kernel: JITFunction, grid: tuple[int, ...], devices: tuple[str, ...], *arguments: Any) -> None:
     function: Callable[..., Value] = rewriting.python_function(kernel)
     order = reversed if switches.current.reverse else iter
     switches.record(programs=math.prod(grid))
@@ -111,7 +114,7 @@ def _interpret(
             program.current.kernel, program.current.grid = kernel.__name__, grid
             values = [
                 plain(value) if param.is_constexpr else _argument(param.name, value, param.annotation, devices)
-                for param, value in zip(kernel.params, arguments.values(), strict=True)
+                for param, value in zip(kernel.params, arguments, strict=True)
             ]
             current_run.tally("Triton kernels interpreted", verdict.full_name(kernel))
             builder.set_grid_dim(*grid)

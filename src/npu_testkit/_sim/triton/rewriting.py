@@ -60,7 +60,9 @@ def _rewrite(kernel: JITFunction) -> FunctionType:
     outer = _inner_code(compile(ast.fix_missing_locations(module), original.__code__.co_filename, "exec"), "outer")
     code = _inner_code(outer, definition.name).replace(co_name=name)
     closure = tuple(cells[name] for name in code.co_freevars)
-    return FunctionType(code, original.__globals__, name, original.__defaults__, closure)
+    function = FunctionType(code, original.__globals__, name, original.__defaults__, closure)
+    function.__kwdefaults__, function.__qualname__ = original.__kwdefaults__, original.__qualname__
+    return function
 
 
 def _inner_code(code: CodeType, name: str) -> CodeType:
