@@ -11,22 +11,72 @@ from typing import Any
 
 import pytest
 
-from npu_testkit._base import chips, current_run, settings
+from npu_testkit._base import chips, current_run, probe_settings, settings
+from npu_testkit._device import loading
 
 _VALUES = {
     "device": ("DEVICE", "the device under test: auto, sim, npu, npu:N, or another torch device such as cuda"),
+    "chip": ("CHIP", "the chip to simulate, such as 910B or 310P (default: 910B)"),
+    "device_count": ("N", "the number of simulated cards (default: 1)"),
+    "survey": ("PATH", "a file from `python -m npu_testkit survey`; the simulator refuses what that card refused"),
+    "triton_compile": ("ON|OFF", "also compile Triton kernels with Huawei's compiler (default: on if it is installed)"),
     "seed": ("SEED", f"the seed from which every test's inputs are drawn (default: {settings.DEFAULT_SEED})"),
+    "standard": ("RULE", "the standard for checks that name none, such as allclose(rtol=1e-3, atol=1e-3)"),
+    "probes": ("NAMES", "the probes for parity checks that name none, such as all"),
+    "skip_probes": ("NAMES", "probes or classes of variants that every parity check leaves out"),
+    "may_refuse": ("NAMES", "probes or classes of variants for which every kernel may raise a clean exception"),
+    "roles": ("ROLES", "the roles of parameters with these names, such as out=output, workspace=scratch"),
+    "reproducers": ("PATH", "write a reproducer for every parity check that fails into the folder PATH"),
     "report": ("PATH", "write an HTML page of the run's checks to PATH"),
 }
 _SWITCHES = {
-    "strict": "fail hollow passes instead of warning about them",
+    "strict": "fail weak checks, and calls that a card refuses, instead of warning about them",
     "compat": "replace torch_npu.testing with npu-testkit; in a simulated run, replace all of torch_npu",
-    "audit": "list the tests whose passes are hollow, and those hidden by a later test of the same name",
+    "audit": "list the tests whose checks are weak, and those hidden by a later test of the same name",
 }
+_PATHS = ("survey", "reproducers", "report")
+_LISTS = ("probes", "skip_probes", "may_refuse", "roles")
+_SIMULATOR_SETTINGS = ("chip", "device_count", "survey")
+
+
+def _parse_count(text: str, source: str) -> int:
+    digits = text.strip()
+    if not (digits.isascii() and digits.isdigit() and int(digits)):
+        raise ValueError(f"{source} is {text!r}; valid values are whole numbers from 1")
+    return int(digits)
+
+
+def _parse_standard(text: str, source: str) -> object:
+    loading.import_torch()
+    from npu_testkit._compare.standards.parsing import parse_standard
+
+    return parse_standard(text, source)
+
+
+def _parse_file(text: str, source: str) -> None:
+    if not Path(text).is_file():
+        raise ValueError(f"{source} names {text}, which is not a file")
+
+
+def _parse_folder(text: str, source: str) -> None:
+    if Path(text).is_file():
+        raise ValueError(f"{source} names {text}, a file; give a folder")
+
+
 _VARIABLES: dict[str, tuple[str, Callable[[str, str], object]]] = {
     "device": (settings.DEVICE_VARIABLE, settings.parse_device),
+    "chip": (settings.CHIP_VARIABLE, chips.parse),
+    "device_count": (settings.DEVICE_COUNT_VARIABLE, _parse_count),
+    "survey": (settings.SURVEY_VARIABLE, _parse_file),
+    "triton_compile": (settings.TRITON_COMPILE_VARIABLE, settings.parse_flag),
     "seed": (settings.SEED_VARIABLE, settings.parse_seed),
     "strict": (settings.STRICT_VARIABLE, settings.parse_flag),
+    "standard": (settings.STANDARD_VARIABLE, _parse_standard),
+    "probes": (probe_settings.PROBES_VARIABLE, probe_settings.parse_names),
+    "skip_probes": (probe_settings.SKIP_PROBES_VARIABLE, probe_settings.parse_names),
+    "may_refuse": (probe_settings.MAY_REFUSE_VARIABLE, probe_settings.parse_names),
+    "roles": (probe_settings.ROLES_VARIABLE, probe_settings.parse_roles),
+    "reproducers": (probe_settings.REPRODUCERS_VARIABLE, _parse_folder),
 }
 _KINDS = {"sim": "simulated", "npu": "hardware"}
 
@@ -44,17 +94,21 @@ class Options:
 def declare(parser: pytest.Parser) -> None:
     group = parser.getgroup("npu-testkit", "checking PyTorch code for Ascend NPUs")
     for name, (metavar, text) in _VALUES.items():
-        group.addoption(f"--npu-{name}", metavar=metavar, help=text)
+        group.addoption(_option(name), metavar=metavar, help=text)
         _declare_setting(parser, name, text)
     for name, text in _SWITCHES.items():
-        group.addoption(f"--npu-{name}", action="store_const", const="true", help=text)
+        group.addoption(_option(name), action="store_const", const="true", help=text)
         _declare_setting(parser, name, text)
+
+
+def _option(name: str) -> str:
+    return f"--npu-{name.replace('_', '-')}"
 
 
 def _declare_setting(parser: pytest.Parser, name: str, text: str) -> None:
     # A TOML table keeps the types of `7` and `true`. Before 9.2, pytest allows a setting only one type.
-    kinds: Any = str | int | bool if pytest.version_tuple[:2] >= (9, 2) and name != "report" else None
-    parser.addini(f"npu_{name}", text, type=kinds, default="")
+    kinds: Any = str | int | bool if pytest.version_tuple[:2] >= (9, 2) and name not in _PATHS else None
+    parser.addini(f"npu_{name}", text, type="linelist" if name in _LISTS else kinds, default="")
 
 
 def apply(config: pytest.Config, arguments: argparse.Namespace) -> Options:
@@ -66,11 +120,16 @@ def apply(config: pytest.Config, arguments: argparse.Namespace) -> Options:
     given = {name: found for name in (*_VALUES, *_SWITCHES) if (found := _look_up(name, config, arguments))}
     environment = pytest.MonkeyPatch()
     config.add_cleanup(environment.undo)
-    for name, (variable, parse) in _VARIABLES.items():
-        if name in given:
-            value = parse(*given[name])
-            if given[name][1].startswith("--") or not settings.read(variable):
-                environment.setenv(variable, str(int(value) if isinstance(value, bool) else value))
+    # The standard comes last: reading it imports torch, which must already know the device.
+    for name in sorted(given.keys() & _VARIABLES.keys(), key=lambda name: (name == "standard", name)):
+        (variable, parse), (text, source) = _VARIABLES[name], given[name]
+        text = str(_path(config, text, source)) if name in _PATHS else text.strip()
+        value = parse(text, source)
+        if source.startswith("--") or not settings.read(variable):
+            text = str(int(value)) if isinstance(value, int) else value if isinstance(value, str) else text
+            if name in _SIMULATOR_SETTINGS and current_run.simulation_notice() and text != os.environ.get(variable):
+                raise ValueError(f"{source} comes too late: this process has already started the simulator")
+            environment.setenv(variable, text)
     # SEED and the card variables may belong to another tool, so they are checked only if this one is asked for.
     settings.strict()
     chips.simulated_chip()
@@ -91,14 +150,22 @@ def apply(config: pytest.Config, arguments: argparse.Namespace) -> Options:
 def _look_up(name: str, config: pytest.Config, arguments: argparse.Namespace) -> tuple[str, str] | None:
     """Return a setting's text and where it was written."""
     if (text := getattr(arguments, f"npu_{name}", None)) is not None:
-        return text, f"--npu-{name}"
-    text = str(config.getini(f"npu_{name}")).strip()
+        return text, _option(name)
+    try:
+        value = config.getini(f"npu_{name}")
+    except TypeError as error:  # a TOML value of another type
+        raise ValueError(str(error)) from None
+    text = ("\n".join(value) if isinstance(value, list) else str(value)).strip()
     return (text, f"the ini setting npu_{name}") if text else None
 
 
-def _report_path(config: pytest.Config, text: str, source: str) -> Path:
+def _path(config: pytest.Config, text: str, source: str) -> Path:
     base = config.invocation_params.dir if source.startswith("--") else config.rootpath
-    path = base / Path(os.path.expandvars(text.strip())).expanduser()
+    return base / Path(os.path.expandvars(text.strip().strip("\"'"))).expanduser()
+
+
+def _report_path(config: pytest.Config, text: str, source: str) -> Path:
+    path = _path(config, text, source)
     if path.is_dir():
         raise ValueError(f"{source} is {text!r}, a folder; give the name of a file, such as report.html")
     return path
