@@ -4,6 +4,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import npu_testkit as nt
+from npu_testkit._sim.operators import catalogue
 
 
 def on_device(tree):
@@ -17,9 +18,12 @@ def on_cpu(tree):
 class _Operators:
     def __getattr__(self, name):
         def call(*args, **kwargs):
+            listed = catalogue.built_in().get(name)
+            stay = {key: kwargs.pop(key) for key in (listed.host_arguments if listed else ()) if key in kwargs}
             args, kwargs = on_device((args, kwargs))
-            result = getattr(torch.ops.npu, name)(*args, **kwargs)
-            assert all(leaf.is_npu for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
+            result = getattr(torch.ops.npu, name)(*args, **kwargs, **stay)
+            on_host = [place for place, leaf in enumerate(tree_leaves(result)) if torch.is_tensor(leaf) and leaf.is_cpu]
+            assert on_host == list(listed.host_results if listed else ())
             return on_cpu(result)
 
         return call

@@ -288,3 +288,30 @@ def test_attention_without_padding():
 def test_refusals(error, text, operator, options):
     with pytest.raises(error, match=text):
         operator(*operands(), **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("npu_fused_infer_attention_score", {"num_heads": 2, "softmax_lse_flag": True}),
+        ("npu_fused_infer_attention_score_v2", {"num_query_heads": 2}),
+    ],
+)
+def test_inference_results_may_go_to_out(name, options):
+    operator, x = getattr(torch.ops.npu, name), torch.randn(1, 3, 16).half().npu()
+    output, log_sum = operator(x, x, x, **options)
+    assert log_sum.shape == ((1, 2, 3, 1) if "softmax_lse_flag" in options else (0,))
+    out = [torch.zeros_like(output), torch.zeros_like(log_sum)]
+    returned = operator.out(x, x, x, **options, workspace=x.new_empty(4), out=out)
+    assert returned[0] is out[0]
+    same([tensor.cpu() for tensor in out], [output.cpu(), log_sum.cpu()])
+
+
+def test_sequence_lengths_must_be_on_the_host():
+    x, lengths = torch.randn(4, 2, 16).half().npu(), torch.tensor([4])
+    with pytest.raises(RuntimeError, match=r"actual_seq_qlen .* must be on the CPU"):
+        torch.ops.npu.npu_fusion_attention_v3(
+            x, x, x, 2, "TND", actual_seq_qlen=lengths.npu(), actual_seq_kvlen=lengths
+        )
+    with pytest.raises(RuntimeError, match=r"seq_len .* must be on the CPU"):
+        torch.ops.npu._npu_flash_attention_unpad(x, x, x, lengths.npu(), 1.0, 2, 2, x.clone())

@@ -252,9 +252,21 @@ def test_every_built_in_can_be_defined_and_keeps_its_defaults():
         if operator.signatures():
             defaults = {argument.name: argument.default_value for argument in served._schema.arguments}
             for parameter in inspect.signature(operator.body).parameters.values():
-                assert parameter.default in (parameter.empty, defaults[parameter.name], ())
+                default = list(parameter.default) if isinstance(parameter.default, tuple) else parameter.default
+                assert default in (parameter.empty, defaults[parameter.name], [])
 
 
 def test_the_manual_lists_every_built_in():
     page = (Path(__file__).parents[2] / "docs/operators.md").read_text(encoding="utf-8")
     assert catalogue.built_in().keys() <= set(re.findall(r"`(\w+)`", page))
+
+
+def test_none_for_a_tensor_is_named(torch_npu):
+    with pytest.raises(RuntimeError, match="npu_rms_norm needs a tensor for 'gamma'"):
+        torch_npu.npu_rms_norm(torch.ones(2, 2).npu(), None)
+
+
+def test_a_replaced_stand_in_keeps_the_limits_of_the_operator(torch_npu):
+    nt.sim.stand_in(lambda x: x, name="npu_swiglu")
+    with pytest.warns(nt.PortabilityWarning, match="float64"):
+        torch_npu.npu_swiglu(torch.ones(2).double().npu())

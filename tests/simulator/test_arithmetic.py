@@ -225,3 +225,35 @@ def test_grad_scaler_on_overflow(npu, use_chip, chip, dynamic, scale, stepped):
     scaler.step(optimizer)
     scaler.update()
     assert (scaler.get_scale(), weight.item() != 1) == (scale, stepped)
+
+
+def test_histc_counts_integers_in_their_dtype():
+    counts = torch.histc(torch.tensor([0, 1, 1], dtype=torch.int32).npu(), 2, 0, 1)
+    assert (counts.dtype, counts.tolist()) == (torch.int32, [1, 2])
+
+
+def test_autocast_leaves_alone_what_torch_npu_has_no_rule_for():
+    images = torch.ones(1, 1, 2, 2).half().npu()
+    with torch.autocast("npu", torch.float16):
+        assert functional.interpolate(images, scale_factor=2.0).dtype == torch.float16
+
+
+def test_the_bias_of_a_convolution_without_input_channels_has_a_gradient_of_its_shape():
+    bias = torch.ones(3, device="npu", requires_grad=True)
+    functional.conv2d(torch.ones(2, 0, 4, 4).npu(), torch.ones(3, 0, 1, 1).npu(), bias).sum().backward()
+    assert bias.grad.tolist() == [0, 0, 0]
+
+
+def test_renorm_with_p_0_counts_the_nonzero_elements():
+    values = torch.tensor([[3.0, 0, 0], [4, 2, 0]])
+    torch.testing.assert_close(values.npu().renorm(0, 0, 1).cpu(), torch.tensor([[3.0, 0, 0], [2, 1, 0]]))
+
+
+def test_bincount_sums_16_bit_weights_in_float64_as_the_cpu_does():
+    assert torch.bincount(torch.tensor([1, 1]).npu(), torch.ones(2).half().npu()).dtype == torch.float64
+
+
+def test_only_matrix_products_heed_cube_math_type():
+    torch.npu.conv.allow_hf32 = False
+    torch.npu.matmul.cube_math_type = torch.npu.CubeMathType.USE_FP16
+    assert convolve_with_one(1 + 2**-12)[0] == 1 + 2**-12

@@ -141,19 +141,26 @@ def _define(operator: Operator) -> Callable[..., Any]:
     namespace = f"npu_stand_in_{len(_libraries)}" if _is_defined(operator.name) else "npu"
     library = torch.library.Library(namespace, "FRAGMENT")
     _libraries.append(library)
+    names = {overload_name: f"{operator.name}.{overload_name}".removesuffix(".") for overload_name in signatures}
     for overload_name, signature in signatures.items():
-        name = f"{operator.name}.{overload_name}" if overload_name else operator.name
-        library.define(name + signature)
-        kernel: Callable[..., Any] = functools.partial(calling.call, operator)
-        if operator is _users.get(operator.name):  # whose own defaults need not be the schema's
-            kernel = schemas.with_defaults(kernel, signature)
-        library.impl(name, kernel, "CompositeImplicitAutograd")
+        library.define(names[overload_name] + signature)
     packet: Callable[..., Any] = getattr(getattr(torch.ops, namespace), operator.name)
+    is_users = operator is _users.get(operator.name)  # whose own defaults need not be the schema's
+    for overload_name, name in names.items():
+        kernel = calling.kernel_for(operator, getattr(packet, overload_name or "default"), fill_defaults=is_users)
+        tracing.hide(kernel)
+        library.impl(name, kernel, "CompositeImplicitAutograd")
     return packet
 
 
 def _find(name: str) -> Operator | None:
     return _users.get(name) or (None if name.startswith("__") else catalogue.built_in().get(name))
+
+
+def cpu_reference(name: str) -> Callable[..., Any] | None:
+    """Return the stand-in for `torch.ops.npu.<name>` as a function on CPU tensors. It starts no simulator."""
+    operator = _find(name)
+    return None if operator is None else operator.run
 
 
 class _Namespace(torch._ops._OpNamespace):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from npu_testkit._base.chips import Chip
 from npu_testkit._sim import state, tracing
-from npu_testkit._sim.limits import operator_limits, reporting, survey, torch_operators
+from npu_testkit._sim.limits import operator_limits, reporting, torch_operators
 from npu_testkit._sim.limits.kinds import ALL_DTYPES
 from npu_testkit._sim.limits.operator_limits import OperatorLimits, in_internal_format
 from npu_testkit._sim.signature import Arguments, Signature, find_operator
@@ -24,14 +24,9 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _libraries: list[torch.library.Library] = []  # a registration lasts as long as its library
 
 
-def does_arithmetic(signature: Signature) -> bool:
-    moves = signature.family in torch_operators.WITHOUT_ARITHMETIC or signature.name.endswith("_copy")
-    return not moves and "device" not in signature.names
-
-
 def limits_of(signature: Signature, chip: Chip) -> OperatorLimits:
     is_cast = signature.family in torch_operators.COPIES
-    may_lack = is_cast or does_arithmetic(signature)
+    may_lack = is_cast or torch_operators.does_arithmetic(signature)
     return operator_limits.gather(
         f"{signature.operator.namespace}::{signature.family}",
         signature.operator.name(),
@@ -110,7 +105,6 @@ def _whole(qualified_name: str, hides_parts: bool) -> Callable[..., Any]:
 
 def install() -> None:
     """Check the operators that torch takes apart before a kernel of the device sees them."""
-    survey.in_use()  # a damaged file fails here, and not at some operator
     library = torch.library.Library("aten", "IMPL")
     _libraries.append(library)
     for name, hides_parts in torch_operators.WHOLE_ON_A_CARD.items():

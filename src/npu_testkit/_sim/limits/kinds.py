@@ -42,13 +42,14 @@ class Condition:
     """A limit of some operators, and the test of whether their arguments, by name, break it.
 
     Attributes:
+        broken_by: None if every call breaks it.
         chips: The labels of the chip families that have the limit; empty for all.
         on_internal_format: Only a call with a tensor in an internal format can break it.
     """
 
     operators: str
     limit: Limit
-    broken_by: Callable[[Mapping[str, Any]], object]
+    broken_by: Callable[[Mapping[str, Any]], object] | None = None
     chips: tuple[str, ...] = ()
     on_internal_format: bool = False
 

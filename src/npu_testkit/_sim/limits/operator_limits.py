@@ -21,10 +21,12 @@ _SELECTORS = frozenset({"condition", "index", "indices", "mask", "repeats"})
 
 @dataclass(frozen=True)
 class OperatorLimits:
-    """Attributes:
-    name: The operator as findings and surveys name it.
-    by_dtype: The limit that a call breaks by computing in a dtype; a fall-back is listed under every dtype.
-    promotes: The operator computes in the promoted dtype of its operands, and not in that of the first.
+    """What one operator cannot do on one chip.
+
+    Attributes:
+        name: The operator as findings and surveys name it.
+        by_dtype: The limit that a call breaks by computing in a dtype. A missing kernel is listed under every dtype.
+        promotes: The operator computes in the promoted dtype of its operands, and not in that of the first.
     """
 
     name: str
@@ -66,7 +68,7 @@ class OperatorLimits:
 
 def _breaks(condition: Condition, call: Mapping[str, Any]) -> bool:
     try:
-        return bool(condition.broken_by(call))
+        return bool(condition.broken_by and condition.broken_by(call))
     except (IndexError, ZeroDivisionError):  # such arguments are malformed, and the operator itself will say how
         return False
 
@@ -93,7 +95,9 @@ def gather(
     """
     bare, label = name.removeprefix("aten::").removeprefix("torch_npu."), chip.family.label
     aclnn_only = not chip.family.internal_formats
+    own = [condition for condition in conditions if applies(condition, bare, label)]
     always = wheel.fall_back(overload) or wheel.missing_kernel(overload, aclnn_only)
+    always = always or next((condition.limit for condition in own if not condition.broken_by), None)
     by_dtype = dict.fromkeys(ALL_DTYPES, always) if always else {}
     for entry in dtypes:
         if applies(entry, bare, label):
@@ -107,7 +111,7 @@ def gather(
         by_dtype,
         *torch_operators.highest_rank(bare),
         wheel.internal_format(overload, aclnn_only),
-        [condition for condition in conditions if applies(condition, bare, label)],
+        [condition for condition in own if condition.broken_by],
         promotes,
     )
 

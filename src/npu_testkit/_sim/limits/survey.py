@@ -102,6 +102,9 @@ def _result(operator: str, dtype: str, cell: Any) -> Result:
         raise ValueError(f"{operator} has a result for {dtype!r}, which is not one of {', '.join(DTYPES)}")
     if (outcome := _entry(cell, "outcome", str, f" of {operator} in {dtype}")) not in OUTCOMES:
         raise ValueError(f"{operator} in {dtype} has the outcome {outcome!r}, not one of {', '.join(OUTCOMES)}")
+    for key, kinds in (("steps", (int, float)), ("passes", (bool,)), ("message", (str,))):
+        if cell.get(key) is not None and type(cell[key]) not in kinds:
+            raise ValueError(f"the entry {key!r} of {operator} in {dtype} is damaged")
     return Result(outcome, cell.get("steps"), cell.get("passes"), cell.get("message"))
 
 

@@ -27,6 +27,7 @@ from npu_testkit._sim.limits.kinds import (
     RefusedDtypes,
     no_kernel_for,
 )
+from npu_testkit._sim.signature import Signature
 
 MANUAL = "torch_npu's manual of PyTorch 2.13 APIs"
 _SOURCE = "op-plugin's source"
@@ -38,12 +39,12 @@ WITHOUT_KERNEL = frozenset(
 )
 COPIES = frozenset({"_to_copy", "copy", "_copy_from"})
 # These move, select or compare values, or depend on the dtype itself. They do no arithmetic that rounds.
-WITHOUT_ARITHMETIC = frozenset(
+_WITHOUT_ARITHMETIC = frozenset(
     """_amp_foreach_non_finite_check_and_unscale _local_scalar_dense _assert_async _unique _unique2 _to_dense
-    _to_sparse argmax argmin bucketize cat clone complex constant_pad_nd copy embedding eq equal fill flip frexp gather
-    ge gt index index_copy index_fill index_select isin isinf isnan isneginf isposinf le lt masked_fill masked_scatter
-    masked_select nan_to_num ne nextafter nonzero random repeat resize roll searchsorted stack take tril triu uniform
-    unique_consecutive unique_dim where zero""".split()
+    _to_sparse argmax argmin bincount bucketize cat clone complex constant_pad_nd copy embedding eq equal fill flip
+    frexp gather ge gt index index_copy index_fill index_select isin isinf isnan isneginf isposinf le lt masked_fill
+    masked_scatter masked_select nan_to_num ne nextafter nonzero random repeat resize roll searchsorted stack take
+    tril triu uniform unique_consecutive unique_dim where zero""".split()
 )
 # torch builds these from other operators, but a card has one kernel for each, with limits of its own. For those
 # marked True, the limits of the parts do not hold.
@@ -81,6 +82,11 @@ DTYPES = (
 
 _HIGHEST_RANK, _HIGHEST_MATMUL_RANK = 8, 6
 _FEWER_DIMENSIONS = "merge neighbouring dimensions with reshape"
+
+
+def does_arithmetic(signature: Signature) -> bool:
+    moves = signature.family in _WITHOUT_ARITHMETIC or signature.name.endswith("_copy")
+    return not moves and "device" not in signature.names
 
 
 def highest_rank(operator: str) -> tuple[int, Limit]:
@@ -146,7 +152,6 @@ CONDITIONS = (
     Condition(
         "scatter_reduce",
         _on_the_host("this chip has no kernel for it"),
-        lambda call: True,
         chips=("950",),
     ),
     Condition(
@@ -157,12 +162,10 @@ CONDITIONS = (
     Condition(
         "_embedding_bag_per_sample_weights_backward",
         _on_the_host("its kernel copies the tensors to the CPU"),
-        lambda call: True,
     ),
     Condition(
         "logit logit_backward unfold_backward",
         _on_the_host("this chip has no kernel for it"),
-        lambda call: True,
         chips=FIRST_GENERATION,
     ),
 )

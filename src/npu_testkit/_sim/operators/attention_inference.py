@@ -65,7 +65,8 @@ def _pages(
         "kv_padding_size key_shared_prefix value_shared_prefix key_rope_antiquant_scale"
     )
     + "SymInt[]? actual_shared_prefix_len=None, "
-    "int antiquant_mode=0, int key_antiquant_mode=0, int value_antiquant_mode=0"
+    "int antiquant_mode=0, int key_antiquant_mode=0, int value_antiquant_mode=0",
+    has_out=True,
 )
 def npu_fused_infer_attention_score(
     query: Tensor,
@@ -132,7 +133,7 @@ def npu_fused_infer_attention_score(
         outputs.append(weights @ attending.for_each_query_head(payload, num_heads))
         log_sums.append(largest + total.log())
     log_sum = (
-        attending.join(log_sums, "TND" if "T" in layout else "BNSD", tokens) if softmax_lse_flag else torch.zeros(1)
+        attending.join(log_sums, "TND" if "T" in layout else "BNSD", tokens) if softmax_lse_flag else torch.zeros(0)
     )
     return rounded(attending.join(outputs, output_layout or layout, tokens), query), log_sum.float()
 
@@ -146,7 +147,8 @@ def npu_fused_infer_attention_score(
     "int? key_dtype=None, int? value_dtype=None, int? query_rope_dtype=None, int? key_rope_dtype=None, "
     "int? key_shared_prefix_dtype=None, int? value_shared_prefix_dtype=None, int? dequant_scale_query_dtype=None, "
     "int? dequant_scale_key_dtype=None, int? dequant_scale_value_dtype=None, int? dequant_scale_key_rope_dtype=None, "
-    "int? out_dtype=None"
+    "int? out_dtype=None",
+    has_out=True,
 )
 def npu_fused_infer_attention_score_v2(
     query: Tensor,

@@ -159,7 +159,7 @@ def npu_fusion_attention(
     return output, problem.store(maxima, tokens), problem.store(sums, tokens), query.new_empty(0), seed, offset, cells
 
 
-@operator(differentiable=True, host_arguments=("actual_seq_qlen", "actual_seq_kvlen"))
+@operator(differentiable=True, host_arguments=("actual_seq_qlen", "actual_seq_kvlen"), host_results=(4, 5))
 def npu_fusion_attention_v3(
     query: Tensor,
     key: Tensor,

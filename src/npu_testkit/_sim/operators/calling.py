@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from npu_testkit._sim import state
+from npu_testkit._sim import queue, state
+from npu_testkit._sim.limits import reporting, stand_in_guard
+from npu_testkit._sim.operators import catalogue, schemas, visibility
 from npu_testkit._sim.operators.catalogue import Operator
-from npu_testkit._sim.operators.support import as_bytes, not_modelled, write_out
+from npu_testkit._sim.operators.support import as_bytes
 from npu_testkit._sim.rules import precision
 
 
@@ -37,12 +39,15 @@ def _tensors(tree: object) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def _named(operator: Operator, names: Iterable[str] | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> set[int]:
-    """Return the ids of the tensors that were passed for some parameters."""
+def _named(
+    operator: Operator, names: Collection[str], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, list[Tensor]]:
+    """Return the tensors that were passed for some parameters."""
     if not names:
-        return set()
-    arguments = inspect.signature(operator.body).bind(*args, **kwargs).arguments
-    return {id(tensor) for tensor in _tensors([arguments.get(name) for name in names])}
+        return {}
+    positional = [name for name, p in operator.parameters.parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    passed = dict(zip(positional, args, strict=False), **kwargs)
+    return {name: _tensors(passed.get(name)) for name in names}
 
 
 def _common_device(name: str, tensors: list[Tensor]) -> torch.device:
@@ -62,12 +67,13 @@ def _common_device(name: str, tensors: list[Tensor]) -> torch.device:
     return device
 
 
-def _require_dtypes(name: str, tensors: Iterable[Tensor]) -> None:
-    family = state.chip.family
-    for dtype in {tensor.dtype for tensor in tensors}:
-        is_fp8 = dtype.is_floating_point and dtype.itemsize == 1
-        if (dtype == torch.bfloat16 and not family.bf16) or (is_fp8 and not family.fp8):
-            raise RuntimeError(f"torch_npu.{name} is not implemented for {dtype} on the simulated {state.chip.name}")
+def _require_on_host(operator: Operator, arguments: Mapping[str, list[Tensor]]) -> None:
+    # The 310P's kernel for paged attention reads the lengths from the card.
+    if operator.name == "_npu_paged_attention" and state.chip.family.label == "310P":
+        return
+    for name, tensors in arguments.items():
+        if any(tensor.device.type == "npu" for tensor in tensors):
+            raise RuntimeError(f"{name} of torch_npu.{operator.name} must be on the CPU, but is on the npu")
 
 
 def _saturated(tensor: Tensor) -> Tensor:
@@ -88,25 +94,29 @@ def _was_changed(host: Tensor, version: int, original: Tensor) -> bool:
 def _run_on_host(
     operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor], device: torch.device
 ) -> Any:
-    _require_dtypes(operator.name, tensors)
     originals = {id(tensor): tensor for tensor in tensors}
     place = "meta" if device.type == "meta" else "cpu"
     hosts = {key: tensor.to(place, copy=True) for key, tensor in originals.items()}
     versions = {key: _version(host) for key, host in hosts.items()}
     host_args, host_kwargs = pytree.tree_map_only(Tensor, lambda tensor: hosts[id(tensor)], (args, kwargs))
     with contextlib.nullcontext() if torch.get_default_device().type == place else torch.device(place):
-        result = operator.body(*host_args, **host_kwargs)
-    _require_dtypes(operator.name, _tensors(result))
+        result = operator.run(*host_args, **host_kwargs)
+    stand_in_guard.check_other_dtypes(operator.name, _tensors(result))
 
     if operator.mutates is None:
         changed = {key for key, host in hosts.items() if _was_changed(host, versions[key], originals[key])}
     else:
-        changed = _named(operator, operator.mutates, args, kwargs)
+        written = [*operator.mutates, *["out"] * operator.has_out]
+        changed = {id(tensor) for tensor in _tensors(_named(operator, written, args, kwargs))}
     returned = {id(hosts[key]): originals[key].copy_(_saturated(hosts[key])) for key in changed}
 
     def to_device(tensor: Tensor) -> Tensor:
         return returned[id(tensor)] if id(tensor) in returned else _saturated(tensor).contiguous().to(device)
 
+    if operator.host_results:
+        return tuple(
+            value if place in operator.host_results else to_device(value) for place, value in enumerate(result)
+        )
     return pytree.tree_map_only(Tensor, to_device, result)
 
 
@@ -125,22 +135,47 @@ def _block_gradients(name: str, result: Any, inputs: list[Tensor], versions: lis
     return pytree.tree_map_only(Tensor, tie, result)
 
 
+def _check_limits(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]) -> None:
+    built_in = catalogue.built_in().get(name)  # a card's limits hold for whatever body stands in
+    stand_in_guard.check_other_dtypes(name, tensors)
+    stand_in_guard.check(name, built_in and built_in.parameters, args, kwargs)
+
+
 def call(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     """Call an operator as `torch_npu` would."""
-    for option in kwargs:  # torch passes a keyword only if it differs from its default
-        if option in operator.unmodelled:
-            raise not_modelled(f"the option {option} of {operator.name}")
     tensors = _tensors((args, kwargs))
-    exempt = _named(operator, operator.host_arguments, args, kwargs)
+    on_host = _named(operator, operator.host_arguments, args, kwargs)
+    _require_on_host(operator, on_host)
+    exempt = {id(tensor) for tensor in _tensors(on_host)}
     device = _common_device(operator.name, [tensor for tensor in tensors if id(tensor) not in exempt])
-    out = kwargs.pop("out", None) if operator.has_out else None
+    if device.type != "meta":
+        _check_limits(operator.name, args, kwargs, tensors)
 
     recording, versions = torch.is_grad_enabled(), [*map(_version, tensors)]
     with torch.set_grad_enabled(recording and operator.differentiable), torch._C._DisableAutocast():
         if operator.on_device:
-            result = operator.body(*args, **kwargs)
+            with reporting.collect_findings():  # on a card this is one kernel, without the limits of its parts
+                result = operator.run(*args, **kwargs)
         else:
-            result = _run_on_host(operator, args, kwargs, tensors, device)
+            result = queue.submit(operator.name, _run_on_host, (operator, args, kwargs, tensors, device), {})
     if recording and not operator.differentiable and any(tensor.requires_grad for tensor in tensors):
         result = _block_gradients(operator.name, result, tensors, versions)
-    return result if out is None else write_out(out, result)
+    return result
+
+
+def kernel_for(operator: Operator, overload: Any, fill_defaults: bool) -> Callable[..., Any]:
+    """Return the kernel of one overload. With `fill_defaults`, the body gets every argument of the schema."""
+    run: Callable[..., Any] = functools.partial(call, operator)
+    arguments = overload._schema.arguments
+    if fill_defaults:
+        run = schemas.with_defaults(run, arguments)
+    required = {argument.name for argument in arguments if isinstance(argument.type, torch.TensorType)}
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        # torch lets None through for a tensor.
+        for name, value in (*zip((argument.name for argument in arguments), args, strict=False), *kwargs.items()):
+            if value is None and name in required:
+                raise RuntimeError(f"torch_npu.{operator.name} needs a tensor for {name!r}, but got None")
+        return visibility.as_one_operator(overload, run, args, kwargs)
+
+    return kernel

@@ -13,7 +13,7 @@ from torch.nn import functional
 from npu_testkit._sim.operators import activations, dtypes
 from npu_testkit._sim.operators.catalogue import operator
 from npu_testkit._sim.operators.packing import unpack_int4, unpack_scale, unpack_weight
-from npu_testkit._sim.operators.quantizing import quantize
+from npu_testkit._sim.operators.quantizing import quantize, quantize_rows
 from npu_testkit._sim.operators.support import (
     given,
     has_rank,
@@ -261,3 +261,38 @@ def npu_grouped_matmul(
         return [torch.stack(results)]
     rows = torch.cat(results)
     return [functional.pad(rows, (0, 0, 0, sum(map(len, x)) - len(rows)))]
+
+
+@operator(
+    unmodelled="Tensor? smooth_scale=None, Tensor[]? weight_assist_matrix=None, Tensor? bias=None, "
+    "int? dequant_mode=0, int? quant_mode=0, int? x_dtype=None, int? weight_dtype=None, int? weight_scale_dtype=None, "
+    "int? x_scale_dtype=None"
+)
+def npu_grouped_matmul_swiglu_quant_v2(
+    x: Tensor,
+    weight: list[Tensor],
+    weight_scale: list[Tensor],
+    x_scale: Tensor,
+    group_list: Tensor,
+    *,
+    dequant_dtype: int | None = 6,  # the stand-in always works in fp32
+    quant_dtype: int | None = 1,
+    group_list_type: int | None = 0,
+    tuning_config: Sequence[int] | None = None,
+) -> tuple[Tensor, Tensor]:
+    require(len(weight) == len(weight_scale) == 1, "weight and weight_scale must each hold one tensor")
+    one_of("group_list_type", group_list_type or 0, (0, 1))
+    experts, scales = weight[0], weight_scale[0]
+    refuse(**{"int4 operands": torch.int32 in (x.dtype, experts.dtype)})
+    require(x.dtype.itemsize == experts.dtype.itemsize == 1, f"x and weight must have 8-bit dtypes, not {x.dtype}")
+    has_rank("x", x, 2)
+    has_rank("weight", experts, 3, 5)
+    if experts.dim() == 5:  # [expert, column block, row block, row, column]
+        experts = experts.permute(0, 2, 3, 1, 4).flatten(3).flatten(1, 2)
+    sizes = running_to_sizes((group_list.cumsum(0) if group_list_type else group_list).tolist(), len(x), "group_list")
+    require(len(sizes) == len(experts) == len(scales), "group_list, weight and weight_scale must have as many groups")
+    groups = zip(x[: sum(sizes)].split(sizes), experts, scales, strict=True)
+    products = torch.cat([(rows.double() @ expert.double()).float() * scale.float() for rows, expert, scale in groups])
+    padded = functional.pad(products, (0, 0, 0, len(x) - len(products)))
+    # The manual gives 0 for int8, and the schema 1.
+    return quantize_rows(activations.swiglu(padded * x_scale.unsqueeze(-1)), dtypes.decode(quant_dtype or None))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from npu_testkit._sim.operators.support import (
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
-def _limits(dtype: torch.dtype) -> tuple[float, float]:
+def value_range(dtype: torch.dtype) -> tuple[float, float]:
     one_of("the quantised dtype", dtype, (torch.int8, torch.uint8, torch.int32, dtypes.INT4, *_FP8))
     if dtype == dtypes.INT4:
         return -8, 7
@@ -36,7 +37,7 @@ def _limits(dtype: torch.dtype) -> tuple[float, float]:
 
 def quantize(values: Tensor, dtype: torch.dtype = torch.int8) -> Tensor:
     """Round to nearest, ties to even, and saturate."""
-    clamped = (values.double() if dtype == torch.int32 else values).clamp(*_limits(dtype))
+    clamped = (values.double() if dtype == torch.int32 else values).clamp(*value_range(dtype))
     if dtype in _FP8:
         return clamped.to(dtype)
     whole = clamped.nan_to_num(0).round()
@@ -45,7 +46,7 @@ def quantize(values: Tensor, dtype: torch.dtype = torch.int8) -> Tensor:
 
 def quantize_rows(x: Tensor, dtype: torch.dtype = torch.int8) -> tuple[Tensor, Tensor]:
     """Quantise each row by its own largest magnitude. Return the values and the scales that undo it."""
-    scale = x.abs().amax(-1, keepdim=True) / _limits(dtype)[1]
+    scale = x.abs().amax(-1, keepdim=True) / value_range(dtype)[1]
     return quantize(x / scale.where(scale != 0, 1), dtype), scale.squeeze(-1).float()
 
 
@@ -109,8 +110,9 @@ def npu_quant_scatter_(
     return rearranging.scatter_update_(self, indices, values, axis)
 
 
-@operator(has_schema=False)
-def npu_quant_scatter(self: Tensor, *arguments: Any, **options: Any) -> Tensor:
+@operator("npu_quant_scatter")
+@functools.wraps(npu_quant_scatter_)  # for its parameters
+def _quant_scatter_into_copy(self: Tensor, *arguments: Any, **options: Any) -> Tensor:
     return npu_quant_scatter_(self.clone(), *arguments, **options)
 
 
@@ -159,7 +161,7 @@ def npu_dynamic_quant_asymmetric(
     dst_type: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     x, dtype = _smoothed(input, smooth_scales, group_index), dtypes.decode(dst_type)
-    lowest, highest = _limits(dtype)
+    lowest, highest = value_range(dtype)
     least, most = x.aminmax(dim=-1, keepdim=True)
     scale = (most - least) / (highest - lowest)
     offset = highest - most / scale

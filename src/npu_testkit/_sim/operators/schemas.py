@@ -56,7 +56,9 @@ def infer(body: Callable[..., Any], mutates: Collection[str], options: Sequence[
     if any(_EITHER in parameter.annotation for parameter in parameters):
         overloads["List"] = schema("Sequence[int]")
     if has_out:
-        overloads["out"] = schema("Tensor", "Tensor(out!) out")
+        several = signature.return_annotation.startswith("tuple[")
+        outs = ("Tensor? workspace=None", "Tensor(out!)[] out") if several else ("Tensor(out!) out",)
+        overloads["out"] = schema("Tensor", *outs)
     return overloads
 
 
@@ -72,9 +74,8 @@ def checked(name: str, schema: str) -> str:
     return bracket + rest
 
 
-def with_defaults(function: Callable[..., Any], signature: str) -> Callable[..., Any]:
+def with_defaults(function: Callable[..., Any], arguments: Sequence[torch.Argument]) -> Callable[..., Any]:
     """Return a kernel that passes every argument. torch leaves out those that equal the schema's default."""
-    arguments = torch._C.parse_schema(f"kernel{signature}").arguments
     positional = [argument.default_value for argument in arguments if not argument.kwarg_only]
     keywords = {argument.name: argument.default_value for argument in arguments if argument.kwarg_only}
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from npu_testkit._sim.limits import kinds
 from npu_testkit._sim.rules import precision
 from npu_testkit._sim.signature import Arguments, Signature, Step
 from npu_testkit._sim.transfer import map_tensors, tensors_in
@@ -15,6 +16,14 @@ Adaptation = Callable[[Signature, Step, Arguments, Exception], Step | None]
 """Looks at a call that the CPU refused; returns another way to run it, if Ascend would have accepted it."""
 
 _INDEX_NAMES = frozenset({"index", "indices", "target", "targets", "offsets", "sorter"})
+
+
+def _deliver(signature: Signature, given: Arguments, result: torch.Tensor) -> torch.Tensor:
+    """Give a result the input's dtype, or write it where the overload writes."""
+    if not signature.written:
+        return result.to(given["self"].dtype)
+    target: torch.Tensor = given[signature.written[0]]
+    return target.resize_(result.shape).copy_(result)
 
 
 def _int32_indices(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
@@ -33,6 +42,40 @@ def _int32_classes(signature: Signature, step: Step, arguments: Arguments, error
     if signature.name != "one_hot" or arguments["self"].dtype != torch.int32:
         return None
     return lambda given: step(given | {"self": given["self"].long()}).int()
+
+
+def _integer_histogram(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
+    """Ascend's histc takes integers, and counts in their dtype."""
+    if signature.name != "histc" or arguments["self"].dtype not in kinds.INTEGERS:
+        return None
+
+    def run(given: Arguments) -> Any:
+        counts = torch.histc(given["self"].double(), given.get("bins", 100), given.get("min", 0), given.get("max", 0))
+        return _deliver(signature, given, counts)
+
+    return run
+
+
+def _bool_quotient(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
+    """Triton-Ascend's tests floor-divide bools on cards."""
+    operands = tensors_in(*arguments.values())
+    if signature.name != "floor_divide" or [tensor.dtype for tensor in operands] != [torch.bool] * 2:
+        return None
+    return lambda given: given["self"] & given["other"]
+
+
+def _renorm_by_count(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
+    """Ascend's renorm takes p=0, for which the norm is the number of nonzero elements."""
+    if signature.family != "renorm" or arguments["p"] != 0 or arguments["self"].dim() < 2:
+        return None
+
+    def run(given: Arguments) -> Any:
+        values, limit = given["self"], given["maxnorm"]
+        others = [dim for dim in range(values.dim()) if dim != given["dim"] % values.dim()]
+        counts = (values != 0).sum(others, keepdim=True)
+        return _deliver(signature, given, values * torch.where(counts > limit, limit / (counts + 1e-7), 1))
+
+    return run
 
 
 def _no_16_bit_kernel(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
@@ -65,6 +108,9 @@ _ADAPTATIONS: tuple[Adaptation, ...] = (
     _half_to_float,
     _int32_indices,
     _int32_classes,
+    _integer_histogram,
+    _bool_quotient,
+    _renorm_by_count,
     _no_16_bit_kernel,
     _mixed_matrix_dtypes,
 )
@@ -72,6 +118,8 @@ _ADAPTATIONS: tuple[Adaptation, ...] = (
 
 def accept_what_ascend_accepts(signature: Signature, step: Step) -> Step:
     """Retry a refused call in the form that the CPU takes. If nothing helps, the first error stands."""
+    if precision.runs_as_on_the_cpu(signature):
+        return step
 
     def run(arguments: Arguments, remaining: tuple[Adaptation, ...] = _ADAPTATIONS) -> Any:
         try:

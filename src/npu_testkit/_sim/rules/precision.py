@@ -1,4 +1,4 @@
-"""Ascend's arithmetic: 16-bit floats computed in fp32, shortened matrix operands, and each chip's limits."""
+"""Ascend's arithmetic: 16-bit floats computed in fp32, shortened matrix operands, and saturation."""
 
 from __future__ import annotations
 
@@ -8,19 +8,12 @@ import torch
 
 from npu_testkit._layout.rounding import round_mantissa
 from npu_testkit._sim import state
+from npu_testkit._sim.limits import torch_operators, wheel
 from npu_testkit._sim.signature import Arguments, Signature, Step
 from npu_testkit._sim.transfer import map_tensors, tensors_in
 
 HALVES = frozenset({torch.float16, torch.bfloat16})
 
-# These move, select or compare values, or depend on the dtype itself: fp32 would be a waste or a different operator.
-_KEEP_DTYPE = frozenset(
-    """_amp_foreach_non_finite_check_and_unscale _local_scalar_dense _assert_async _unique _unique2 _to_dense
-    _to_sparse argmax argmin bucketize cat clone complex constant_pad_nd copy embedding eq equal fill flip frexp gather
-    ge gt index index_copy index_fill index_select isin isinf isnan isneginf isposinf le lt masked_fill masked_scatter
-    masked_select nan_to_num ne nextafter nonzero random repeat resize roll searchsorted stack take tril triu uniform
-    unique_consecutive unique_dim where zero""".split()
-)
 # After their first result these return statistics, which stay in fp32.
 _STATISTICS_FOLLOW = frozenset(
     """native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training _batch_norm_with_update
@@ -56,18 +49,14 @@ def narrow(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return narrowed
 
 
-def refuse(signature: Signature, dtype_name: str) -> RuntimeError:
-    return RuntimeError(f"{signature.name} is not implemented for {dtype_name} on the simulated {state.chip.name}")
-
-
-def require_supported_dtypes(signature: Signature, inputs: list[torch.Tensor]) -> None:
-    if not state.chip.family.bf16 and any(tensor.dtype == torch.bfloat16 for tensor in inputs):
-        raise refuse(signature, "DT_BFLOAT16")
+def runs_as_on_the_cpu(signature: Signature) -> bool:
+    """Tell whether a card hands the operator to the CPU, so that none of Ascend's rules hold for it."""
+    return bool(wheel.fall_back(signature.operator.name())) and signature.family not in torch_operators.PARTS_OF_WHOLE
 
 
 def compute_halves_in_fp32(signature: Signature, step: Step) -> Step:
     """Widen 16-bit inputs, run the operator, and round its results once."""
-    if signature.family in _KEEP_DTYPE or "device" in signature.names or signature.name.endswith("_copy"):
+    if not torch_operators.does_arithmetic(signature) or runs_as_on_the_cpu(signature):
         return step
 
     def run(arguments: Arguments) -> Any:
@@ -75,7 +64,6 @@ def compute_halves_in_fp32(signature: Signature, step: Step) -> Step:
         dtypes = {tensor.dtype for tensor in floats}
         if not dtypes & HALVES:
             return step(arguments)
-        require_supported_dtypes(signature, floats)
         if signature.family in _RESULT_DTYPES_FROM:
             return run_widened(signature, step, arguments, floats[0].dtype)
         if signature.pointwise:  # a 0-dim operand takes no part in type promotion
@@ -129,13 +117,14 @@ def run_widened(signature: Signature, step: Step, arguments: Arguments, dtype: t
     return finish(result, dtype)
 
 
-def _shorten(tensor: torch.Tensor, hf32: bool) -> torch.Tensor:
+def _shorten(tensor: torch.Tensor, convolution: bool) -> torch.Tensor:
     if tensor.dtype != torch.float32 or tensor.is_sparse:
         return tensor
     switches, bits = state.switches, state.chip.family.hf32_bits
     mode = switches.options.get("ACL_PRECISION_MODE")
     to_fp16 = bits is None if mode is None else mode == "allow_fp32_to_fp16"
-    if switches.cube_math_type is not None:
+    hf32 = switches.conv_hf32 if convolution else switches.matmul_hf32
+    if switches.cube_math_type is not None and not convolution:
         to_fp16, hf32 = switches.cube_math_type in (1, 2), switches.cube_math_type in (1, 3)
     if hf32 and bits is not None:
         return round_mantissa(tensor, bits)
@@ -154,15 +143,13 @@ def shorten_matrix_operands(signature: Signature, step: Step) -> Step:
     operands = [name for name in signature.inputs if name != "bias"] if convolution else signature.inputs[-2:]
 
     def run(arguments: Arguments) -> Any:
-        if not convolution and arguments[operands[0]].dtype == torch.float64:
-            raise refuse(signature, "DT_DOUBLE")
-        hf32 = state.switches.conv_hf32 if convolution else state.switches.matmul_hf32
-        result = step(arguments | {name: _shorten(arguments[name], hf32) for name in operands})
+        result = step(arguments | {name: _shorten(arguments[name], convolution) for name in operands})
         if signature.name == "convolution_backward" and result[2] is not None and not signature.outs:
             # The bias gradient is a plain sum, which never enters the cube unit.
             gradient = arguments["grad_output"]
             total = gradient.transpose(0, 1).flatten(1).sum(1, dtype=torch.promote_types(gradient.dtype, torch.float32))
-            return *result[:2], total.to(result[2].dtype)
+            # Without input channels torch's result has no channels either, and the bias had no effect.
+            return *result[:2], total.to(result[2].dtype) if len(total) else result[2]
         return result
 
     return run
