@@ -1,4 +1,4 @@
-"""`python -m npu_testkit FILE [args]` and `python -m npu_testkit doctor`."""
+"""`python -m npu_testkit FILE [args]`, `doctor` and `survey`."""
 
 import sys
 

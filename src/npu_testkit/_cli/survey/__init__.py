@@ -1,0 +1,1 @@
+"""`python -m npu_testkit survey`: what one card does with each common operator in each dtype."""
