@@ -20,6 +20,7 @@ from npu_testkit._report.findings import by_operator
 _CLOSEST = 20
 _CHECKS_WITH_PICTURES = 30  # a picture takes a tenth of a second and 30 kB
 _LEAVES_WITH_PICTURES = 3
+_MODELS = ("layers", "training", "operators")  # drawn even if they pass; each has a `device` and a `failure`
 
 
 def require() -> None:
@@ -43,7 +44,7 @@ def write(
 
     Args:
         path: The file. Its folder is made if need be.
-        checks: Each is `{"test": name, "record": record}`, or a bare record of a Comparison or LayerReport.
+        checks: Each is `{"test": name, "record": record}`, or a bare record of a Comparison or of a report.
         devices: The fields of each `DeviceInfo` that took part. The default is this process's device.
         findings: The run's portability findings.
         tallies: What else the run counted, such as "3 Triton kernels interpreted".
@@ -54,7 +55,7 @@ def write(
     entries = [{"test": check.get("test", ""), **check.get("record", check)} for check in checks]
     failed = [entry for entry in entries if not entry["passed"]]
     passed = [entry for entry in entries if entry["passed"]]
-    models = [entry for entry in passed if entry["kind"] == "layers"]
+    models = [entry for entry in passed if entry["kind"] in _MODELS]
     for entry in (*failed, *models)[:_CHECKS_WITH_PICTURES]:
         entry["figures"] = _figures(entry)
     for entry in passed:
@@ -85,10 +86,16 @@ def write(
 def _figures(entry: Mapping[str, Any]) -> list[dict[str, str]]:
     from npu_testkit._report import pictures
 
+    overviews = {
+        "layers": ("Error by layer", pictures.error_by_layer),
+        "training": ("Loss and error by step", pictures.training_curves),
+        "operators": ("Error by operator call", pictures.error_by_operator),
+    }
     figures = []
     comparison = entry
-    if entry["kind"] == "layers":
-        figures.append({"caption": "Error by layer", "source": pictures.error_by_layer(entry)})
+    if entry["kind"] in _MODELS:
+        caption, draw = overviews[entry["kind"]]
+        figures.append({"caption": caption, "source": draw(entry)})
         comparison = entry["failure"] or {"leaves": []}
     drawable = [leaf for leaf in comparison["leaves"] if leaf["error_map"] and leaf["histogram"]]
     for leaf in drawable[:_LEAVES_WITH_PICTURES]:
@@ -102,7 +109,7 @@ def _devices(
 ) -> list[current_run.DeviceInfo]:
     if devices is None:
         devices = [dataclasses.asdict(current_run.device_info)] if current_run.device_info else []
-    found = (*devices, *(entry["device"] for entry in entries if entry["kind"] == "layers"))
+    found = (*devices, *(entry["device"] for entry in entries if entry["kind"] in _MODELS))
     return list(dict.fromkeys(current_run.DeviceInfo(**fields) for fields in found))
 
 

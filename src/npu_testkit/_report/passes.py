@@ -14,7 +14,7 @@ def allowances(record: Mapping[str, Any]) -> list[dict[str, str]]:
     """Return `where`, `allowance` and `error` for each value that missed its standard, in a check that passed."""
     if not record["passed"]:
         return []
-    if record["kind"] == "layers":
+    if record["kind"] != "comparison":
         return list(record.get("allowances", ()))
     return [
         {"where": leaf["path"] or "the value", "allowance": leaf.get("allowance") or "baseline", "error": _error(leaf)}

@@ -53,6 +53,54 @@ def error_by_layer(report: Mapping[str, Any]) -> str:
         return _data_uri(figure)
 
 
+def training_curves(report: Mapping[str, Any]) -> str:
+    """Draw both sides' losses, their difference, and each step's own error."""
+    fields = ("number", "reference_loss", "device_loss", "update_error", "state_error")
+    steps, reference, device, update, state = (_column(report["steps"], field) for field in fields)
+    wrong = np.array([bool(step["wrong"]) for step in report["steps"]])
+    with _figure(2.9) as figure, np.errstate(invalid="ignore"):
+        losses, gap, errors = figure.subplots(1, 3)
+        losses.plot(steps, reference, ".-", color=_GREY, label="reference")
+        losses.plot(steps, device, ".--", color=_BLUE, label="device")
+        losses.set_title("Loss, each side on its own")
+        losses.legend()
+        gap.axhline(0, color=_GREY, linewidth=0.8)
+        gap.plot(steps, device - reference, ".-", color=_BLUE)
+        gap.set_title("Device loss minus reference loss")
+        update, state = _on_error_axis(errors, update, state)
+        errors.plot(steps, update, ".-", color=_BLUE, label="update")
+        errors.plot(steps, state, ".-", color=_AMBER, label="state")
+        marks = np.nan_to_num(np.fmax(update, state), nan=errors.get_ylim()[1] / 2)
+        errors.scatter(steps[wrong], marks[wrong], 60, _RED, marker="X", zorder=3, label="wrong step")
+        errors.set_title("Relative RMS error, from the same state")
+        errors.legend()
+        for axes in (losses, gap, errors):
+            axes.set_xlabel("step")
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        return _data_uri(figure)
+
+
+def error_by_operator(report: Mapping[str, Any]) -> str:
+    """Draw the error of each operator call, in the order in which they ran."""
+    calls = report["calls"]
+    numbers, phases = _column(calls, "number"), np.array([call["phase"] for call in calls], dtype=str)
+    wrong = np.array([not call["passed"] for call in calls], dtype=bool)
+    with _figure(2.5) as figure:
+        axes = figure.subplots()
+        (errors,) = _on_error_axis(axes, _column(calls, "error"))
+        for phase, colour in (("forward", _BLUE), ("backward", _AMBER)):
+            shown = ~wrong & (phases == phase)
+            axes.scatter(numbers[shown], errors[shown], 12, colour, label=phase)
+        axes.scatter(numbers[wrong], errors[wrong], 60, _RED, marker="X", zorder=3, label="wrong")
+        axes.set(xlabel="operator call", ylabel="relative RMS error")
+        figure.legend(loc="outside lower center", ncols=3)
+        return _data_uri(figure)
+
+
+def _column(rows: Sequence[Mapping[str, Any]], field: str) -> Any:
+    return np.array([math.nan if row[field] is None else float(row[field]) for row in rows])
+
+
 @contextlib.contextmanager
 def _figure(height: float) -> Iterator[Figure]:
     with matplotlib.style.context(["default", _STYLE]):
@@ -94,22 +142,27 @@ def _draw_phase(axes: Axes, title: str, rows: Sequence[Sequence[Mapping[str, Any
         figures = ([float(cell[field]) for cell in row if cell[field] is not None] for row in cells)
         return np.array([max(row, default=math.nan) for row in figures])
 
-    errors, drifts = worst("error"), worst("drift")
-    both = np.concatenate([errors, drifts])
-    shown = both[np.isfinite(both) & (both > 0)]
-    low, high = (math.floor(np.log10(shown.min())), math.ceil(np.log10(shown.max()))) if shown.size else (-7, -6)
-    # A logarithmic axis has no place for zero or infinity, so each gets a labelled line of its own.
-    zero, top = 10.0 ** (low - 1), 10.0 ** (high + bool(np.isinf(both).any()))
-    errors, drifts = np.clip(errors, zero, top), np.clip(drifts, zero, top)
+    errors, drifts = _on_error_axis(axes, worst("error"), worst("drift"))
     numbers = np.arange(1, len(rows) + 1)
     wrong = np.array([not all(cell["passed"] for cell in row) for row in cells])
     known = innermost & ~np.isnan(drifts)
     axes.plot(numbers[known], drifts[known], color=_GREY, linewidth=1.2, label="drift: the model on its own values")
     axes.scatter(numbers[~wrong], errors[~wrong], 12, _BLUE, zorder=2, label="own error, fed the reference's inputs")
     axes.scatter(numbers[wrong], errors[wrong], 60, _RED, marker="X", zorder=3, label="wrong")
-    axes.set(title=title, yscale="log", ylim=(zero / 2, top * 2), xlabel="module call (row of the table)")
+    axes.set(title=title, xlabel="module call (row of the table)")
+
+
+def _on_error_axis(axes: Axes, *series: Any) -> list[Any]:
+    """Give the axes a logarithmic scale that fits these errors, and return them as they are to be drawn on it."""
+    every = np.concatenate(series)
+    shown = every[np.isfinite(every) & (every > 0)]
+    low, high = (math.floor(np.log10(shown.min())), math.ceil(np.log10(shown.max()))) if shown.size else (-7, -6)
+    # A logarithmic axis has no place for zero or infinity, so each gets a labelled line of its own.
+    zero, top = 10.0 ** (low - 1), 10.0 ** (high + bool(np.isinf(every).any()))
+    axes.set(yscale="log", ylim=(zero / 2, top * 2))
     exponents = list(range(high, low - 1, -max(1, math.ceil((high - low) / 5))))
     ticks = {zero: "0", top: "inf", **{10.0**exponent: f"1e{exponent}" for exponent in exponents}}
     axes.set_yticks(list(ticks), list(ticks.values()))
     axes.minorticks_off()
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return [np.clip(errors, zero, top) for errors in series]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import importlib
 import json
 import math
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -83,18 +84,28 @@ def load(path: Path, kind: str) -> Archive:
         ValueError: It is truncated, damaged, foreign or from a later version. The message names it.
     """
     safetensors = require_safetensors()
-    try:
-        with safetensors.safe_open(path, framework="pt") as file:
-            metadata = file.metadata() or {}
-            check_format(metadata, kind, FORMAT_VERSION)
-            layouts = enumerate(json.loads(metadata["tensors"]))
-            tensors = [_restore(file.get_tensor(str(index)), *layout) for index, layout in layouts]
+    with naming(path):
+        try:
+            with safetensors.safe_open(path, framework="pt") as file:
+                metadata = file.metadata() or {}
+                check_format(metadata, kind, FORMAT_VERSION)
+                layouts = enumerate(json.loads(metadata["tensors"]))
+                tensors = [_restore(file.get_tensor(str(index)), *layout) for index, layout in layouts]
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"it is truncated, or not a safetensors file ({error})") from error
         if metadata["sha256"] != _checksum(metadata, tensors):
             raise ValueError("its contents do not match its checksum")
         return Archive(json.loads(metadata["document"]), tensors)
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"Cannot read {path}: it is truncated, or not a safetensors file ({error})") from error
-    except (ValueError, KeyError, TypeError, RuntimeError) as error:
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Turn what goes wrong in reading a file into a ValueError that names it."""
+    try:
+        yield
+    except json.JSONDecodeError as error:
+        raise ValueError(f"Cannot read {path}: it is truncated, or not JSON ({error})") from error
+    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
         cause = str(error) if type(error) is ValueError else f"it is damaged ({error!r})"
         raise ValueError(f"Cannot read {path}: {cause}") from error
 
