@@ -1,3 +1,4 @@
+import os
 import sys
 
 import pytest
@@ -8,11 +9,15 @@ def restored_imports(monkeypatch):
     """Undo `install()` afterwards, so that other tests find no torch_npu that they did not ask for."""
 
     def served():
-        return {name: module for name, module in sys.modules.items() if name.partition(".")[0] == "torch_npu"}
+        return {
+            name: module for name, module in sys.modules.items() if name.partition(".")[0] in ("torch_npu", "torchair")
+        }
 
     before = served()
     others = [finder for finder in sys.meta_path if type(finder).__module__ != "npu_testkit._compat.importer"]
     monkeypatch.setattr(sys, "meta_path", others)
+    for variable in ("PYTHONPATH", "NPU_TESTKIT_COMPAT_PREFIX"):
+        monkeypatch.setenv(variable, os.environ.get(variable, ""))
     yield
     for name in served():
         parent, _, child = name.rpartition(".")

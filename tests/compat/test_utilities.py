@@ -108,6 +108,7 @@ class TestDistributed:
         """Stands for torch, so that no process group is opened."""
         fake = mock.Mock()
         monkeypatch.setattr(common_distributed, "torch", fake)
+        monkeypatch.setattr(common_distributed.group, "torch", fake)
         return fake
 
     def test_skips_by_count(self, monkeypatch):
@@ -117,7 +118,7 @@ class TestDistributed:
         assert compat.TEST_SKIPS["multi-npu-8"] == (75, "Need at least 8 ASCEND devices")
 
     @pytest.mark.parametrize(
-        ("kind", "count", "backend"), [("hardware", 2, "hccl"), ("hardware", 0, "gloo"), ("simulated", 2, "gloo")]
+        ("kind", "count", "backend"), [("hardware", 2, "hccl"), ("hardware", 0, "gloo"), ("simulated", 2, "hccl")]
     )
     def test_the_group_matches_the_cards(self, monkeypatch, distributed, kind, count, backend):
         monkeypatch.setattr(common_distributed, "device_under_test", pretend(kind, count=count))
@@ -125,9 +126,7 @@ class TestDistributed:
         compat.with_comms(body)(case, 5)
         body.assert_called_once_with(case, 5)
         case.destroy_pg.assert_called_once_with()
-        distributed.distributed.init_process_group.assert_called_once_with(
-            backend, "file:///store", world_size=2, rank=1
-        )
+        distributed.distributed.init_process_group.assert_called_once_with(backend, "file:///store", None, 2, 1)
         assert distributed.get_device_module().set_device.call_args_list == [mock.call(1)] * (backend == "hccl")
 
     def test_a_failing_test_closes_its_group(self, distributed):
@@ -140,7 +139,6 @@ class TestDistributed:
         for arguments, text in (
             (("nccl",), "not supported"),
             (("hccl", 9), "at least 9"),
-            ((), "simulator has no HCCL"),
         ):
             with pytest.raises(RuntimeError, match=text):
                 compat.init_pg(*arguments)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed
 
 from npu_testkit._device.selection import backend as device_under_test
+from npu_testkit._testing.distributed import group
 from npu_testkit._testing.wrapping import Target, Test, skip_when
 
 __all__ = ["TEST_SKIPS", "TestSkip", "init_pg", "skipIfUnsupportMultiNPU", "with_comms"]
@@ -37,10 +38,6 @@ def _card_count() -> int:
     return device.device_count() if device.device.type == "npu" else 0
 
 
-def _has_hccl() -> bool:
-    return device_under_test().info.kind == "hardware"
-
-
 def skipIfUnsupportMultiNPU(npu_number_needed: int) -> Callable[[Target], Target]:
     """Skip a test, or a class, unless that many cards are visible."""
 
@@ -54,21 +51,17 @@ def init_pg(backend: str = "hccl", world_size: int = 1, rank: int = 0, file_name
     """Start a process group that meets at a file. With "hccl", each rank takes the card of its own number.
 
     Raises:
-        RuntimeError: The backend is neither "hccl" nor "gloo", or the cards for "hccl" are missing or simulated.
+        RuntimeError: The backend is neither "hccl" nor "gloo", or the cards for "hccl" are missing.
     """
     if backend not in ("hccl", "gloo"):
         raise RuntimeError(f"Backend {backend} not supported! Use hccl or gloo.")
     if backend == "hccl" and _card_count() < world_size:
         raise RuntimeError(f"Need at least {world_size} ASCEND devices")
-    if backend == "hccl" and not _has_hccl():
-        raise RuntimeError("The simulator has no HCCL. Use gloo, or mark the test @requires_npu(hardware=True).")
-    torch.distributed.init_process_group(backend, f"file://{file_name}", world_size=world_size, rank=rank)
-    if backend == "hccl":
-        torch.get_device_module("npu").set_device(rank)
+    group.join(backend, world_size, rank, file_name)
 
 
 def with_comms(func: Test) -> Test:
-    """Run a test method inside a process group: hccl if there is a real card for each rank, else gloo.
+    """Run a test method inside a process group: hccl if there is a card for each rank, else gloo.
 
     The test's class provides `world_size`, `rank`, `file_name` and `destroy_pg()`.
     """
@@ -77,7 +70,7 @@ def with_comms(func: Test) -> Test:
 
     @functools.wraps(func)
     def in_group(self: Any, *args: object, **kwargs: object) -> None:
-        on_cards = _has_hccl() and _card_count() >= self.world_size
+        on_cards = _card_count() >= self.world_size
         init_pg("hccl" if on_cards else "gloo", self.world_size, self.rank, self.file_name)
         if _card_count():
             torch.get_device_module("npu").manual_seed(0)

@@ -9,14 +9,18 @@ import importlib.util
 import sys
 from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
+from importlib.metadata import DistributionFinder
 from types import ModuleType
 from typing import Any
 
+from npu_testkit._compat import children, metadata
 from npu_testkit._device import ascend, loading
 from npu_testkit._device.selection import backend
+from npu_testkit._sim.package import missing
 from npu_testkit._sim.triton import hook as triton_hook
 
 _TESTING = "torch_npu.testing"
+_TRANSFER = "torch_npu.contrib.transfer_to_npu"
 _REPLACED = {
     f"{_TESTING}.{name}": f"npu_testkit._compat.{name}"
     for name in ("testcase", "common_utils", "decorator", "common_distributed")
@@ -26,13 +30,14 @@ _REPLACED = {
 def install() -> None:
     """Make imports of `torch_npu.testing` find this library. In a simulated run, all of `torch_npu` is replaced.
 
-    Call it before the first `import torch_npu`. It lasts for this process, writes nothing to disk, and can be repeated.
+    Call it before the first `import torch_npu`. It lasts for this process and the Python processes that it starts,
+    writes nothing to disk, and can be repeated.
     On hardware it replaces four modules of `torch_npu.testing`, leaves everything else alone, and claims no card.
 
     Raises:
         DeviceError: The chosen device cannot be used.
     """
-    if any(isinstance(finder, _Finder) for finder in sys.meta_path):
+    if is_installed():
         return
     if loading.wants_ascend_hardware():
         ascend.load_torch_npu("Hardware was asked for")
@@ -40,13 +45,16 @@ def install() -> None:
         for name in _REPLACED:
             if sys.modules.pop(name, None):
                 importlib.import_module(name)
-        return
-    modules = ascend.simulated_modules() if backend().info.kind == "simulated" else {"torch_npu": _bare_torch_npu()}
-    finder = _Finder(beside_real=False)
-    _serve(modules, finder)
-    sys.meta_path.insert(0, finder)
-    if backend().info.kind == "simulated":
+    elif backend().info.kind == "simulated":
+        _serve(ascend.simulated_modules(), _SimulatorFinder(beside_real=False))
         triton_hook.install()
+    else:
+        _serve({"torch_npu": _bare_torch_npu()}, _Finder(beside_real=False))
+    children.pass_on()
+
+
+def is_installed() -> bool:
+    return any(isinstance(finder, _Finder) for finder in sys.meta_path)
 
 
 def _serve(modules: Mapping[str, ModuleType], finder: _Finder) -> None:
@@ -56,6 +64,7 @@ def _serve(modules: Mapping[str, ModuleType], finder: _Finder) -> None:
         # Each is a package, so that an import of a missing submodule reaches the finder and its explanation.
         vars(module).update(__spec__=ModuleSpec(name, finder, is_package=True), __path__=[], __loader__=finder)
         sys.modules[name] = module
+    sys.meta_path.insert(0, finder)
 
 
 def _bare_torch_npu() -> ModuleType:
@@ -67,23 +76,31 @@ def _bare_torch_npu() -> ModuleType:
     return module
 
 
+def _is_a_probe() -> bool:
+    """Tell whether a finder was called by `importlib.util.find_spec`, and not by an import."""
+    frame: Any = sys._getframe()
+    while frame.f_code.co_name != "_find_spec" and frame.f_back:
+        frame = frame.f_back
+    return frame.f_back is None or frame.f_back.f_code.co_name == "find_spec"
+
+
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self, *, beside_real: bool) -> None:
         self._beside_real = beside_real
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if not name.startswith("torch_npu."):
+        if not name.startswith(("torch_npu.", "torchair.")):
             return None
         if name in _REPLACED:
             return ModuleSpec(name, self, loader_state=PathFinder.find_spec(name, path))
         if name == _TESTING:
             return None if PathFinder.find_spec(name, path) else ModuleSpec(name, self, is_package=True)
         # Code that probes with importlib.util.find_spec expects None; only an import gets the explanation.
-        if self._beside_real or sys._getframe(2).f_code.co_name == "find_spec":
+        if self._beside_real or _is_a_probe():
             return None
         raise ModuleNotFoundError(
-            f"No module named {name!r}: this torch_npu is served by npu-testkit, which does not model that module. "
-            "It needs the real torch_npu and Ascend hardware.",
+            f"No module named {name!r}: this torch_npu is served by npu-testkit, which has no such module. "
+            + missing.what_is(name),
             name=name,
         )
 
@@ -99,10 +116,30 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             real_spec.loader.exec_module(real)
             return real
 
-        def missing(name: str) -> object:
+        def from_real(name: str) -> object:
             if real_spec is None or name.startswith("__"):
                 raise AttributeError(f"npu-testkit's {module.__name__} has no {name!r}")
             return getattr(load_real(), name)
 
-        vars(module).update({name: getattr(ours, name) for name in ours.__all__}, __getattr__=missing)
+        vars(module).update({name: getattr(ours, name) for name in ours.__all__}, __getattr__=from_real)
         vars(module).update(__all__=list(ours.__all__), __doc__=ours.__doc__)
+
+
+class _SimulatorFinder(_Finder):
+    """Also serves what the simulator has only on request: transfer_to_npu, and the package's metadata."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name == _TRANSFER else super().find_spec(name, path)
+
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__name__ != _TRANSFER:
+            super().exec_module(module)
+            return
+        from npu_testkit._sim.package import transfer_to_npu as ours
+
+        vars(module).update({name: getattr(ours, name) for name in ours.__all__}, __all__=[], __doc__=ours.__doc__)
+        ours.apply(sys.modules["torch_npu"])
+
+    def find_distributions(self, context: DistributionFinder.Context | None = None) -> list[metadata.Distribution]:
+        wanted = context is None or metadata.is_wanted(context)
+        return [metadata.Distribution(ascend.simulated_modules()["torch_npu"].__version__)] if wanted else []

@@ -10,6 +10,7 @@ import torch
 from npu_testkit._execution.interception import Interceptor
 
 _NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
+_GROUP_NAMES = ("hcom", "group_ep")  # the parameters by which torch_npu's fused operators are given a group
 _ADVICE = {
     "reference": (
         "The CPU side of this check calls the collective {name}. Each rank runs that side as often as its own result "
@@ -47,6 +48,6 @@ class _Refusal(Interceptor):
     ) -> Any:
         if any(kind is not torch.Tensor for kind in types):
             return NotImplemented  # a subclass such as DTensor goes first, so that its collectives are seen too
-        if func.namespace in _NAMESPACES:
+        if func.namespace in _NAMESPACES or any(each.name in _GROUP_NAMES for each in func._schema.arguments):
             raise CollectiveError(self._advice.format(name=func.name()))
         return func(*args, **(kwargs or {}))

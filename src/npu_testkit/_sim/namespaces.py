@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from npu_testkit._layout.ids import Format
 from npu_testkit._sim import format_api, stand_ins, state
+from npu_testkit._sim.distributed import group, torch_npu_api
+from npu_testkit._sim.distributed import operators as operators  # they list themselves as stand-ins
 from npu_testkit._sim.npu import allocator, amp, cards, config, graphs, memory, random, streams, tensor_types, utils
+from npu_testkit._sim.package import compiling, missing, mstx, optim, profiler, sharing
 
-_ABSENT_MODULES = frozenset({"contrib", "distributed", "dynamo", "jit", "onnx", "optim", "profiler"})
+_TORCHAIR = {"CompilerConfig": compiling.CompilerConfig, "get_npu_backend": compiling.get_npu_backend}
 
 
 def _exports(*pieces: ModuleType) -> dict[str, Any]:
@@ -19,22 +23,26 @@ def _exports(*pieces: ModuleType) -> dict[str, Any]:
 
 
 def _operator(name: str) -> Any:
-    if name.startswith("__"):
-        raise AttributeError(name)
-    if name in _ABSENT_MODULES:
-        raise AttributeError(f"the simulator does not model torch_npu.{name}, which needs Ascend hardware")
     found = stand_ins.lookup(name)
     if found is None:
-        raise stand_ins.missing(name)
+        raise missing.error("torch_npu", name, () if name.startswith("__") else stand_ins.names())
     return found
+
+
+def _explaining(module: ModuleType) -> Callable[[str], NoReturn]:
+    def refuse(name: str) -> NoReturn:
+        raise missing.error(module.__name__, name, vars(module))
+
+    return refuse
 
 
 def build() -> dict[str, ModuleType]:
     modules: dict[str, ModuleType] = {}
-    contents = {
+    contents: dict[str, dict[str, Any]] = {
         "torch_npu": {
             **_exports(format_api),
             "Format": Format,
+            "__file__": __file__,
             "__getattr__": _operator,
             "__dir__": lambda: [*vars(modules["torch_npu"]), *stand_ins.names()],
             "__version__": f"{torch.__version__.partition('+')[0]}+simulated",
@@ -43,7 +51,15 @@ def build() -> dict[str, ModuleType]:
             "_npu_getOption": config.get_option,
             "_npu_get_soc_version": lambda: state.chip.soc,
             "_npu_setOption": config.set_option,
+            "_npu_hostEmptyCache": allocator.host_empty_cache,
+            "_weak_ref_tensor": sharing.weak_ref_tensor,
         },
+        "torch_npu._C._distributed_c10d": {"ProcessGroupHCCL": group.ProcessGroupHCCL},
+        "torch_npu.contrib": {},
+        "torch_npu.distributed": _exports(torch_npu_api),
+        "torch_npu.distributed.distributed_c10d": _exports(torch_npu_api),
+        "torch_npu.multiprocessing": {},
+        "torch_npu.multiprocessing.reductions": {"rebuild_npu_tensor": sharing.rebuild_npu_tensor},
         "torch_npu.npu": {
             **_exports(allocator, cards, config, graphs, memory, random, streams, utils),
             **amp.AUTOCAST_STATE,
@@ -63,12 +79,19 @@ def build() -> dict[str, ModuleType]:
         "torch_npu.npu.random": _exports(random),
         "torch_npu.npu.streams": _exports(streams),
         "torch_npu.npu.utils": {**_exports(cards, streams, utils), "get_soc_version": lambda: state.chip.soc},
+        "torch_npu.optim": _exports(optim),
+        "torch_npu.profiler": _exports(profiler),
+        "torch_npu.profiler.profiler": _exports(profiler),
         "torch_npu.utils": {"get_cann_version": utils.get_cann_version},
         "torch_npu.utils.collect_env": {"get_cann_version": utils.get_cann_version},
+        "torchair": _TORCHAIR,
+        "torchair.configs": {},
+        "torchair.configs.compiler_config": _TORCHAIR,
     }
+    contents["torch_npu.npu"]["mstx"] = mstx.mstx
     for name, members in contents.items():
         module = modules[name] = ModuleType(name, f"Simulated {name}, served by npu_testkit.")
-        vars(module).update(members)
+        vars(module).update({"__getattr__": _explaining(module), **members})
         parent, _, child = name.rpartition(".")
         if parent:
             setattr(modules[parent], child, module)

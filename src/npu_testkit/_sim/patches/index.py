@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from npu_testkit._sim.distributed import backend as hccl
 from npu_testkit._sim.limits import guard
+from npu_testkit._sim.package import compiling, sharing
 from npu_testkit._sim.patches import (
     accelerator,
     autocast,
@@ -40,8 +42,15 @@ PATCHES = (
     ),
     Patch(autocast.install, "aten::*@AutocastPrivateUse1"),
     Patch(backward.install, "torch.autograd.Variable._execution_engine"),
+    Patch(compiling.install, "torch.compile torch._TorchCompileInductorWrapper.__call__"),
     Patch(current_card.install, "aten::to.device@* aten::to.dtype_layout@*"),
     Patch(generator.install, "torch.Generator"),
+    Patch(
+        hccl.install,
+        """c10d::*@PrivateUse1 torch.distributed.is_hccl_available torch.distributed.TCPStore.__init__
+        torch.distributed.*Options.reduceOp torch.distributed.ProcessGroup.shutdown torch.distributed.ProcessGroup.abort
+        torch.distributed.ProcessGroup._*_coalescing""",
+    ),
     Patch(
         guard.install,
         """aten::matmul@* aten::scaled_dot_product_attention@* aten::repeat_interleave.self_*@* aten::inverse@*
@@ -51,6 +60,7 @@ PATCHES = (
     Patch(pinning.install, "aten::_pin_memory@CPU aten::is_pinned@CPU aten::empty*@BackendSelect"),
     Patch(printing.install, "torch._tensor_str._tensor_str"),
     Patch(serialization.install, "torch.Tensor._reduce_ex_internal torch._utils.[gs]et_tensor_metadata"),
+    Patch(sharing.install, "torch.multiprocessing.reductions.reduce_tensor"),
     Patch(signals.install, "_signal.signal _signal.getsignal"),
     Patch(
         storages.install,

@@ -1,0 +1,1 @@
+"""Running a test on several ranks, each in a process of its own."""
