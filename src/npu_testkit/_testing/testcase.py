@@ -33,7 +33,7 @@ class TestCase(SparseHelpers, Expectations):
         npu_device: The device under test, such as "npu:0".
         precision: The default tolerance of `assertEqual`.
         exact_dtype: Whether `assertEqual` requires equal dtypes by default.
-        strict: Whether a hollow pass fails, instead of raising `WeakCheckWarning`.
+        strict: Whether a weak check fails, instead of raising `WeakCheckWarning`.
     """
 
     __module__ = "npu_testkit"

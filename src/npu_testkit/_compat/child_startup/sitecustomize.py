@@ -26,7 +26,7 @@ class _InstallOnImport:
     def exec_module(self, module: ModuleType) -> None:
         # An import gives whatever sys.modules holds when its loader returns.
         del sys.modules[module.__name__]
-        sys.meta_path.remove(self)  # type: ignore[arg-type]
+        sys.meta_path.remove(self)
         importlib.import_module("npu_testkit._compat.children").install_in_child()
 
 
@@ -45,5 +45,5 @@ def _run_the_hidden_sitecustomize() -> None:
 
 
 if os.environ.get("NPU_TESTKIT_COMPAT_PREFIX") == sys.prefix:
-    sys.meta_path.insert(0, _InstallOnImport())  # type: ignore[arg-type]
+    sys.meta_path.insert(0, _InstallOnImport())
 _run_the_hidden_sitecustomize()

@@ -38,7 +38,7 @@ class ProcessGroupHCCL(c10d.ProcessGroupGloo):
 
     def __init__(self, store: c10d.Store, rank: int, size: int, options: Options | None = None) -> None:
         self._options = options = options or self.Options()
-        super().__init__(store, rank, size, loopback.gloo_options(options._timeout))  # type: ignore[call-arg,arg-type]
+        super().__init__(store, rank, size, loopback.gloo_options(options._timeout))
         self.ranks = list(options.global_ranks_in_group or range(size))
         self.wire = Wire(self, self.ranks)
         self._batch: list[work.Job] | None = None

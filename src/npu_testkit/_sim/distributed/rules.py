@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ _REDUCED_ON_950 = {torch.uint64, torch.float64}
 _BYTES = {torch.uint8, torch.bool}
 _MOVED = {*_REDUCED, *_REDUCED_ON_950, *_BYTES, torch.uint16, torch.uint32, torch.float8_e4m3fn, torch.float8_e5m2}
 _NO_PRODUCT = {torch.int16, torch.bfloat16}
-_COMBINE = {
+_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "SUM": torch.add,
     "AVG": torch.add,
     "PREMUL_SUM": torch.add,

@@ -125,4 +125,4 @@ def _completed(results: Sequence[torch.Tensor]) -> torch.futures.Future[Any]:
 
 def finished(results: Sequence[torch.Tensor]) -> Any:
     """Return the work of a collective that has ended."""
-    return c10d._create_work_from_future(_completed(results))
+    return c10d._create_work_from_future(_completed(results))  # type: ignore[attr-defined]
