@@ -174,7 +174,8 @@ def check_tokens_reach_their_experts_and_return(rank, torch_npu):
 def check_data_parallel_training_matches_the_whole_batch(rank, torch_npu):
     whole = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.BatchNorm1d(3), torch.nn.Tanh())
     local = torch.nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole)).npu()
-    parallel, batch = torch.nn.parallel.DistributedDataParallel(local, device_ids=[rank]), torch.randn(8, 4)
+    parallel = torch.nn.parallel.DistributedDataParallel(local, device_ids=[rank], find_unused_parameters=True)
+    batch = torch.randn(8, 4)
     whole(batch).square().mean().backward()
     parallel(batch.chunk(2)[rank].npu()).square().mean().backward()
     for ours, expected in zip(local.parameters(), whole.parameters(), strict=True):

@@ -37,7 +37,7 @@ def install() -> None:
     Raises:
         DeviceError: The chosen device cannot be used.
     """
-    if is_installed():
+    if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         return
     if loading.wants_ascend_hardware():
         ascend.load_torch_npu("Hardware was asked for")
@@ -51,10 +51,6 @@ def install() -> None:
     else:
         _serve({"torch_npu": _bare_torch_npu()}, _Finder(beside_real=False))
     children.pass_on()
-
-
-def is_installed() -> bool:
-    return any(isinstance(finder, _Finder) for finder in sys.meta_path)
 
 
 def _serve(modules: Mapping[str, ModuleType], finder: _Finder) -> None:

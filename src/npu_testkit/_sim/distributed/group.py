@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from npu_testkit._base import settings
-from npu_testkit._sim.distributed import loopback, rules, work
+from npu_testkit._sim.distributed import leaving, loopback, rules, work
 from npu_testkit._sim.distributed.wire import Call, Parts, Wire
 from npu_testkit._sim.operators.support import require
 from npu_testkit._sim.transfer import Transfer
@@ -45,6 +45,7 @@ class ProcessGroupHCCL(c10d.ProcessGroupGloo):
         self._last_jobs: dict[object, work.Job] = {}
         self._comm_name = options.hccl_config.get("group_name") or f"group_name_{options.group_id}"
         groups[self._comm_name] = self
+        leaving.wait_at_exit()
 
     @property
     def options(self) -> Options:  # type: ignore[override]
