@@ -11,7 +11,6 @@ import torch.distributed as dist
 import npu_testkit as nt
 from npu_testkit._execution.collectives import CollectiveError, refuse_collectives
 from npu_testkit._sim import startup
-from npu_testkit._sim.distributed import work as hccl_work
 from npu_testkit._testing.distributed.decorator import distributed_test
 
 pytestmark = pytest.mark.simulator
@@ -114,13 +113,22 @@ def check_asynchronous_work_does_not_block(rank, torch_npu):
             works[0].wait(timedelta(milliseconds=1))
         assert not works[0].is_completed()
         dist.send(npu([0]), 1)
-        hccl_work.wait_for_all()
+        torch.npu.synchronize()
         assert works[1].is_completed()
     else:
         dist.recv(empty(1), 0)
         dist.all_reduce(total)
         assert dist.all_reduce(total, async_op=True).get_future().value()[0] is total
     assert total.item() == 4
+
+
+def check_a_graph_replays_its_collective(rank, torch_npu):
+    graph, source = torch.npu.NPUGraph(), npu([0])
+    with torch.npu.graph(graph):
+        dist.all_reduce(total := source + rank)
+    source.fill_(10)
+    graph.replay()
+    assert total.item() == 21
 
 
 def check_subgroups(rank, torch_npu):
@@ -143,7 +151,7 @@ def check_ranks_that_disagree(rank, torch_npu):
         dist.all_reduce(torch.ones(1, device="npu:0"))
     dist.all_reduce(empty(1 + rank), async_op=True)
     with pytest.raises(RuntimeError, match="sizes"):
-        hccl_work.wait_for_all()
+        torch.npu.synchronize()
 
 
 def check_matrix_products_that_communicate(rank, torch_npu):

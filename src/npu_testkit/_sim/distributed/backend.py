@@ -16,10 +16,12 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from npu_testkit._sim import dispatch, tracing
-from npu_testkit._sim.distributed import collectives, loopback, torch_npu_api
+from npu_testkit._sim import deferred, dispatch, queue, tracing
+from npu_testkit._sim.distributed import collectives, loopback, torch_npu_api, work
 from npu_testkit._sim.distributed.group import ProcessGroupHCCL, backend_of, create
 from npu_testkit._sim.distributed.rules import Reduction
+from npu_testkit._sim.operators.support import not_modelled
+from npu_testkit._sim.transfer import tensors_in
 
 _REDUCING_OPTIONS = c10d.AllreduceOptions, c10d.AllreduceCoalescedOptions, c10d.ReduceOptions, c10d.ReduceScatterOptions
 _last_chosen = threading.local()
@@ -51,7 +53,11 @@ def _kernel(operator: Any, body: Callable[..., Any], other_backends: Any) -> Cal
         given.pop("timeout", None)
         if "reduce_op" in given:
             given["reduce_op"] = _reduction(given["reduce_op"])
-        started = body(backend, *given.values()).boxed()
+        if isinstance(queue.current_mode(), deferred.Capture):
+            if "async_op" not in given:
+                raise not_modelled("send and recv in a captured graph")
+            given["async_op"] = False  # the next step of a replay does not wait
+        started = queue.submit(operator.name(), body, (backend, *given.values()), {}, tensors_in(args[0])).boxed()
         return (args[0], started) if returns_tensors else started
 
     tracing.hide(kernel)
@@ -97,3 +103,4 @@ def install() -> None:
             setattr(dist.ProcessGroup, name, wrap(getattr(dist.ProcessGroup, name)))
     c10d.TCPStore.__init__ = loopback.listening_on_loopback(c10d.TCPStore.__init__)  # type: ignore[method-assign]
     vars(dist)["is_hccl_available"] = torch_npu_api.is_hccl_available
+    queue.waits.append(work.wait_for_all)
