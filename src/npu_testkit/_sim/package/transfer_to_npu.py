@@ -181,7 +181,10 @@ def _public(module: ModuleType) -> dict[str, Any]:
 
 
 def _replace_torch_cuda(npu: Any) -> None:
-    vars(torch.cuda).update(_public(npu), DoubleTensor=npu.FloatTensor, CUDAGraph=npu.NPUGraph)
+    # torch passes its own classes to isinstance, so only a class may take the place of one.
+    classes = {name for name, value in vars(torch.cuda).items() if isinstance(value, type)}
+    members = {name: value for name, value in _public(npu).items() if isinstance(value, type) or name not in classes}
+    vars(torch.cuda).update(members, DoubleTensor=npu.FloatTensor, CUDAGraph=npu.NPUGraph)
     vars(torch.cuda.random).update(_public(npu.random))
     vars(torch.cuda.amp).update(_public(npu.amp))
     for name in ("autocast_mode", "common", "grad_scaler"):
@@ -213,10 +216,13 @@ def _replace_nccl(hccl: type) -> None:
 @functools.cache
 def apply(torch_npu: ModuleType) -> None:
     """Make the replacements, once. They cannot be undone."""
-    # These list torch's own functions, or ask for CUDA, when they are first used.
+    # These list torch's own functions, or ask for CUDA, on first use and keep the answer.
     for name in ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining"):
         importlib.import_module(name)
     torch.utils._device._device_constructors()
+    for name, ask in vars(importlib.import_module("torch.utils._triton")).items():
+        if name.startswith("has_triton"):
+            ask()
     _wrap_all(_ASK_FOR_REAL_CUDA, _wrapper_libraries_func)
 
     _replace_torch_cuda(torch_npu.npu)
