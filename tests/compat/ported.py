@@ -48,5 +48,5 @@ nt.assert_parity(noting_its_side, (torch.randn(8),))
 assert sides == {"cpu", "npu"}
 with pytest.raises(nt.MismatchError):
     nt.assert_parity(lambda t: t * (3 if t.is_cuda else 2), (torch.randn(8),))
-with pytest.warns(nt.WeakCheckWarning):
+with pytest.raises(ValueError, match="CPU side"):
     nt.assert_parity(lambda t: t.cuda() * 2, (torch.randn(8),))
