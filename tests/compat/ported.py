@@ -27,7 +27,7 @@ assert isinstance(torch.default_generator, torch.Generator)
 with torch.device("cuda"):
     assert torch.zeros(1).is_npu
 assert torch.compile(lambda t: t.to("cuda") + torch.ones(2, device="cuda"))(torch.ones(2)).tolist() == [2, 2]
-with pytest.raises((AssertionError, RuntimeError), match="(?i)cuda"):
+with pytest.raises((AssertionError, RuntimeError), match=r"(?i)cuda"):
     torch.asarray([1], device="cuda")  # a card does not redirect this one either
 
 torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)

@@ -25,7 +25,7 @@ def _exports(*pieces: ModuleType) -> dict[str, Any]:
 def _operator(name: str) -> Any:
     found = stand_ins.lookup(name)
     if found is None:
-        raise missing.error("torch_npu", name, () if name.startswith("__") else stand_ins.names())
+        raise stand_ins.missing(name)
     return found
 
 

@@ -6,7 +6,6 @@ The rest of the simulator is imported late, since `stand_in` is also used where 
 
 from __future__ import annotations
 
-import difflib
 import functools
 import re
 import threading
@@ -17,6 +16,7 @@ import torch
 
 from npu_testkit._sim.operators import catalogue, dtypes, schemas
 from npu_testkit._sim.operators.catalogue import Operator
+from npu_testkit._sim.package import missing as missing_names
 
 _Body = TypeVar("_Body", bound=Callable[..., Any])
 
@@ -223,14 +223,4 @@ def names() -> list[str]:
 
 def missing(name: str) -> Exception:
     """Return the error for a name that the simulated torch_npu lacks."""
-    if name.startswith("__"):
-        return AttributeError(f"the simulated torch_npu has no attribute {name!r}")
-    similar = difflib.get_close_matches(name, names(), n=1, cutoff=0.9)
-    return AttributeError(
-        f"the simulated torch_npu has no {name!r}{f' (it has {similar[0]!r})' if similar else ''}. "
-        "If that is an operator, give it a CPU body:\n\n"
-        "    import npu_testkit as nt\n\n"
-        "    @nt.sim.stand_in\n"
-        f"    def {name}(x, ...):\n"
-        "        return ...  # plain torch code on CPU tensors"
-    )
+    return missing_names.error("torch_npu", name, () if name.startswith("__") else names())
