@@ -5,7 +5,6 @@ import statistics
 import subprocess
 import sys
 import time
-import tracemalloc
 from pathlib import Path
 
 os.environ["NPU_TESTKIT_DEVICE"] = "sim"
@@ -26,24 +25,38 @@ print((time.perf_counter() - imported) / (imported - began))
 
 
 def ratio(make, calls, rounds=15):
-    """Time the same work on both devices in turn, and return the median of the rounds' ratios."""
+    """Run the same work on both devices in turn. Return the median ratio of the calling thread's CPU time."""
     works = [make(nt.device()), make(torch.device("cpu"))]
     ratios = []
     for _ in range(rounds + 1):
         seconds = []
         for work in works:
-            began = time.perf_counter()
+            began = time.thread_time()
             for _ in range(calls):
                 work()
-            seconds.append(time.perf_counter() - began)
+            seconds.append(time.thread_time() - began)
         ratios.append(seconds[0] / seconds[1])
     return statistics.median(ratios[1:])
 
 
-def small_add(device):
-    a, b = torch.randn(2, 16).to(device).unbind()
-    a, b = a.clone(), b.clone()
-    return lambda: a + b
+def small(operator, dtype=torch.float32):
+    def make(device):
+        a, b = (torch.randn(4, 4).to(device, dtype) for _ in range(2))
+        return lambda: operator(a, b)
+
+    return make
+
+
+SMALL = {
+    "add": (small(torch.add), 8),
+    "add in place": (small(torch.Tensor.add_), 8),
+    "sum": (small(lambda a, b: a.sum()), 8),
+    "view": (small(lambda a, b: a.view(16)), 8),
+    # These also pay for a rule: shortened operands, computing in fp32, a list of operands.
+    "matrix product": (small(torch.mm), ""),
+    "add in fp16": (small(torch.add, torch.float16), ""),
+    "cat": (small(lambda a, b: torch.cat([a, b])), ""),
+}
 
 
 def training_step(device):
@@ -71,7 +84,7 @@ def resident_kib():
 
 
 def growth_kib(operators=100_000):
-    """Return how much Python's heap and the whole process grow over many operators, after a warm-up."""
+    """Return how much the process grows over many operators, after a warm-up."""
     x = torch.randn(8, 8).to(nt.device())
 
     def run(count):
@@ -81,21 +94,17 @@ def growth_kib(operators=100_000):
     run(4000)
     resident = resident_kib()
     run(operators)
-    resident = resident_kib() - resident
-    tracemalloc.start()
-    run(operators)
-    heap = tracemalloc.get_traced_memory()[0] // 1024
-    tracemalloc.stop()
-    return heap, resident
+    return resident_kib() - resident
 
 
 def main():
     print(f"simulated npu, torch {torch.__version__}, {torch.get_num_threads()} threads")
     print(f"{'':48}{'ratio':>8}{'goal':>8}")
-    print(f"{'16-element add / CPU':48}{ratio(small_add, 2000):8.2f}{12:8}")
+    for name, (make, goal) in SMALL.items():
+        print(f"{f'16-element {name} / CPU':48}{ratio(make, 300, rounds=41):8.2f}{goal:>8}")
     print(f"{'transformer training step / CPU':48}{ratio(training_step, 3):8.2f}{1.25:8}")
     print(f"{'starting the device / import torch':48}{start_ratio():8.2f}{0.25:8}")
-    print("growth over 100,000 operators: {} KiB of Python objects, {} KiB resident".format(*growth_kib()))
+    print(f"growth over 100,000 operators: {growth_kib()} KiB resident")
 
 
 if __name__ == "__main__":

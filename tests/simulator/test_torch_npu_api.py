@@ -1,4 +1,5 @@
 import gc
+import pickle
 
 import pytest
 import torch
@@ -119,3 +120,34 @@ def test_legacy_tensor_types(npu):
     assert (tensor.device, tensor.type(), tensor.tolist()) == (npu, "torch.npu.FloatTensor", [1, 2])
     assert isinstance(tensor.type(torch.npu.IntTensor), torch.npu.IntTensor)
     assert not isinstance(tensor.cpu(), torch.npu.FloatTensor)
+
+
+def test_core_counts_follow_the_chip(use_chip):
+    use_chip("910B3")
+    assert torch.npu.get_device_limit(0) == {"cube_core_num": 20, "vector_core_num": 40}
+    assert torch.npu.get_device_properties().multi_processor_count == 40
+
+
+def test_the_allocator_s_own_calls(tmp_path):
+    gc.collect()
+    before = torch.npu.memory_allocated()
+    address = torch.npu.caching_allocator_alloc(1024, 0)
+    torch.npu.memory._dump_snapshot(tmp_path / "snapshot")
+    segments = pickle.loads((tmp_path / "snapshot").read_bytes())["segments"]
+    assert {each["address"]: each["total_size"] for each in segments}[address] == 1024
+    assert torch.npu.memory_allocated() == before + 1024
+    torch.npu.caching_allocator_delete(address)
+    assert torch.npu.memory_allocated() == before
+    with pytest.raises(RuntimeError, match="invalid device pointer"):
+        torch.npu.caching_allocator_delete(address)
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        torch.npu.set_per_process_memory_fraction(1.5)
+    with pytest.raises(NotImplementedError, match=r"lib\.so, which needs a card"):
+        torch.npu.memory.NPUPluggableAllocator("lib.so", "allocate", "free")
+
+
+def test_a_resized_storage_is_counted_once(npu):
+    gc.collect()
+    before = torch.npu.memory_allocated()
+    tensor = torch.empty(128, device=npu).resize_(1024)
+    assert torch.npu.memory_allocated() == before + tensor.nbytes

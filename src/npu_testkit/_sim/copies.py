@@ -37,7 +37,7 @@ def _to_copy(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
     card = placement.card_of_result(options, tensor.get_device() if on_card else None)
     if card is None:
         moved: torch.Tensor = aten._to_copy(transfer.read(tensor), **options)
-        return pinning.mark(moved) if pinned else moved
+        return pinning.mark(moved) if pinned and moved.layout == torch.strided else moved
     placement.refuse_channels_last(_TO_COPY, {"self": tensor, **options})
     source = transfer.read(tensor) if on_card else tensor
     copy: torch.Tensor = aten._to_copy(source, **options)

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from npu_testkit._base import settings
-from npu_testkit._sim import copies, kernel, memory, nested, queue, sparse, state, tracing
+from npu_testkit._sim import copies, kernel, memory, nested, queue, shortcut, sparse, state, tracing
 from npu_testkit._sim.kernel import Body
 from npu_testkit._sim.limits import guard
-from npu_testkit._sim.signature import Signature, find_operator, returns_view
+from npu_testkit._sim.signature import Arguments, Signature, find_operator, returns_view
 
 DENSE = "PrivateUse1"
 _COMPOSITE_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
@@ -28,10 +28,8 @@ _METADATA_ONLY = frozenset({"_reshape_alias", "is_set_to", "unfold", "view", "vi
 # Their composite kernels would refuse what Ascend accepts before any of ours saw it.
 _CHECKED_BEFORE_DISPATCH = frozenset({"aten::one_hot"})
 
-_Built = tuple[Signature, guard.Check | None, Body]
-
 _libraries: dict[str, torch.library.Library] = {}
-_kernels: dict[str, _Built] = {}
+_entries: dict[str, shortcut.Entry] = {}
 _registered: set[str] = set()
 
 
@@ -50,22 +48,29 @@ def register(qualified_name: str, key: str, function: Body) -> None:
 
 def _register_lazily(qualified_name: str, build: Callable[[Signature], Body]) -> None:
     """Register a kernel that is built on its first call: a process uses few of the two thousand."""
-    modes = queue.modes
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        signature, check, run = _kernels.get(qualified_name) or _build(qualified_name, build)
-        if check:
-            check(args, kwargs)
-        return queue.submit_operator(signature, run, args, kwargs) if modes else run(*args, **kwargs)
+        return (_entries.get(qualified_name) or _build(qualified_name, build))(args, kwargs)
 
     _registered.add(qualified_name)
     register(qualified_name, DENSE, call)
 
 
-def _build(qualified_name: str, build: Callable[[Signature], Body]) -> _Built:
+def _build(qualified_name: str, build: Callable[[Signature], Body]) -> shortcut.Entry:
+    """Make the operator's entry: check the call against a card's limits, then submit it to the queue."""
     signature = Signature(find_operator(qualified_name))
-    built = _kernels[qualified_name] = signature, guard.check_for(signature), build(signature)
-    return built
+    check, run = guard.check_for(signature), build(signature)
+
+    def general(args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        if check:
+            check(args, kwargs)
+        return queue.submit_operator(signature, run, args, kwargs) if queue.modes else run(*args, **kwargs)
+
+    entry: shortcut.Entry = general
+    if build is kernel.for_cpu_operator and shortcut.applies_to(signature):
+        entry = shortcut.build(signature, kernel.by_ascend_s_rules(signature), check, general, run)
+    _entries[qualified_name] = entry
+    return entry
 
 
 def register_host_body(qualified_name: str, body: Body) -> None:
@@ -151,13 +156,13 @@ def _sparse_kernel(host_key: str, signature: Signature) -> Body:
         return sparse.on_requested_card(_redispatch(sparse.keys(host_key))(signature))
     if signature.name == "_sparse_mm_reduce_impl":
         return kernel.for_host_body(signature, sparse.reducing_product)
-    return kernel.for_cpu_operator(signature, dense=False)
+    return kernel.for_cpu_operator(signature)
 
 
 def _nested_kernel(signature: Signature) -> Body:
     if signature.name in nested.STRUCTURAL or _returns_view(signature.operator.name()):
         return _redispatch(sparse.keys(nested.HOST_KEY))(signature)
-    return kernel.for_cpu_operator(signature, dense=False)
+    return kernel.for_cpu_operator(signature)
 
 
 def _built_on_first_call(qualified_name: str, build: Callable[[Signature], Body]) -> Body:

@@ -17,16 +17,17 @@ Body = Callable[..., Any]
 _HOST_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 
 
-def for_cpu_operator(signature: Signature, *, dense: bool = True) -> Body:
-    """Return a device kernel that computes with the operator's CPU kernel, by Ascend's rules."""
+def by_ascend_s_rules(signature: Signature) -> Step:
+    """Return the operator's CPU kernel, with the steps around it in which a card differs."""
     step = _call(signature, signature.operator._op)
     step = precision.compute_halves_in_fp32(signature, step)
     step = precision.shorten_matrix_operands(signature, step)
-    step = leniency.accept_what_ascend_accepts(signature, step)
-    general = on_device(signature, step)
-    has_rules = signature.random or precision.uses_cube_unit(signature) or "device" in signature.names
-    may_reshape = signature.written and not (signature.pointwise and signature.written == ["self"])
-    return general if has_rules or may_reshape or not dense else _with_shortcut(signature, general)
+    return leniency.accept_what_ascend_accepts(signature, step)
+
+
+def for_cpu_operator(signature: Signature) -> Body:
+    """Return a device kernel that computes with the operator's CPU kernel."""
+    return on_device(signature, by_ascend_s_rules(signature))
 
 
 def for_host_body(signature: Signature, body: Body) -> Body:
@@ -96,39 +97,3 @@ def _as_scalar_tensor(number: complex, arguments: Arguments) -> torch.Tensor:
     others = [tensor for tensor in tensors_in(*arguments.values()) if tensor.dtype != torch.bool]
     dtype = torch.result_type(others[0], number) if others else None
     return torch.tensor(number, dtype=dtype, device=memory.HOST)
-
-
-def _with_shortcut(signature: Signature, general: Body) -> Body:
-    """Skip the general machinery for plain tensors to which no rule applies; it costs more than a small operator."""
-    positions = [index for index, name in enumerate(signature.positional) if name in signature.tensors]
-    if not positions or len(positions) != len(signature.tensors):
-        return general
-    operator, in_place, switches = signature.operator._op, bool(signature.written), state.switches
-    any_autocast, plain_alias, halves = torch._C._is_any_autocast_enabled, memory.plain_alias, precision.HALVES
-
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        if switches.jit_compile or "memory_format" in kwargs or (any_autocast() and torch.is_autocast_enabled("cpu")):
-            return general(*args, **kwargs)
-        hosts, card = list(args), -1
-        try:
-            for position in positions:
-                value = args[position] if position < len(args) else None
-                if isinstance(value, torch.Tensor):
-                    alias = hosts[position] = plain_alias(value)
-                    if alias is None or alias.dtype in halves or card not in (-1, value.get_device()):
-                        break
-                    card = value.get_device()
-                elif isinstance(value, list):
-                    break
-            else:
-                result = operator(*hosts, **kwargs)
-                if in_place:
-                    return args[0]
-                if type(result) is torch.Tensor and result.layout is torch.strided and not result.is_quantized:
-                    return memory.adopt(result, card)
-                return Transfer().results_to_device(result, card)
-        except (RuntimeError, IndexError):
-            pass  # Ascend may accept what the CPU refused; if not, the general kernel raises it again
-        return general(*args, **kwargs)
-
-    return kernel

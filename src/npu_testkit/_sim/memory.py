@@ -29,6 +29,7 @@ _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 _DLPACK_EXTENSION_DEVICE = 12
+_FIRST_CARD, _record_on_first_card = DEVICES[0], usage.of_card[0].record
 # The CPU's kernel only edits metadata, so it serves device tensors too.
 _set_storage = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 
@@ -163,22 +164,22 @@ def device_view(storage: torch.UntypedStorage, geometry: Geometry) -> torch.Tens
 
 def adopt(host: torch.Tensor, card: int) -> torch.Tensor:
     """Return a device tensor that takes over a host tensor's bytes. Nothing else may use the host tensor after."""
-    if host.is_conj() or host.is_neg():
-        host = host.resolve_conj().resolve_neg()
+    return adopt_resolved(host.resolve_conj().resolve_neg() if host.is_conj() or host.is_neg() else host, card)
+
+
+def adopt_resolved(host: torch.Tensor, card: int) -> torch.Tensor:
+    """Do as `adopt`, for a tensor that is known to be no lazy conjugate or negation."""
     dtype, shape, strides, offset = geometry = host.dtype, host.shape, host.stride(), host.storage_offset()
     stored = host.untyped_storage()
     held = Memory(card, stored, geometry, host)
-    if card:
+    if card or offset or not CAN_SWAP_BYTES or (tensor := _bare_tensor(shape, dtype)).stride() != strides:
         return device_view(device_storage(held), geometry)
-    tensor = _bare_tensor(shape, dtype)
-    if offset or tensor.stride() != strides or not CAN_SWAP_BYTES:
-        return point(tensor, device_storage(held), geometry)
     # A bare tensor is contiguous already, and giving its storage the bytes is much cheaper than `point`.
     storage: Any = tensor.untyped_storage()
     size = stored.nbytes()
-    storage._swap_data_ptr_(_storage_over(stored.data_ptr(), DEVICES[0], size))
+    storage._swap_data_ptr_(_storage_over(stored.data_ptr(), _FIRST_CARD, size))
     storage._npu_memory = held
-    usage.of_card[0].record(held, size)
+    _record_on_first_card(held, size)
     return tensor
 
 
@@ -187,6 +188,7 @@ def follow_host(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     memory = memory_of(storage)
     if (storage.data_ptr(), storage.nbytes()) == (memory.host.data_ptr(), memory.host.nbytes()):
         return storage
+    usage.of_card[memory.card].forget(memory)
     moved = device_storage(memory)
     if not CAN_SWAP_BYTES:
         return moved

@@ -97,7 +97,7 @@ modes: dict[int, Mode] = {}
 """The innermost mode of each thread that has one."""
 
 waits: list[Callable[[], None]] = []
-"""Each waits for work that runs outside this queue, such as a collective. Every synchronization calls them."""
+"""Each waits for work on a stream of its own, such as a collective. Synchronizing the whole device calls them."""
 
 
 def current_mode() -> Mode | None:
@@ -149,5 +149,3 @@ def submit_operator(signature: Signature, kernel: Callable[..., Any], args: tupl
 def synchronize(caller: str, until: int | None = None) -> None:
     if (mode := current_mode()) and not mode.running:
         mode.synchronize(caller, until)
-    for wait in waits:
-        wait()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -45,7 +45,7 @@ class Signature:
         self.random = torch.Tag.nondeterministic_seeded in operator.tags
         self.takes_numbers = torch._C._should_allow_numbers_as_tensors(self.name)
 
-    def bind(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+    def bind(self, args: Sequence[Any], kwargs: Arguments) -> Arguments:
         return dict(zip(self.positional, args, strict=False), **kwargs)
 
     def call(self, body: Callable[..., Any], arguments: Arguments) -> Any:

@@ -26,43 +26,44 @@ class Counter:
 class Usage:
     """One card's counters."""
 
-    __slots__ = ("_blocks", "_bytes", "_dead", "_reserved", "_sizes")
+    __slots__ = ("_blocks", "_bytes", "_dead", "_on_death", "_reserved", "_sizes")
 
     def __init__(self) -> None:
         self._bytes, self._reserved, self._blocks = Counter(), Counter(), Counter()
         self._sizes: dict[weakref.ref[object], int] = {}
         # Filled by a builtin, so no Python code runs, and can be interrupted, while a tensor dies.
         self._dead: list[weakref.ref[object]] = []
+        self._on_death = self._dead.append
 
     def _settle(self) -> None:
+        dead, sizes, counter = self._dead, self._sizes, self._bytes
         try:
-            while self._dead:
-                freed = self._sizes.pop(self._dead.pop(), 0)
-                self._bytes.current -= freed
+            while dead:
+                freed = sizes.pop(dead.pop(), 0)
+                counter.current -= freed
         except IndexError:  # another thread took the last one
             return
 
     def record(self, owner: object, size: int) -> None:
-        """Count `size` bytes until `owner` dies, in place of what it was counted for before."""
-        sizes, counter, blocks, reserved = self._sizes, self._bytes, self._blocks, self._reserved
+        """Count `size` bytes until `owner` dies."""
+        sizes, counter, blocks = self._sizes, self._bytes, self._blocks
         if self._dead:
             self._settle()
-        reference = weakref.ref(owner, self._dead.append)
-        size = -(-size // _GRAIN) * _GRAIN
-        change = size - sizes.get(reference, 0)
+        size = sizes[weakref.ref(owner, self._on_death)] = (size + _GRAIN - 1) & -_GRAIN
         blocks.allocated += 1
-        sizes[reference] = size
         if len(sizes) > blocks.peak:
             blocks.peak = len(sizes)
-        counter.current += change
-        if change > 0:
-            counter.allocated += change
-        if counter.current > reserved.current:
-            reserved.allocated += counter.current - reserved.current
-            reserved.current = counter.current
-            reserved.peak = max(reserved.peak, reserved.current)
-        if counter.current > counter.peak:
-            counter.peak = counter.current
+        counter.allocated += size
+        current = counter.current = counter.current + size
+        if current > counter.peak:
+            counter.peak = current
+        if current > (reserved := self._reserved).current:
+            reserved.allocated += current - reserved.current
+            reserved.current = current
+            reserved.peak = max(reserved.peak, current)
+
+    def forget(self, owner: object) -> None:
+        self._bytes.current -= self._sizes.pop(weakref.ref(owner), 0)
 
     def owners(self) -> list[Any]:
         return [owner for reference in list(self._sizes) if (owner := reference()) is not None]

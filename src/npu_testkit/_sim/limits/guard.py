@@ -44,17 +44,22 @@ def check_for(signature: Signature) -> Check | None:
     if signature.family in torch_operators.WITHOUT_KERNEL or (alias is not None and not alias.is_write):
         return None
     # A chip and its limits; then the dtypes and the rank that cannot break one, and whether formats can.
-    plan: tuple[Any, ...] = (None, None, (), 0, False)
+    plan: list[Any] = [None, None, (), 0, False]
 
     def check_fully(args: tuple[Any, ...], kwargs: Arguments) -> None:
-        nonlocal plan
         if plan[0] is not state.chip:
             limits = limits_of(signature, state.chip)
             always = any(not condition.on_internal_format for condition in limits.conditions)
             dtypes = set() if always else {None, *(ALL_DTYPES - limits.by_dtype.keys())}
             if not signature.inputs and torch.float32 not in dtypes:
                 dtypes.discard(None)
-            plan = state.chip, limits, dtypes, limits.highest_rank, bool(limits.on_internal_format or limits.conditions)
+            plan[:] = (
+                state.chip,
+                limits,
+                dtypes,
+                limits.highest_rank,
+                bool(limits.on_internal_format or limits.conditions),
+            )
         call = signature.bind(args, kwargs)
         if signature.family in torch_operators.COPIES:
             _check_copy(plan[1], call)
@@ -72,6 +77,7 @@ def check_for(signature: Signature) -> Check | None:
                 return check_fully(args, kwargs)
         return None
 
+    check.plan = plan  # type: ignore[attr-defined]  # the fast path makes the quick test itself
     return check
 
 

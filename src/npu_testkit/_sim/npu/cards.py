@@ -89,6 +89,8 @@ _maybe_exchange_device = _exchange_device
 def synchronize(device: DeviceLike = None) -> None:
     card_index(device)
     queue.synchronize("torch.npu.synchronize()")
+    for wait in queue.waits:
+        wait()
 
 
 class device:

@@ -57,7 +57,10 @@ PATCHES = (
         aten::slogdet@* aten::linalg_cholesky@*""",
     ),
     Patch(modules.install, "torch.nn.Module.to torch.nn.Module.npu torch.nn.Module.cast_weight"),
-    Patch(pinning.install, "aten::_pin_memory@CPU aten::is_pinned@CPU aten::empty*@BackendSelect"),
+    Patch(
+        pinning.install,
+        "aten::_pin_memory@CPU aten::is_pinned@CPU at::PrivateUse1HooksInterface::getPinnedMemoryAllocator",
+    ),
     Patch(printing.install, "torch._tensor_str._tensor_str"),
     Patch(serialization.install, "torch.Tensor._reduce_ex_internal torch._utils.[gs]et_tensor_metadata"),
     Patch(sharing.install, "torch.multiprocessing.reductions.reduce_tensor"),

@@ -40,6 +40,8 @@ def card_of_result(arguments: Arguments, operands_card: int | None) -> int | Non
         return machine.chosen.card if operands_card is None else operands_card
     if device.type != "npu":
         return None
+    if arguments.get("pin_memory"):
+        raise RuntimeError("Only dense CPU tensors can be pinned")
     arguments["device"] = memory.HOST
     return machine.card_of(device)
 

@@ -1,0 +1,115 @@
+"""The fast path, for plain tensors on one card: the general kernel costs far more than a small operator."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_testkit._sim import memory, queue, state
+from npu_testkit._sim.rules import precision
+from npu_testkit._sim.signature import Arguments, Signature, Step
+from npu_testkit._sim.transfer import Transfer
+
+Entry = Callable[[tuple[Any, ...], Arguments], Any]
+"""Runs an operator on the device, from the arguments and keywords that torch passed."""
+
+_NO_LIMITS = 1 << 30
+
+
+def applies_to(signature: Signature) -> bool:
+    may_reshape = signature.written and not (signature.pointwise and signature.written == ["self"])
+    all_positional = signature.tensors and set(signature.tensors) <= set(signature.positional)
+    return bool(all_positional) and not (may_reshape or signature.random or "device" in signature.names)
+
+
+def _quickest_binding(signature: Signature) -> Callable[..., Any]:
+    """torch's generated functions parse arguments faster than an operator does. Use one where it means that operator."""
+    operator = signature.operator
+    is_plain = signature.pointwise and operator.namespace == "aten" and operator._overloadname in ("default", "Tensor")
+    if is_plain and signature.positional == signature.tensors:
+        return getattr(torch._C._VariableFunctions, signature.name, operator._op)
+    return operator._op
+
+
+def build(signature: Signature, step: Step, check: Any, general: Entry, unchecked: Callable[..., Any]) -> Entry:
+    """Return an entry that takes the fast path where it can.
+
+    Args:
+        signature: The operator's.
+        step: Computes on the host by Ascend's rules.
+        check: The operator's check of a card's limits, if it has any. It runs only for a call that could break one.
+        general: The entry for every other call.
+        unchecked: The same without the check.
+    """
+    positions = [index for index, name in enumerate(signature.positional) if name in signature.tensors]
+    operator, name, in_place = _quickest_binding(signature), signature.operator.name(), bool(signature.written)
+    always_by_rules, halves, switches, modes = (
+        precision.uses_cube_unit(signature),
+        precision.HALVES,
+        state.switches,
+        queue.modes,
+    )
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
+    # torch resolves a lazy conjugate or negation before it calls a kernel, unless the operator handles them itself.
+    may_be_lazy = has_kernel("Conjugate") or has_kernel("Negative")
+    # Such a kernel is one loop over the elements: autocast cannot reach into it, and its result is a plain tensor.
+    is_one_loop = signature.pointwise and not (may_be_lazy or has_kernel("AutocastCPU"))
+    any_autocast, adopt_resolved = torch._C._is_any_autocast_enabled, memory.adopt_resolved
+
+    def run(args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        if modes or switches.jit_compile or (not is_one_loop and any_autocast() and torch.is_autocast_enabled("cpu")):
+            return general(args, kwargs)
+        if kwargs and "memory_format" in kwargs:
+            return general(args, kwargs)
+        if check is None:
+            safe_dtypes, safe_rank, doubtful = (), _NO_LIMITS, False
+        else:
+            chip, _, safe_dtypes, safe_rank, _ = check.plan
+            doubtful = chip is not state.chip or (kwargs and kwargs.get("dtype") not in safe_dtypes)
+        hosts, card, by_rules = [*args], None, always_by_rules
+        for position in positions:
+            value = args[position] if position < len(args) else None
+            if not isinstance(value, Tensor):
+                if type(value) is list:
+                    return general(args, kwargs)
+                continue
+            held = getattr(value.untyped_storage(), "_npu_memory", None)
+            if held is None or held.alias is None or (may_be_lazy and (value.is_conj() or value.is_neg())):
+                return general(args, kwargs)
+            dtype, shape, strides, offset = geometry = value.dtype, value.shape, value.stride(), value.storage_offset()
+            if dtype is not held.geometry[0] or (card is not None and held.card != card):
+                return general(args, kwargs)
+            hosts[position] = held.alias if geometry == held.geometry else held.alias.as_strided(shape, strides, offset)
+            card = held.card
+            if dtype not in safe_dtypes or len(shape) > safe_rank:
+                doubtful = True
+            if dtype in halves:
+                by_rules = True
+        if card is None:
+            return general(args, kwargs)
+        if doubtful and check is not None:
+            check(args, kwargs)
+        try:
+            result = step(signature.bind(hosts, kwargs)) if by_rules else operator(*hosts, **kwargs)
+        except (RuntimeError, IndexError, TypeError):
+            if by_rules:
+                raise
+        else:
+            if in_place:
+                return args[0]
+            if is_one_loop and type(result) is Tensor:
+                return adopt_resolved(result, card)
+            if (
+                type(result) is Tensor
+                and result.layout is torch.strided
+                and not (result.is_quantized or result.is_nested)
+            ):
+                return memory.adopt(result, card)
+            return Transfer().results_to_device(result, card)
+        return unchecked(*args, **kwargs)  # Ascend may accept what the CPU refused; if not, this raises it again
+
+    return run
