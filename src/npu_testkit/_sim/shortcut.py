@@ -27,7 +27,7 @@ def applies_to(signature: Signature) -> bool:
 
 
 def _quickest_binding(signature: Signature) -> Callable[..., Any]:
-    """torch's generated functions parse arguments faster than an operator does. Use one where it means that operator."""
+    """torch's generated functions parse arguments faster than an operator does. Use one that means this operator."""
     operator = signature.operator
     is_plain = signature.pointwise and operator.namespace == "aten" and operator._overloadname in ("default", "Tensor")
     if is_plain and signature.positional == signature.tensors:
