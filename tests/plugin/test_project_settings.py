@@ -22,7 +22,7 @@ def test_ini_settings_reach_the_library_and_end_with_the_run(tmp_path, monkeypat
         monkeypatch.delenv(f"NPU_TESTKIT_{name}", raising=False)
     (tmp_path / "card.json").touch()
     (tmp_path / "pytest.ini").write_text(
-        "[pytest]\nnpu_chip = 310p\nnpu_device_count = 02\nnpu_survey = card.json\nnpu_triton_compile = Off\n"
+        "[pytest]\nnpu_chip = '310p'\nnpu_device_count = 02 # two\nnpu_survey = card.json\nnpu_triton_compile = Off\n"
         "npu_standard = allclose(rtol=1e-3, atol=0)\nnpu_may_refuse =\n  layouts\n  sizes: empty\n"
         "npu_roles = out=output\nnpu_reproducers = found\nnpu_probes = sizes\n"
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -155,13 +156,16 @@ def _look_up(name: str, config: pytest.Config, arguments: argparse.Namespace) ->
         value = config.getini(f"npu_{name}")
     except TypeError as error:  # a TOML value of another type
         raise ValueError(str(error)) from None
-    text = ("\n".join(value) if isinstance(value, list) else str(value)).strip()
+    text = "\n".join(value) if isinstance(value, list) else str(value)
+    text = re.sub(r"\s#.*", "", text).strip()  # pytest keeps comments at the end of a line, and quotes
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
+        text = text[1:-1]
     return (text, f"the ini setting npu_{name}") if text else None
 
 
 def _path(config: pytest.Config, text: str, source: str) -> Path:
     base = config.invocation_params.dir if source.startswith("--") else config.rootpath
-    return base / Path(os.path.expandvars(text.strip().strip("\"'"))).expanduser()
+    return base / Path(os.path.expandvars(text.strip())).expanduser()
 
 
 def _report_path(config: pytest.Config, text: str, source: str) -> Path:

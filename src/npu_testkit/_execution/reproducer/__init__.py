@@ -1,0 +1,1 @@
+"""A failure as a folder that someone without this library can run."""
