@@ -60,6 +60,16 @@ EDITS = {
         @torch.compile(backend="eager")
         def compiled(x): return x * KK
         def reference(x): return compiled(x)""",
+    "a kernel behind a tuner that fills its cache": """
+        Kernel = type("Kernel", (), {"__module__": "torch.like_triton", "run": None})
+        def kernel(x): return x * KK
+        tuned, compiled = Kernel(), Kernel()
+        tuned.fn, tuned.cache, compiled.fn = compiled, {}, kernel
+        def launch(tuner, x): return tuner.cache.setdefault("best", tuner.fn.fn)(x)
+        def reference(x): return launch(tuned, x)""",
+    "settings beside a function": """
+        options = argparse.Namespace(fn=lambda x: x + 1, factor=KK)
+        def reference(x): return options.fn(x) * options.factor""",
     "super": """
         class Base:
             def scale(self, x): return x * self.factor

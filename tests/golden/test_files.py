@@ -21,6 +21,7 @@ def kept(x, sizes, *, name="first"):
     return {f"{name}!": parts, "count": len(parts), "half": x.to(torch.bfloat16), "complex": x.detach() * 1j}
 
 
+@pytest.mark.filterwarnings("error")
 def test_the_first_format_and_its_keys_are_still_read():
     x = torch.arange(3.0, requires_grad=True)
     result = nt.golden(Path(__file__).parent / "recorded", mode="replay")(kept)(x, [1, 2])
@@ -28,6 +29,31 @@ def test_the_first_format_and_its_keys_are_still_read():
     assert (result["count"], result["half"].dtype, result["complex"].tolist()) == (2, torch.bfloat16, [0, 1j, 2j])
     result["first!"][1].backward(torch.tensor([1.0, 3.0]))
     assert x.grad.tolist() == [0, 2, 6]
+
+
+class Tripled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x * 3
+
+
+def kept_in_part(x):
+    """Its golden in recorded/ is from the first release too, which did not look behind `apply`."""
+    return Tripled.apply(x)
+
+
+def test_an_entry_of_the_first_release_says_what_it_does_not_cover(tmp_path, set_mode, monkeypatch):
+    reference = nt.golden(shutil.copytree(Path(__file__).parent / "recorded", tmp_path / "copy"))(kept_in_part)
+    for mode in ("auto", "replay"):
+        set_mode(mode)
+        with pytest.warns(nt.WeakCheckWarning, match=r"Tripled\.apply.*not covered by the release"):
+            assert reference(torch.ones(1)) == 3
+    set_mode("record")
+    reference(torch.ones(1))
+    set_mode("replay")
+    monkeypatch.setattr(Tripled, "forward", staticmethod(lambda context, x: x))
+    with pytest.raises(ValueError, match="is stale"):
+        reference(torch.ones(1))
 
 
 @pytest.fixture

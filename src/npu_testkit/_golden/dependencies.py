@@ -25,6 +25,7 @@ from npu_testkit._golden.state import State
 from npu_testkit._golden.tracing import Trace
 
 _Place = tuple[str, str, int]
+_INDIRECT = {("globals",), ("open",), ("os", "environ"), ("os", "getenv"), ("torch", "ops")}
 
 
 class Fact(NamedTuple):
@@ -122,7 +123,7 @@ class Dependencies:
         """Name what can be seen, without running the reference, to lie outside its key."""
         state = self._state(())
         reads = {chain[:2] for met in _functions([self._key]) for chain in read_source(met.value.__code__).reads}
-        names = {".".join(chain) for chain in reads & {("os", "environ"), ("os", "getenv"), ("torch", "ops")}}
+        names = {".".join(chain) for chain in reads & _INDIRECT}
         modules = (fact.name for fact in self._imported(state) if fact.kind == "module")
         return sorted({*state.digests, *state.unknown, *modules, *names} - set(self._key.ignore))
 
@@ -137,13 +138,15 @@ class Dependencies:
         is_generated = code.co_filename.startswith("<") and (namespace is not self._own or code.co_name[:2] == "__")
         if _place(code) in self._covered or is_generated or code.co_name.startswith(("__del__", "torch_dynamo_")):
             return
+        source = read_source(code)
+        if source.node is None and code.co_name.isidentifier() and _place(code)[:2] in {p[:2] for p in self._covered}:
+            return  # a copy that was rewritten, as by Triton's interpreter
         self._covered.update(map(_place, nested_code(code)))
         name = project.definition_at(code.co_filename, code.co_firstlineno)
         module = "" if namespace is self._own else namespace["__name__"]
         function = Fact("function", name, module, self._relative(code.co_filename) if module else "")
         if {name, code.co_name, module, str(function)} & set(self._key.ignore):
             return
-        source = read_source(code)
         if source.node is None:
             self._unknown[code.co_name] = "code that ran, and whose source cannot be read"
             return

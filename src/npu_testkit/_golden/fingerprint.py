@@ -201,6 +201,8 @@ class Fingerprinter:
             attributes = self.value(dict(sorted(state.items())), path, captured=True)
             return digest("module", self._class(kind, path), attributes)
         if (code := self._code(value, path, captured)) is not None:
+            if not (callable(value) or inspect.ismodule(value) or self.is_users(kind)):
+                met.read = "class only"  # settings with a function named `fn` among them
             return code
         if dataclasses.is_dataclass(value):
             fields = [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]

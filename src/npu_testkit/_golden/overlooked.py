@@ -158,10 +158,10 @@ class Overlooked:
             file = getattr(sys.modules.get(method.__module__), "__file__", "")
             if self._key.is_users_file(method.__module__, file):
                 raise UndescribableError("compiled code")
-        elif not isinstance(owner, unittest.TestCase) and (
-            self._key.is_namespace(owner) or (owner is not None and not function)
-        ):
+        elif self._key.is_namespace(owner) and not isinstance(owner, unittest.TestCase):
             yield "self", owner  # a library's method may use all that its owner has, as autograd.Function.apply does
+        elif function is None and not isinstance(owner, type | types.ModuleType | None):
+            yield "self", owner
 
     def _of_instance(self, met: Met) -> _Parts:
         value, kind = met.value, type(met.value)
@@ -179,7 +179,7 @@ class Overlooked:
 
     def _of_wrapper(self, wrapper: Any) -> _Parts:
         """Yield the user's code inside a library's callable, and options such as a registry or `in_dims`."""
-        wrapped = list(self._users_code(wrapper))
+        wrapped = {id(code): code for code in self._users_code(wrapper)}.values()
         for held in _held(wrapper, is_wrapper=True) if wrapped else ():
             if self._key.is_users(type(held)) and hasattr(type(held), getattr(wrapper, "__name__", "")):
                 yield "self", held  # a descriptor, such as singledispatchmethod, bound one of its methods
@@ -194,7 +194,7 @@ class Overlooked:
 
     def _of_library_object(self, value: Any) -> _Parts:
         kind, attributes = type(value), _attributes(value)
-        if (callable(value) or "fn" in attributes) and any(self._users_code(value)):
+        if (callable(value) or _is_triton_kernel(value)) and any(self._users_code(value)):
             yield from self._of_wrapper(value)
         elif kind.__name__ in ("ScriptFunction", "ScriptMethod"):
             yield "graph", _graph(value)
@@ -235,7 +235,13 @@ def _held(value: Any, *, is_wrapper: bool) -> list[object]:
     if inspect.isfunction(value):
         return [*_closure(value).values(), *vars(value).values()]
     attributes = {} if isinstance(value, type | types.ModuleType) else _attributes(value)
-    return list(attributes.values()) if is_wrapper or "fn" in attributes else []
+    if attributes and _is_triton_kernel(value):  # its other attributes are caches
+        return [value.fn]
+    return list(attributes.values()) if is_wrapper else []
+
+
+def _is_triton_kernel(value: object) -> bool:
+    return "fn" in getattr(value, "__dict__", ()) and hasattr(type(value), "run")
 
 
 def _of_script_module(module: Any) -> _Parts:

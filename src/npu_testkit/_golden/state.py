@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
-import inspect
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from npu_testkit._golden.fingerprint import Fingerprinter, Met, digest, plain_digest
 from npu_testkit._golden.overlooked import Overlooked, UndescribableError
@@ -29,7 +30,7 @@ class State(Fingerprinter):
         super().__init__(key.package, {*key.ignore, *left_out}, structure_only=structure_only)
         self.digests: dict[str, str] = {}
         self.unknown: dict[str, str] = {}  # what cannot be described, and why
-        self._surfaces: dict[str, list[object]] = collections.defaultdict(list)
+        self._surfaces: dict[str, set[object]] = collections.defaultdict(set)  # a value, without its parts
         self._overlooked = Overlooked(key)
 
     def add_overlooked(self, met: Iterable[Met]) -> State:
@@ -41,7 +42,10 @@ class State(Fingerprinter):
 
     def changed_from(self, before: State) -> set[str]:
         """Name the innermost things that differ: a counter, not the object that holds it."""
-        return {name for name, surface in self._surfaces.items() if before._surfaces.get(name, surface) != surface}
+        names = {
+            name for name in {*self._surfaces, *before._surfaces} if self._surfaces[name] != before._surfaces[name]
+        }
+        return {name for name in names if name.rpartition(".")[0] not in names}
 
     def value(self, value: Any, path: str, *, captured: bool = False, attributes: Sequence[str] = ()) -> str:
         if (name := _name(path)) in self.ignore:
@@ -49,11 +53,12 @@ class State(Fingerprinter):
             return ""
         found = super().value(value, path, captured=True, attributes=attributes)
         if isinstance(value, torch.Tensor | np.ndarray | set) or plain_digest(value, True) is not None:
-            self._surfaces[name].append(found)
+            self._surfaces[name].add(found)
         elif isinstance(value, list | Mapping):
-            self._surfaces[name].append(len(value))
-        elif not (inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)):
-            self._surfaces[name].append(len(getattr(value, "__dict__", ())))
+            self._surfaces[name].add(len(value))
+        else:
+            has_all_read = isinstance(value, nn.Module | SimpleNamespace) or self.is_users(type(value))
+            self._surfaces[name].add(len(getattr(value, "__dict__", ())) if has_all_read else None)
         return found
 
     def _add(self, whole: Iterable[Met], digested: Iterable[Met]) -> State:
