@@ -124,7 +124,7 @@ def test_a_chip_without_bf16_still_holds_and_moves_it(use_chip):
     values = on(4, dtype=torch.bfloat16)
     assert torch.equal(torch.empty_like(values).copy_(values.clone()).cpu(), values.cpu())
     with pytest.raises(nt.UnsupportedError, match="DT_BFLOAT16"):
-        values + values
+        values + values.cpu().float().npu()
     with pytest.raises(nt.UnsupportedError, match="DT_BFLOAT16"):
         npu.npu_rms_norm(on(4, 64, dtype=float32), on(64, dtype=torch.bfloat16))
 

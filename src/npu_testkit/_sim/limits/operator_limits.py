@@ -26,12 +26,14 @@ class OperatorLimits:
     Attributes:
         name: The operator as findings and surveys name it.
         by_dtype: The limit that a call breaks by computing in a dtype. A missing kernel is listed under every dtype.
+        lacking: The dtypes that count in any argument, because the chip cannot even convert them.
         promotes: The operator computes in the promoted dtype of its operands, and not in that of the first.
     """
 
     name: str
     chip: Chip
     by_dtype: Mapping[torch.dtype, Limit]
+    lacking: frozenset[torch.dtype]
     highest_rank: int
     on_rank: Limit
     on_internal_format: Limit | None
@@ -48,6 +50,7 @@ class OperatorLimits:
         internal = any(map(in_internal_format, tensors))
         limits = [
             *(self.by_dtype.get(dtype) for dtype in self._dtypes(call)),
+            *(self.by_dtype.get(tensor.dtype) for tensor in tensors if tensor.dtype in self.lacking),
             self.on_rank if any(tensor.dim() > self.highest_rank for tensor in tensors) else None,
             self.on_internal_format if internal else None,
             *(c.limit for c in self.conditions if (internal or not c.on_internal_format) and _breaks(c, call)),
@@ -109,6 +112,7 @@ def gather(
         name,
         chip,
         by_dtype,
+        frozenset(lacking),
         *torch_operators.highest_rank(bare),
         wheel.internal_format(overload, aclnn_only),
         [condition for condition in own if condition.broken_by],

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
+from npu_testkit._base import settings
 from npu_testkit._base.chips import Chip
 from npu_testkit._sim import state
-from npu_testkit._sim.limits import npu_operators, operator_limits, reporting, survey, torch_operators
+from npu_testkit._sim.limits import npu_operators, operator_limits, reporting, torch_operators
 from npu_testkit._sim.limits.kinds import no_kernel_for
 from npu_testkit._sim.limits.operator_limits import OperatorLimits
 
 
 @functools.cache
-def _limits(name: str, chip: Chip, is_bound: bool, surveyed: int) -> OperatorLimits:
-    """`surveyed` only keeps the cache from mixing up surveys."""
+def _limits(name: str, chip: Chip, is_bound: bool, survey_file: str) -> OperatorLimits:
     dtypes, conditions = (npu_operators.DTYPES, npu_operators.CONDITIONS) if is_bound else ((), ())
     lacking = {
         dtype: no_kernel_for(dtype, limit.source, raises=True)
@@ -41,17 +41,11 @@ def check(name: str, parameters: inspect.Signature | None, args: tuple[Any, ...]
         else:
             bound.apply_defaults()
             call, is_bound = bound.arguments, True
-    _limits(name, state.chip, is_bound, _survey_id()).check(call)
+    _limits(name, state.chip, is_bound, settings.read(settings.SURVEY_VARIABLE)).check(call)
 
 
-def check_other_dtypes(name: str, tensors: Iterable[torch.Tensor]) -> None:
-    """Refuse a dtype that the chip lacks in any argument or result, and not only in the first argument."""
-    by_dtype = _limits(name, state.chip, False, _survey_id()).by_dtype
-    lacking = torch_operators.lacking_on(state.chip.family)
-    for dtype in {tensor.dtype for tensor in tensors} & lacking.keys() & by_dtype.keys():
-        reporting.report(f"torch_npu.{name}", by_dtype[dtype], state.chip.name)
-
-
-def _survey_id() -> int:
-    in_use = survey.in_use()
-    return id(in_use[1]) if in_use else 0
+def check_results(name: str, tensors: Iterable[torch.Tensor]) -> None:
+    """Refuse a result in a dtype that the chip lacks."""
+    limits = _limits(name, state.chip, False, settings.read(settings.SURVEY_VARIABLE))
+    for dtype in {tensor.dtype for tensor in tensors} & limits.lacking & limits.by_dtype.keys():
+        reporting.report(limits.name, limits.by_dtype[dtype], state.chip.name)

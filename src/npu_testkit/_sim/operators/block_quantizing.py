@@ -24,7 +24,7 @@ _SCALE_BIAS, _SCALE_NAN = 127, 255  # an MX scale is a bare 8-bit exponent
 def _largest_in_blocks(magnitudes: Tensor, dim: int, size: int) -> Tensor:
     last = magnitudes.movedim(dim, -1)
     padded = functional.pad(last, (0, -last.shape[-1] % size))
-    return padded.unflatten(-1, (padded.shape[-1] // size, size)).amax(-1).movedim(-1, dim)
+    return padded.reshape(*last.shape[:-1], padded.shape[-1] // size, size).amax(-1).movedim(-1, dim)
 
 
 def _spread(scales: Tensor, dim: int, size: int, length: int) -> Tensor:

@@ -101,7 +101,7 @@ def _run_on_host(
     host_args, host_kwargs = pytree.tree_map_only(Tensor, lambda tensor: hosts[id(tensor)], (args, kwargs))
     with contextlib.nullcontext() if torch.get_default_device().type == place else torch.device(place):
         result = operator.run(*host_args, **host_kwargs)
-    stand_in_guard.check_other_dtypes(operator.name, _tensors(result))
+    stand_in_guard.check_results(operator.name, _tensors(result))
 
     if operator.mutates is None:
         changed = {key for key, host in hosts.items() if _was_changed(host, versions[key], originals[key])}
@@ -135,12 +135,6 @@ def _block_gradients(name: str, result: Any, inputs: list[Tensor], versions: lis
     return pytree.tree_map_only(Tensor, tie, result)
 
 
-def _check_limits(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]) -> None:
-    built_in = catalogue.built_in().get(name)  # a card's limits hold for whatever body stands in
-    stand_in_guard.check_other_dtypes(name, tensors)
-    stand_in_guard.check(name, built_in and built_in.parameters, args, kwargs)
-
-
 def call(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     """Call an operator as `torch_npu` would."""
     tensors = _tensors((args, kwargs))
@@ -149,7 +143,8 @@ def call(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     exempt = {id(tensor) for tensor in _tensors(on_host)}
     device = _common_device(operator.name, [tensor for tensor in tensors if id(tensor) not in exempt])
     if device.type != "meta":
-        _check_limits(operator.name, args, kwargs, tensors)
+        built_in = catalogue.built_in().get(operator.name)  # a card's limits hold for whatever body stands in
+        stand_in_guard.check(operator.name, built_in.parameters if built_in else None, args, kwargs)
 
     recording, versions = torch.is_grad_enabled(), [*map(_version, tensors)]
     with torch.set_grad_enabled(recording and operator.differentiable), torch._C._DisableAutocast():

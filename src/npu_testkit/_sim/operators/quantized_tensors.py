@@ -36,12 +36,12 @@ class QuantizedTensor(Tensor):
 
         return pytree.tree_map_only(Tensor, place, result)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{repr(self.host)[:-1]}, device='{self.device}')"
 
 
 def to_device(host: Tensor, device: torch.device) -> Tensor:
-    wrapper: QuantizedTensor = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+    wrapper: QuantizedTensor = Tensor._make_wrapper_subclass(
         QuantizedTensor, host.shape, host.stride(), dtype=host.dtype, device=device
     )
     wrapper.host = host
