@@ -1,18 +1,21 @@
 """Time and memory of the comparators, beside torch_npu.testing, torch, numpy and one plain read of both inputs.
 
 The method of torch_npu.testing is read from its wheel, which pip downloads into a cache folder and never installs.
-Times are the median CPU time of interleaved runs. Pass --quick to leave out the 160M-element memory rows.
+Times are the median of interleaved runs, by the wall clock, so the machine must be quiet. On a busy one, pass
+--cpu-time --threads 1. Memory is the rise of the peak resident size, and is measured on Linux only.
 """
 
 import argparse
 import ast
 import contextlib
+import ctypes
+import functools
 import os
+import re
 import statistics
 import subprocess
 import sys
 import time
-import tracemalloc
 import unittest
 import zipfile
 from collections.abc import Sequence
@@ -29,6 +32,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "npu-test
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-3, torch.bfloat16: 1e-2}
 LARGE = 16 * 2**20
 MIB = 2**20
+STATUS = Path("/proc/self/status")
 
 
 def replaced_case():
@@ -74,77 +78,102 @@ def attempt(call, fails):
         call()
 
 
-def median_times(calls, size, fails):
-    rounds, repeats = (3, 1) if size >= LARGE else (15, max(1, 100_000 // size))
+def median_times(calls, size, fails, clock):
+    """Time each call in turns. One that has taken half a second in all, on a large input, is not run again."""
+    rounds, repeats = (7, 1) if size >= LARGE else (15, max(1, 20_000 // size))
     times = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
+            if size >= LARGE and sum(times[name]) > 0.5:
+                continue
             run = (lambda call=call: attempt(call, True)) if fails and name != "read" else call
-            start = time.process_time()
+            start = clock()
             for _ in range(repeats):
                 run()
-            times[name].append((time.process_time() - start) / repeats)
+            times[name].append((clock() - start) / repeats)
     return {name: statistics.median(found) for name, found in times.items()}
+
+
+def two_products(rows, columns, dtype):
+    """Return one matrix product, summed in two orders: the errors of real results do not follow each element."""
+    generator = torch.Generator().manual_seed(0)
+    left, right = torch.randn(rows, 64, generator=generator), torch.randn(64, columns, generator=generator) / 8
+    return (left @ right).to(dtype), (left[:, :32] @ right[:32] + left[:, 32:] @ right[32:]).to(dtype)
 
 
 def speed_cases():
     for dtype in TOLERANCES:
+        yield dtype, "14x32 product", *two_products(14, 32, dtype), False
+        yield dtype, "1M product", *two_products(1024, 1024, dtype), False
         for size in (448, 65536, LARGE):
             first, second = one_step_apart(size, dtype)
-            yield dtype, f"{size}", first, second, False
+            yield dtype, "16M" if size == LARGE else f"{size}", first, second, False
             if size == 448 and dtype != torch.bfloat16:
                 yield dtype, "448 ndarray", first.numpy(), second.numpy(), False
         yield dtype, "16M transposed", first.view(4096, -1).T, second.view(4096, -1).T, False
         second[-LARGE // 50 :] += 1  # more than the share of outliers that any of the tolerances allows
-        yield dtype, "16M failing", first, second, True
+        yield dtype, "16M failing, 2%", first, second, True
+        yield dtype, "16M failing, all", first.view(4096, -1), first.flip(0).view(4096, -1), True
 
 
-def print_speed():
+def print_speed(clock):
     replaced = replaced_case()
     print("assertRtolEqual and assert_close: their time, and how many times faster they are than each peer")
     print(
-        f"{'case':<24}{'RtolEqual':>12}{'replaced':>10}{'torch':>8}{'numpy':>8}{'x read':>8}"
+        f"{'case':<26}{'RtolEqual':>12}{'replaced':>10}{'torch':>8}{'numpy':>8}{'x read':>8}"
         f"{'assert_close':>16}{'torch':>8}{'x read':>8}"
     )
     for dtype, label, first, second, fails in speed_cases():
         calls = contenders(first, second, TOLERANCES[dtype], replaced)
-        times = median_times(calls, torch.as_tensor(first).numel(), fails)
+        times = median_times(calls, torch.as_tensor(first).numel(), fails, clock)
         tuned, strict, read = times["assertRtolEqual"], times["assert_close"], times.get("read", float("nan"))
         print(
-            f"{str(dtype)[6:] + ' ' + label:<24}{tuned * 1e3:>9.3f} ms{times['replaced'] / tuned:>10.1f}"
-            f"{times['torch'] / tuned:>8.1f}{times['numpy'] / tuned:>8.1f}{tuned / read:>8.1f}"
-            f"{strict * 1e3:>13.3f} ms{times['torch'] / strict:>8.1f}{strict / read:>8.1f}",
+            f"{str(dtype)[6:] + ' ' + label:<26}{tuned * 1e3:>9.3f} ms{times['replaced'] / tuned:>10.2f}"
+            f"{times['torch'] / tuned:>8.1f}{times['numpy'] / tuned:>8.1f}{tuned / read:>8.2f}"
+            f"{strict * 1e3:>13.3f} ms{times['torch'] / strict:>8.2f}{strict / read:>8.2f}",
             flush=True,
         )
 
 
+def resident(field):
+    return int(re.search(rf"{field}:\s*(\d+) kB", STATUS.read_text())[1]) * 1024
+
+
 def extra_memory(call, fails):
-    """Return the peak of what a call allocates through numpy and Python. The comparators make no torch buffers."""
-    tracemalloc.start()
+    """Return by how much a call raises the peak resident size, which counts what torch allocates too."""
+    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed memory that is still resident
+    STATUS.with_name("clear_refs").write_text("5")  # resets the peak
+    before = resident("VmRSS")
     attempt(call, fails)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak / MIB
+    return (resident("VmHWM") - before) / MIB
 
 
 def print_memory(sizes):
-    print(f"\n{'extra memory, MiB':<34}{'assertRtolEqual':>16}{'assert_close':>14}")
+    print(f"{'extra resident memory, MiB':<34}{'assertRtolEqual':>16}{'assert_close':>14}{'torch':>10}")
     for size in sizes:
-        for dtype in TOLERANCES:
+        for dtype, p in TOLERANCES.items():
             first, second = one_step_apart(size, dtype)
             for label in ("passing", "strided", "failing"):
                 if label == "failing":
-                    second[size // 2 :] += 1
+                    second[-size // 50 :] += 1
                 sides = [side.view(4096, -1)[:, 1:].T if label == "strided" else side for side in (first, second)]
-                calls = (lambda s=sides: nt.TestCase().assertRtolEqual(*s), lambda s=sides: nt.assert_close(*s))
-                tuned, strict = (extra_memory(call, label == "failing") for call in calls)
-                print(f"{f'{str(dtype)[6:]} {size // MIB}M {label}':<34}{tuned:>16.1f}{strict:>14.1f}", flush=True)
+                checks = [functools.partial(nt.TestCase().assertRtolEqual, prec=p, prec16=p), nt.assert_close]
+                checks += [functools.partial(torch.testing.assert_close, rtol=p, atol=p)] * (size == LARGE)
+                found = [extra_memory(functools.partial(check, *sides), label == "failing") for check in checks]
+                figures = "".join(f"{value:>{width}.1f}" for value, width in zip(found, (16, 14, 10), strict=False))
+                print(f"{f'{str(dtype)[6:]} {size // MIB}M {label}':<34}{figures}", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true")
-    quick = parser.parse_args().quick
-    print(f"torch {torch.__version__} with {torch.get_num_threads()} threads, numpy {np.__version__}\n")
-    print_speed()
-    print_memory([LARGE] if quick else [LARGE, 10 * LARGE])
+    parser.add_argument("--quick", action="store_true", help="leave out the 160M-element memory rows")
+    parser.add_argument("--cpu-time", action="store_true", help="time by the CPU time of the process")
+    parser.add_argument("--threads", type=int, nargs="*", default=[1, 2], help="none leaves out the timings")
+    options = parser.parse_args()
+    for threads in options.threads:
+        torch.set_num_threads(threads)
+        print(f"torch {torch.__version__} with {threads} threads, numpy {np.__version__}")
+        print_speed(time.process_time if options.cpu_time else time.perf_counter)
+        print()
+    if STATUS.exists():
+        print_memory([LARGE] if options.quick else [LARGE, 10 * LARGE])

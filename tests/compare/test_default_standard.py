@@ -1,4 +1,4 @@
-"""The four properties of the default standard, its sensitivity, and the second chance that a baseline gives."""
+"""The four properties of the default standard, its sensitivity, and the allowance that a baseline gives."""
 
 import pytest
 import torch
@@ -100,8 +100,8 @@ def test_huge_values_beside_few_others(dtype, values):
         ([1e-3, 1e5, 2e5, 3e5, 4e5, 5e5], 3e5),
         ([1, 1e5, 2e5, 3e5, 4e5], 1),
         ([-1e5, -1e5], 1e5),
-        ([-8000, -8000, 1], 8000),
-        ([-1e4, -1e4, 1000], 1e4),
+        ([-8000, -8000, 1], 1),
+        ([-1e4, -1e4, 2000], 1e4),
         ([*[0] * 99_900, *range(1, 101)], 75),
         ([*[-1e9] * 2_000_000, *[3] * 20_000], 3),
     ],

@@ -168,7 +168,7 @@ def test_no_shortcut_clears_what_is_just_off(first, second, p):
 @pytest.mark.parametrize(
     ("values", "p"), [([0.25], 0.25), ([1, 0, 0, 0], 0.25), ([0, 0, 0, 1, 1, 0, 0, 0], 0.25), ([0, 0.25], 0.25)]
 )
-def test_no_shortcut_hides_a_hollow_pass(values, p):
+def test_no_shortcut_hides_a_weak_check(values, p):
     with pytest.warns(nt.WeakCheckWarning, match="zeros"):
         nt.TestCase().assertRtolEqual(wide(*values), wide(*values), p)
 
@@ -250,7 +250,7 @@ def test_a_rule_that_uses_the_baseline_gives_no_second_chance(standard):
         ([*[1e4, 2e4, 3e4] * 3, 1], 1),
         ([*[1e4, 2e4, 3e4, 4e4] * 3, 1], 3e4),
         ([*[-1e4 - i for i in range(9)], 300], 300),
-        ([*[-1e4 - i for i in range(9)], 1e4, 1], 10_005),
+        ([*[-1e4 - i for i in range(9)], 1e4, 1], 1),
         ([*[1e4] * 9, 0], 0),
         ([*[0] * 9000, 1e9, 2e9, 3e9, 1], 1),
         ([*[1e4 + i for i in range(10)], *[0] * 30], 0),

@@ -9,7 +9,10 @@ import torch
 
 import npu_testkit as nt
 from npu_testkit._compare import dtypes
-from npu_testkit._compare.arrays import CHUNK
+from npu_testkit._compare.arrays import CHUNK, as_array
+from npu_testkit._compare.diagnose.survey import Survey
+from npu_testkit._compare.pairs import Pair
+from npu_testkit._compare.standards.linear_bound import LinearBound
 
 SIZES = (1, 2, 7, 448, 1000, CHUNK - 1, CHUNK + 1, 4 * CHUNK + 3)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -167,3 +170,33 @@ def test_rounding_is_that_of_torch(dtype):
     rng = np.random.default_rng(4)
     values = torch.from_numpy(np.ldexp(rng.integers(-(2**12), 2**12, 5000), rng.integers(-40, 8, 5000))).float()
     assert (dtypes.round_to(values.double().numpy(), dtypes.of_torch(dtype)) == values.to(dtype).double().numpy()).all()
+
+
+@pytest.mark.parametrize("shape", [(), (70_001,), (3, 40_000), (9000, 5), (3, 7, 50, 70), (2, 2, 20_000, 1)], ids=str)
+@pytest.mark.parametrize("share", [1e-4, 0.6])
+def test_the_survey_of_a_failure(shape, share):
+    rng = np.random.default_rng(5)
+    expected = np.asarray(rng.standard_normal(shape), np.float32)
+    noise = rng.standard_normal(shape) * np.where(rng.random(shape) < share, 1, 1e-3)
+    actual = np.asarray(expected + noise, np.float32)
+    actual.flat[actual.size // 2] += 1
+    errors = np.abs(actual.astype(float) - expected)
+    shares = errors / (0.01 + 0.01 * np.abs(expected.astype(float)))
+    pair = Pair(as_array(actual), as_array(expected))
+    found = Survey(pair, LinearBound(0.01, 0.01, pair.dtype))
+    off = np.argwhere(shares > 1)
+    assert (found.count, found.worst_position, found.worst_share) == (len(off), shares.argmax(), shares.max())
+    assert (found.places.lowest, found.places.highest) == (off.min(0).tolist(), off.max(0).tolist())
+    assert found.max_abs_error == errors.max()
+    assert found.max_rel_error == pytest.approx((errors / np.abs(expected)).max())
+    edges = found.histogram()["edges"]
+    assert np.abs(found.histogram()["counts"] - np.histogram(shares, [0, *edges[1:-1], np.inf])[0]).max() <= 1
+    table, drawn = np.reshape(shares, (-1, shape[-1] if shape else 1)), found.places.error_map()
+    counts, worst = np.zeros_like(drawn["off"]), np.zeros_like(drawn["worst"])
+    cells = tuple(
+        at * n // total for at, n, total in zip(np.nonzero(table > 1), counts.shape, table.shape, strict=True)
+    )
+    np.add.at(counts, cells, 1)
+    np.maximum.at(worst, cells, table[table > 1])
+    assert counts.tolist() == drawn["off"]
+    assert np.allclose(worst, drawn["worst"], rtol=0.01)

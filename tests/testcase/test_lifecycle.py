@@ -168,7 +168,7 @@ def test_strict_holds_for_every_check_of_a_test_and_no_longer():
         def test_it(self):
             nt.assert_close(values, values)
 
-    assert "hollow" in problems(run(Case))["test_it"]
+    assert "the check is weak" in problems(run(Case))["test_it"]
     assert nt.compare(values, values)
 
 

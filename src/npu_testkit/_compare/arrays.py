@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Iterator
@@ -66,15 +67,17 @@ class Array:
             return self.decode(_pick(self.data, positions))
         order = np.argsort(positions)
         ascending, parts, start = positions[order], [], 0
+        layout = np.broadcast_to(0, self.shape)
         for index in blocks(self.shape, _SLAB):
-            slab = self.fetch(index)
-            first, last = np.searchsorted(ascending, [start, start + slab.size])
-            parts.append(_pick(slab, ascending[first:last] - start))
-            start += slab.size
+            size = layout[index].size
+            first, last = np.searchsorted(ascending, [start, start + size])
+            if first < last or not (start or positions.size):
+                parts.append(_pick(self.fetch(index), ascending[first:last] - start))
+            start += size
         return self.decode(np.concatenate(parts)[np.argsort(order)])
 
     def fetch(self, index: Index) -> Values:
-        return self.data[index] if isinstance(self.data, np.ndarray) else host_view(self.data[index])
+        return self.data[(*index, ...)] if isinstance(self.data, np.ndarray) else host_view(self.data[index])
 
     def decode(self, stored: Values) -> Values:
         if not stored.dtype.isnative:
@@ -197,8 +200,19 @@ def chunks(*arrays: Array, any_order: bool = False, limit: int = CHUNK) -> Itera
         yield [array.decode(run) for array, run in zip(arrays, stored, strict=True)]
 
 
+def block_chunks(*arrays: Array, limit: int) -> Iterator[list[Values]]:
+    """Yield the same as `chunks`, but each run is one of `blocks`: whole rows, or a piece of one row."""
+    for index in blocks(arrays[0].shape, limit) if arrays[0].shape else [()]:
+        yield [array.decode(np.ravel(array.fetch(index))) for array in arrays]
+
+
+def broadcast(values: Values | float, shape: Shape) -> Array:
+    return Array(np.broadcast_to(values, shape), dtypes.FLOAT64)
+
+
+@functools.lru_cache(maxsize=32)
 def spread(size: int, count: int) -> Values:
-    """Return up to `count` flat positions, the same each time, that favour no row or column."""
+    """Return up to `count` flat positions, the same each time, that favour no row or column. Never write to them."""
     if size <= count:
         return np.arange(size)
     golden_ratio = (math.sqrt(5) - 1) / 2

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 Values = NDArray[Any]
 Kind = Literal["bool", "integer", "float", "complex"]
 
-_SERIAL_LIMIT = 32768  # above it torch uses its thread pool, which costs 50 times more on busy cores
+SERIAL_LIMIT = 32768  # above it torch uses its thread pool, which costs 50 times more on busy cores
 _WORTH_TORCH = 2048  # torch widens fp16 many times faster than numpy, but costs more to call
 _HALF_WORD = np.array(16, np.int32)  # numpy takes longer over a Python int than over the shift
 _FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -104,8 +104,8 @@ def _widen_halves(halves: Values) -> Values:
     if not halves.flags.behaved:  # torch takes no read-only or unaligned memory
         halves = halves.copy()
     wide = np.empty(halves.size, np.float32)
-    for start in range(0, halves.size, _SERIAL_LIMIT):
-        piece = slice(start, start + _SERIAL_LIMIT)
+    for start in range(0, halves.size, SERIAL_LIMIT):
+        piece = slice(start, start + SERIAL_LIMIT)
         torch.from_numpy(wide[piece]).copy_(torch.from_numpy(halves[piece]))
     return wide
 

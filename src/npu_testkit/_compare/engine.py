@@ -77,18 +77,27 @@ def _weaknesses(pair: Pair, standard: Standard) -> tuple[Weakness, ...]:
     if arrays.same_memory(*pair.sources):
         text = f"a value is compared with itself: {' and '.join(pair.names)} are the same memory"
         return (Weakness("self_comparison", text),)
+    if standard._expects_numbers and _holds_no_number(pair):
+        return (Weakness("nothing_compared", "every value is NaN or infinite, so no number was compared"),)
     if standard._zeros_would_pass(pair):
         text = "all zeros would have passed too: the tolerance is too wide for values this small or this sparse"
         return (Weakness("zeros_would_pass", text),)
     return ()
 
 
+def _holds_no_number(pair: Pair) -> bool:
+    """Tell whether a pair that passed is all NaN and infinities. A Python number states that on purpose."""
+    if not pair.dtype.inexact or pair.actual.literal or pair.expected.literal or pair.support:
+        return False
+    return not any(np.isfinite(values).any() for (values,) in arrays.chunks(pair.actual, any_order=True))
+
+
 def _explanation(pair: Pair, verdict: Verdict) -> dict[str, Any]:
-    bound = verdict.bound or linear.default_bound(pair.dtype, scale.typical_magnitude(pair.expected))
-    found = survey.survey(pair, bound)
+    bound = verdict.bound or linear.default_bound(pair, scale.typical_magnitude(pair.expected))
+    found = survey.Survey(pair, bound)
     mismatched = found.count if verdict.bound else None
     if not found.count:  # the whole is off though no element is: read the larger errors
-        found = survey.survey(pair, bound, found.worst_share / 4)
+        found = survey.Survey(pair, bound, found.worst_share / 4)
     pattern, reading = patterns.read(found)
     passing = None
     if found.all_finite and pair.dtype.inexact:
@@ -107,7 +116,7 @@ def _explanation(pair: Pair, verdict: Verdict) -> dict[str, Any]:
         "passing_tolerance": passing,
         "pattern": pattern,
         "reading": reading,
-        "_error_map": found.error_map(),
+        "_error_map": found.places.error_map(),
         "_histogram": found.histogram(),
     }
 

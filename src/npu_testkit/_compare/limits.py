@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from npu_testkit._compare import arrays, dtypes, scale
-from npu_testkit._compare.standards.linear import default_bound
+from npu_testkit._compare import arrays, dtypes
+from npu_testkit._compare.rows import Scales
+from npu_testkit._compare.standards.linear import figures
 
 
 def typical_magnitudes(expected: torch.Tensor) -> torch.Tensor:
@@ -14,7 +15,9 @@ def typical_magnitudes(expected: torch.Tensor) -> torch.Tensor:
     array = arrays.as_array(expected)
     assert array
     with np.errstate(all="ignore"):
-        return torch.tensor(scale.typical_magnitude(array), dtype=torch.float64, device="cpu")
+        scales = Scales(array)
+        by_line = scales.by_line()
+    return torch.as_tensor(scales.floor if by_line is None else by_line, dtype=torch.float64, device="cpu")
 
 
 def default_limits(expected: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -24,6 +27,6 @@ def default_limits(expected: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """
     if not (dtype.is_floating_point or dtype.is_complex):
         return torch.zeros(expected.shape, dtype=torch.float64, device="cpu")
-    bound = default_bound(dtypes.of_torch(dtype), float(typical_magnitudes(expected)))
+    rtol, of_scale, least = figures(dtypes.of_torch(dtype))
     wide = expected.detach().cpu().to(torch.complex128 if expected.is_complex() else torch.float64)
-    return wide.abs().nan_to_num_(0, 0).mul_(bound.rtol).add_(bound.atol)
+    return wide.abs().nan_to_num_(0, 0).mul_(rtol).add_(of_scale * typical_magnitudes(expected) + least)

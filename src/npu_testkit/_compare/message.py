@@ -15,8 +15,8 @@ _WIDTH = 120
 
 
 def round_up(value: float) -> float:
-    """Round a tolerance up to two digits, so that the figure shown is one that passes."""
-    return float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(value * (1 + 1e-9)))
+    """Round a tolerance up to two digits, so that the figure shown passes even if fp32 arithmetic found it."""
+    return float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(value * (1 + 1e-6)))
 
 
 def count_of(count: int, size: int) -> str:

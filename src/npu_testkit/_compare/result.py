@@ -37,7 +37,7 @@ class LeafComparison:
         dtypes: The dtypes of the two sides.
         size: How many elements were compared.
         mismatched: How many of them are off.
-        worst_index: The index of the element that is furthest over its allowance.
+        worst_index: The index of the element that is furthest over its limit.
         worst_actual: That element on the first side.
         worst_expected: That element on the second side.
         limit_used: The share of the limit that was used: 1 is at the limit.

@@ -17,16 +17,31 @@ from npu_testkit._compare.arrays import Array
 from npu_testkit._compare.dtypes import Values
 from npu_testkit._compare.pairs import Pair
 from npu_testkit._compare.result import Weakness
+from npu_testkit._compare.standards.fast_path import SmallPair
 
-_TRIAL_SIZE = 256
+_TRIAL_SIZE = 256  # a sample that only saves time: if zeros pass on it, the whole array is tried
+
+CLEARLY = 0.98
+"""A share of a limit that fp32 arithmetic is trusted up to. Its error is at most 0.008, with a rounded reference."""
 
 
 class Bound(ABC):
     """A limit on the error of each element of one pair."""
 
+    extras: tuple[Array, ...] = ()
+    """Arrays of the pair's shape that the limit depends on. The methods take their matching elements."""
+
     @abstractmethod
-    def shares(self, actual: Values, expected: Values, baseline: Values | None = None) -> Values:
-        """Return each element's error as a share of its allowance: it is off above 1."""
+    def shares(self, actual: Values, expected: Values, *extras: Values) -> Values:
+        """Return each element's error as a share of its limit: it is off above 1."""
+
+    def rough_limits(self, actual: Values, sizes: Values, *extras: Values) -> Values | None:
+        """Return the limits for finite floats, in the precision of `sizes`, which is |expected|; None if unable."""
+        return None
+
+    def reach(self, limits: Values, sizes: Values) -> Values:
+        """Return the errors above which elements with those rough limits are certainly off."""
+        return limits / CLEARLY
 
     def passing_tolerance(self, pair: Pair, worst_share: float, largest_error: float) -> dict[str, float] | None:
         """Return keyword arguments that would have passed every element."""
@@ -57,6 +72,7 @@ class Standard(ABC):
 
     __module__ = "npu_testkit.standards"
     _needs_baseline = False
+    _expects_numbers = True  # whether a result that is all NaN or infinite makes the check weak
 
     @abstractmethod
     def _judge(self, pair: Pair) -> Verdict:
@@ -72,6 +88,10 @@ class Standard(ABC):
     def _with_default(self, default: Standard) -> Standard:
         """Return this standard, with the project's default for the values that it leaves to the default."""
         return self
+
+    def _plainly_passes(self, small: SmallPair) -> bool:
+        """Tell, at the least fixed cost, whether a pair passes and the check is not weak. False proves nothing."""
+        return False
 
     def _judge_integers(self, pair: Pair) -> Verdict:
         return judge_integers(pair, 0)
@@ -124,10 +144,10 @@ def dtype_problem(pair: Pair) -> str:
 
 @dataclass(frozen=True)
 class IntegerBound(Bound):
-    allowance: int
+    off_by: int
 
-    def shares(self, actual: Values, expected: Values, baseline: Values | None = None) -> Values:
-        return elements.share(elements.distance(actual, expected), self.allowance)
+    def shares(self, actual: Values, expected: Values, *extras: Values) -> Values:
+        return elements.share(elements.distance(actual, expected), self.off_by)
 
 
 def allowed_count(size: int, share: float) -> int:
@@ -135,9 +155,9 @@ def allowed_count(size: int, share: float) -> int:
     return math.floor(size * share * (1 + 1e-12))
 
 
-def judge_integers(pair: Pair, allowance: int) -> Verdict:
-    bound = IntegerBound(allowance)
-    rule = f"integers may differ by {allowance}" if allowance else "integers and bools must be equal"
+def judge_integers(pair: Pair, off_by: int) -> Verdict:
+    bound = IntegerBound(off_by)
+    rule = f"integers may differ by {off_by}" if off_by else "integers and bools must be equal"
     used = 0.0
     for actual, expected in arrays.chunks(pair.actual, pair.expected, any_order=True):
         if actual.dtype != expected.dtype or not np.array_equal(actual, expected):

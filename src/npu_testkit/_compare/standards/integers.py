@@ -10,6 +10,7 @@ from npu_testkit._compare import arrays, elements
 from npu_testkit._compare.message import count_of
 from npu_testkit._compare.pairs import Pair
 from npu_testkit._compare.standard import IntegerBound, Standard, Verdict, allowed_count, judge_integers
+from npu_testkit._compare.standards.fast_path import SmallPair
 from npu_testkit._compare.standards.linear import Default
 
 
@@ -32,6 +33,9 @@ class Integers(Default):
         used = unequal / allowed if allowed else None if unequal else 0.0
         problem = f"{count_of(unequal, pair.size)}, and {allowed} may be"
         return Verdict(unequal <= allowed, rule, used, IntegerBound(0), problem)
+
+    def _plainly_passes(self, small: SmallPair) -> bool:
+        return small.dtype.inexact and super()._plainly_passes(small)
 
     def _zeros_would_pass(self, pair: Pair) -> bool:
         return not pair.dtype.inexact and Standard._zeros_would_pass(self, pair)

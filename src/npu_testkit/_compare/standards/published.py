@@ -17,10 +17,12 @@ from npu_testkit._compare.message import count_of
 from npu_testkit._compare.pairs import Pair
 from npu_testkit._compare.standard import Bound, Standard, Verdict, allowed_count
 from npu_testkit._compare.standards import fast_path
-from npu_testkit._compare.standards.linear import LinearBound, gross_outliers, judge_with_outliers
+from npu_testkit._compare.standards.linear_bound import LinearBound
+from npu_testkit._compare.standards.outliers import gross_outliers, judge_with_outliers
 
 _Row = TypeVar("_Row")
 
+# Every figure here is that of its source.
 # Tables are keyed by mantissa bits: fp32, fp16, bf16, fp8 E4M3, fp8 E5M2; and by this for HiFloat32.
 _HF32 = 11
 _MERE_THRESHOLDS = {23: 2.0**-13, _HF32: 2.0**-11, 10: 2.0**-10, 7: 2.0**-7, 3: 2.0**-3, 2: 2.0**-2}
@@ -86,7 +88,7 @@ class _StepBound(Bound):
     steps: float
     dtype: DType
 
-    def shares(self, actual: Values, expected: Values, baseline: Values | None = None) -> Values:
+    def shares(self, actual: Values, expected: Values, *extras: Values) -> Values:
         allowances = self.steps * dtypes.step_at(elements.magnitude(expected), self.dtype)
         return elements.share(elements.distance(actual, expected, self.dtype), allowances)
 
@@ -198,7 +200,7 @@ class MixedTolerance(ShareRule):
     def _judge(self, pair: Pair) -> Verdict:
         rtol, atol, cap = self._figures(pair)
         off, worst, there = 0, 0.0, 0.0
-        for actual, expected in fast_path.suspects(pair, 0 if pair.measure else min(atol, cap), 0):
+        for actual, expected in fast_path.unclear_elements(pair, 0 if pair.measure else min(atol, cap), 0):
             errors, sizes = elements.distance(actual, expected, pair.dtype), elements.magnitude(expected)
             off += int(np.count_nonzero(errors > atol + rtol * sizes))
             if (peak := float(errors.max())) >= worst:

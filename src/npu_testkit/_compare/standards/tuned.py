@@ -31,28 +31,42 @@ from npu_testkit._compare.standard import (
 )
 from npu_testkit._compare.standards import fast_path
 
-PREC, PREC16 = 1e-4, 1e-3
+PREC, PREC16 = 1e-4, 1e-3  # these, and the guards against dividing by zero, are the figures of torch_npu.testing
 _GUARD, _GUARD16 = 1e-9, 6e-8
-_GROSS = 0.01, 0.5  # an outlier is gross at ten times p of the data's scale, kept within these shares
-_NOISE = 0.02  # of the absolute bound: what a second side may hold, unremarked, beside a first that is all zeros
+# An outlier is gross at ten times p of the data's scale: but not below a bf16 step, and always if no bit is correct.
+_GROSS = 0.01, 0.5
+# Beside a side that is all zeros, this share of the absolute bound is noise: 2e-6 by default, 16 fp32 steps at 1.
+_NOISE = 0.02
 
 
 class _TunedBound(Bound):
     """A bound that is met in exact arithmetic or in the dtype's own."""
 
-    def shares(self, actual: Values, expected: Values, baseline: Values | None = None) -> Values:
+    def shares(self, actual: Values, expected: Values, *extras: Values) -> Values:
         sizes = np.maximum(elements.magnitude(actual), elements.magnitude(expected))
-        errors, allowances = elements.distance(actual, expected), self.allowances(sizes)
-        shares = elements.share(errors, allowances)
+        errors, limits = elements.distance(actual, expected), self.limits(sizes)
+        shares = elements.share(errors, limits)
         if shares.max() > 1:
-            # Narrow arithmetic is slow, so it is tried only within generous reach of bf16's rounding.
-            over = np.flatnonzero((shares > 1) & (errors <= 3 * allowances + 2.0**-5 * sizes + 2 * _GUARD16))
+            over = np.flatnonzero((shares > 1) & (errors <= self.reach(limits, sizes)))
             shares[over[self.met_narrowly(widen(actual[over]), widen(expected[over]))]] = 1
         return shares
 
+    def rough_limits(self, actual: Values, sizes: Values, *extras: Values) -> Values:
+        return self.limits(np.maximum(np.abs(actual), sizes))
+
+    def reach(self, limits: Values, sizes: Values) -> Values:
+        # Narrow arithmetic rounds each side, their difference and the limit, by half a step each at most.
+        reach: Values = 3 * limits + 4 * self._narrow_eps * sizes + 2 * _GUARD16
+        return reach
+
+    @property
     @abstractmethod
-    def allowances(self, sizes: Values) -> Values:
-        """Return the allowance for the larger magnitude of each two elements."""
+    def _narrow_eps(self) -> float:
+        """The rounding step, at 1, of the arithmetic of torch_npu.testing."""
+
+    @abstractmethod
+    def limits(self, sizes: Values) -> Values:
+        """Return the limit for the larger magnitude of each two elements."""
 
     @abstractmethod
     def met_narrowly(self, first: Values, second: Values) -> Values:
@@ -75,9 +89,13 @@ class _EitherBound(_TunedBound):
     def _guard(self) -> float:
         return _GUARD16 if self.dtype.name == "float16" else _GUARD
 
-    def allowances(self, sizes: Values) -> Values:
-        allowances: Values = self.p * np.maximum(sizes + self._guard, 1)
-        return allowances
+    def limits(self, sizes: Values) -> Values:
+        limits: Values = self.p * (sizes + self._guard).clip(1, np.inf)  # faster than maximum() with a scalar
+        return limits
+
+    @property
+    def _narrow_eps(self) -> float:
+        return self.dtype.eps
 
     def met_narrowly(self, first: Values, second: Values) -> Values:
         dtype = self.dtype
@@ -111,8 +129,12 @@ class _SumBound(_TunedBound):
     narrow: DType | None
     keyword: str
 
-    def allowances(self, sizes: Values) -> Values:
+    def limits(self, sizes: Values) -> Values:
         return self.atol + self.rtol * sizes
+
+    @property
+    def _narrow_eps(self) -> float:
+        return self.narrow.eps if self.narrow else 0.0
 
     def met_narrowly(self, first: Values, second: Values) -> Values:
         if self.narrow is None:
@@ -181,6 +203,7 @@ class RtolRule(Standard):
     convert: bool = False
     rtol: float | None = None
     atol: float | None = None
+    _expects_numbers = False  # tests written for torch_npu.testing state with it that a result is NaN or infinite
 
     def _adapt(self, pair: Pair) -> str:
         first, second = pair.actual, pair.expected
@@ -231,11 +254,11 @@ class RtolRule(Standard):
 
     def _count_outliers(self, pair: Pair, verdict: Verdict, bound: _EitherBound, allowed: int, default: float) -> None:
         p, integers = bound.p, _holds_integers(pair)
-        screen = p if p < 1 else default
-        one_step = bound.dtype.name == "bfloat16" or screen >= bound.dtype.eps
+        clearly = p if p < 1 else default
+        one_step = bound.dtype.name == "bfloat16" or clearly >= bound.dtype.eps
         weaknesses: dict[str, Weakness] = {}
         count, typical = 0, None
-        for first, second in fast_path.suspects(pair, screen, 0 if integers else screen, one_step=one_step):
+        for first, second in fast_path.unclear_elements(pair, clearly, 0 if integers else clearly, one_step=one_step):
             off = bound.shares(first, second) > 1
             errors = elements.distance(first, second)
             if p >= 1:
@@ -281,6 +304,7 @@ class EqualRule(Standard):
     prec: float
     rtol: float = 0.0
     exact_dtype: bool = False
+    _expects_numbers = False
 
     def _adapt(self, pair: Pair) -> str:
         first, second = pair.actual, pair.expected
@@ -329,7 +353,7 @@ def _stands_for(plain: Array, other: Array, is_number: bool) -> bool:
 def _judge_sum(pair: Pair, bound: _SumBound) -> Verdict:
     rule = f"error <= {bound.keyword}={bound.atol:g}" + (f" + {bound.rtol:g} * the larger value" if bound.rtol else "")
     verdict, integers = Verdict(True, rule, None, bound), _holds_integers(pair)
-    for first, second in fast_path.suspects(pair, bound.atol, 0 if integers else bound.rtol):
+    for first, second in fast_path.unclear_elements(pair, bound.atol, 0 if integers else bound.rtol):
         if bound.shares(first, second).max() > 1:
             return Verdict(False, rule, None, bound)
         if integers and (excused := elements.distance(first, second) > bound.atol).any():
