@@ -5,7 +5,7 @@ Below, `a` is the actual value, `g` the expected one, `b` the baseline, and `d =
 - Shapes must be equal, and two empty arrays pass.
 - Integers and bools must be equal, unless the rule says otherwise.
 - NaN against NaN and equal infinities have no error, nor has an infinity where `g` overflows in the dtype of `a`.
-  Any other infinity or NaN fails, and is never excused as an outlier.
+  Any other infinity or NaN fails, and is never allowed as an outlier.
 - Tables go by the dtype of `a`. fp64 takes the figures of fp32 where a source has none, and complex numbers take
   those of their parts.
 """
@@ -27,6 +27,7 @@ from npu_testkit._compare.standards.catalog import (  # noqa: E402
     no_worse_than_baseline,
     per_output,
     relative_rms,
+    same_dtype,
     three_way,
     ulp,
 )
@@ -44,6 +45,7 @@ __all__ = [
     "no_worse_than_baseline",
     "per_output",
     "relative_rms",
+    "same_dtype",
     "three_way",
     "ulp",
 ]

@@ -193,14 +193,14 @@ class TestBaseline:
 
     @pytest.mark.parametrize("freak", [1e3, INF, NAN])
     @pytest.mark.parametrize("size", [2, 5, 20_000])
-    def test_one_huge_error_excuses_only_its_own_element(self, freak, size):
+    def test_one_huge_error_allows_only_its_own_element(self, freak, size):
         baseline, actual, expected = self.noisy(1e-6, 2)[:size], self.noisy(1e-6, 1)[:size], self.expected[:size]
         baseline[0] = actual[0] = freak
         assert passes(actual, expected, baseline=baseline)
         actual[1] += 0.01
         assert not passes(actual, expected, baseline=baseline)
 
-    def test_a_baseline_that_is_not_finite_excuses_nothing_else(self):
+    def test_a_baseline_that_is_not_finite_allows_nothing_else(self):
         assert not passes(torch.tensor([5.0]), torch.tensor([1.0]), baseline=torch.tensor([INF]))
 
     def test_one_error_among_zeros_does_not_spread(self):

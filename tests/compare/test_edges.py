@@ -240,7 +240,7 @@ def test_three_way_weighs_an_error_against_its_value():
 
 
 @pytest.mark.parametrize("standard", [standards.three_way("L2"), standards.no_worse_than_baseline(1.1)], ids=repr)
-def test_a_rule_that_uses_the_baseline_gives_no_second_chance(standard):
+def test_a_rule_that_uses_the_baseline_gives_no_further_allowance(standard):
     assert not passes(wide(1.2, 1.2), wide(1, 1), standard=standard, baseline=wide(1.1, 1.1))
 
 
@@ -287,7 +287,7 @@ def test_tuned_tolerances_keep_their_rounding():
         case.assertRtolEqual(torch.tensor([1 + 1e-9], dtype=torch.cdouble), torch.ones(1).cfloat(), 0, 0, True)
 
 
-def test_one_of_several_integers_excused_by_the_relative_bound_is_enough():
+def test_one_of_several_integers_allowed_by_the_relative_bound_is_enough():
     first, second = ones_but_first(50_000, 10_000, torch.int64), ones_but_first(50_001, 10_000, torch.int64)
     second[1] = 2
     with pytest.warns(nt.WeakCheckWarning, match="(?s)unequal integers.*first 50000, second 50001"):
@@ -295,5 +295,5 @@ def test_one_of_several_integers_excused_by_the_relative_bound_is_enough():
 
 
 def test_an_infinity_beside_an_integer_is_no_outlier():
-    with pytest.raises(nt.MismatchError, match="an infinity on one side is never excused"):
+    with pytest.raises(nt.MismatchError, match="an infinity on one side is never allowed"):
         nt.TestCase().assertRtolEqual(ones_but_first(1, dtype=torch.int8), ones_but_first(torch.inf), 0.1, 0.1, True)

@@ -62,12 +62,12 @@ def test_any_layout_on_either_side(layout, dtype, monkeypatch):
             nt.TestCase().assertEqual(*sides)
 
 
+@pytest.mark.ascend
 def test_a_tensor_that_is_costly_to_slice_is_fetched_at_once(monkeypatch):
     monkeypatch.setattr(arrays, "_SLAB", 2)
-    lazy = torch.ones(9, dtype=torch.cfloat).conj()
-    assert isinstance(arrays.as_array(lazy).data, torch.Tensor)
-    monkeypatch.setattr(arrays, "costly_to_slice", [torch.is_complex])
-    assert isinstance(arrays.as_array(lazy).data, np.ndarray)
+    plain = torch.ones(16, 16, dtype=torch.float16, device=nt.device())
+    assert isinstance(arrays.as_array(plain).data, torch.Tensor)
+    assert isinstance(arrays.as_array(nt.formats.cast(plain, nt.Format.FRACTAL_NZ)).data, np.ndarray)
 
 
 DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
@@ -203,7 +203,7 @@ def test_misuse(arguments, options, error, text):
         nt.assert_close(*arguments, **options)
 
 
-def test_hollow_passes_warn_at_the_callers_line_and_fail_under_strict(monkeypatch):
+def test_weak_checks_warn_at_the_callers_line_and_fail_under_strict(monkeypatch):
     values = torch.full((1000,), 1e-6)
     for expected, options in ((values.view(1000), {}), (values.clone(), {"rtol": 0, "atol": 1e-5})):
         with pytest.warns(nt.WeakCheckWarning) as caught:

@@ -126,7 +126,7 @@ def test_outliers_without_a_cap():
 
 @pytest.mark.parametrize("standard", [standards.dual_thousandth(), standards.ulp(outliers=0.01), standards.three_way()])
 @pytest.mark.parametrize(("error", "kinds"), [(0.49, []), (0.51, ["outlier"])])
-def test_a_gross_outlier_that_a_published_rule_excuses_is_hollow(standard, error, kinds):
+def test_a_gross_outlier_that_a_published_rule_allows_is_a_weak_check(standard, error, kinds):
     actual, expected = torch.ones(1000), torch.ones(1000)
     actual[0], expected[0] = error, 0
     comparison = nt.compare(actual, expected, standard=standard, baseline=expected)

@@ -57,6 +57,14 @@ def test_the_paths_of_a_parity_check(key, path, other):
         standard._check_paths([other])
 
 
+def test_same_dtype_marks_only_its_own_outputs_and_keeps_their_rule():
+    standard = api.choose_standard([standards.same_dtype(LOOSE), standards.same_dtype([None, LOOSE]), LOOSE])
+    paths = "output[0]", "output[1][0]", "output[1][1]", "output[2]", "output[3]"
+    assert [standard._at(path)._same_dtype for path in paths] == [True, True, True, False, False]
+    assert failing([NEAR, [NEAR, NEAR], NEAR], [RIGHT, [RIGHT, RIGHT], RIGHT], standard) == ["[1][0]"]
+    assert failing(NEAR, RIGHT, standards.same_dtype) == [""]
+
+
 def test_an_entry_without_an_output_is_an_error():
     with pytest.raises(ValueError, match=r"standard\['logit'\] matches no output.*\['logits'\]"):
         nt.assert_close({"logits": NEAR}, {"logits": RIGHT}, standard={"logit": LOOSE})
@@ -116,6 +124,7 @@ def test_integers_spare_no_float_bool_or_wrap():
         ("standards.mixed_tolerance(2, hf32=true)", standards.mixed_tolerance(2, hf32=True)),
         ("mere_mare(hf32='False')", standards.mere_mare()),
         ("three_way(L1)", standards.three_way("L1")),
+        ("same_dtype(ulp(2))", standards.same_dtype(standards.ulp(2))),
         ("integers(off_by=2)", standards.integers(2)),
     ],
 )

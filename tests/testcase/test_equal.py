@@ -111,7 +111,7 @@ def test_equal_and_its_negation(name):
     assert outcome("assertNotEqual", first, second, **options, msg="CTX") == (PASS if wanted == FAIL else FAIL)
 
 
-def test_allow_inf_does_not_excuse_a_sign():
+def test_allow_inf_does_not_allow_a_sign():
     assert outcome("assertEqual", tensor(INF), tensor(-INF), allow_inf=True) == FAIL
 
 

@@ -197,8 +197,8 @@ EDGES = {
     "an infinity beside integers": (FAIL, ones_but(10_000, INF), ONES.long(), CONVERT),
     "a gross outlier beside a mild one": (WARN, torch.ones(20_000), ones_but(20_000, 5, 1.001)),
     "outliers in two chunks add up": (FAIL, torch.ones(40_000), ones_but(40_000, *[1.001] * 5).roll(2)),
-    "one of two integers excused at p=1": (WARN, tensor(50, 60), tensor(51, 70), {"prec": 1}),
-    "one of two integers excused by rtol": (WARN, tensor(50, 60), tensor(51, 62), {"atol": 1, "rtol": 0.1}),
+    "one of two integers allowed at p=1": (WARN, tensor(50, 60), tensor(51, 70), {"prec": 1}),
+    "one of two integers allowed by rtol": (WARN, tensor(50, 60), tensor(51, 62), {"atol": 1, "rtol": 0.1}),
     "a Python integer beside a float": (PASS, 1_000_000, 1_000_001.0),
     "a list at p=1": (WARN, [5.0] * 40, [-5.0] * 40, {"prec": 1}),
     "an outlier in a list": (PASS, ONES, [1.0] * 9_999 + [1.001]),
@@ -306,7 +306,7 @@ def test_the_suggested_tolerance_passes(dtype, options):
     ],
 )
 @pytest.mark.parametrize("by_variable", [False, True])
-def test_strict_refuses_a_hollow_pass(name, kinds, by_variable, monkeypatch):
+def test_strict_refuses_a_weak_check(name, kinds, by_variable, monkeypatch):
     _, first, second, options = (*ROWS[name], {})[:4]
     case = nt.TestCase()
     if by_variable:

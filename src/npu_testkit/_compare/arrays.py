@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
@@ -20,9 +20,7 @@ CHUNK = 32768
 
 _SLAB = 1 << 19  # elements fetched from a device at a time
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
-
-costly_to_slice: list[Callable[[torch.Tensor], bool]] = []
-"""A device adds a test for the tensors that it converts whole for each slice. Those are fetched at once instead."""
+_ROW_MAJOR_FORMATS = (0, 1, 2, 30)  # Ascend's NCHW, NHWC, ND and NCDHW
 
 Shape = tuple[int, ...]
 Index = tuple[int | slice, ...]
@@ -135,8 +133,13 @@ def _from_tensor(tensor: torch.Tensor) -> Array:
     if dtype is dtypes.FP4:
         return Array(dtypes.unpack_fp4(host_view(tensor)), dtype, decoded=True)
     needs_copy = not tensor.is_cpu or tensor.is_conj() or tensor.is_neg()
-    in_pieces = needs_copy and tensor.numel() > _SLAB and not any(test(tensor) for test in costly_to_slice)
+    in_pieces = needs_copy and tensor.numel() > _SLAB and not _is_costly_to_slice(tensor)
     return Array(tensor if in_pieces else host_view(tensor), dtype)
+
+
+def _is_costly_to_slice(tensor: torch.Tensor) -> bool:
+    """Tell whether a device would convert the whole tensor for each slice, so that it is better fetched at once."""
+    return tensor.device.type == "npu" and torch.ops.npu.get_npu_format(tensor) not in _ROW_MAJOR_FORMATS
 
 
 def host_view(tensor: torch.Tensor) -> Values:

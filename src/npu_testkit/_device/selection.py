@@ -9,10 +9,8 @@ import torch
 
 from npu_testkit._base import current_run, settings
 from npu_testkit._base.errors import DeviceError
-from npu_testkit._compare import arrays
 from npu_testkit._device import ascend, loading
 from npu_testkit._device.backend import Backend
-from npu_testkit._layout.ids import PLAIN
 
 _backend: Backend | None = None
 _starting = threading.RLock()
@@ -40,14 +38,6 @@ def backend() -> Backend:
 def started_backend() -> Backend | None:
     """Return the device under test if it has started, without starting it."""
     return _backend
-
-
-def _in_internal_format(tensor: torch.Tensor) -> bool:
-    return _backend is not None and tensor.device.type == "npu" and _backend.format_of(tensor) not in PLAIN
-
-
-# Slicing an internal format converts the whole tensor each time.
-arrays.costly_to_slice.append(_in_internal_format)
 
 
 def device() -> torch.device:

@@ -14,7 +14,7 @@ from npu_testkit._compare.pairs import Pair
 from npu_testkit._compare.standard import CLEARLY, Bound
 
 _EDGES = [2.0**power for power in range(-8, 17)]  # of the histogram; its end bins hold all that lies beyond
-_RUN = 4 * arrays.CHUNK  # each run costs some fifty calls
+_RUN = 3 * arrays.CHUNK  # each run costs some fifty calls, and this keeps their temporaries under 6 MiB
 _JUST_OVER = float(np.nextafter(np.float32(1), np.float32(2)))
 
 

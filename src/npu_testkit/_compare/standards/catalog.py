@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
-from npu_testkit._compare.standard import Standard, tolerance, tolerances
+from npu_testkit._compare.standard import Standard, Standards, tolerance, tolerances
 from npu_testkit._compare.standards import linear, published
 from npu_testkit._compare.standards.integers import Integers
 from npu_testkit._compare.standards.per_output import PerOutput, as_standard, entries_of
+from npu_testkit._compare.standards.same_dtype import SameDtype
 
 _Function = TypeVar("_Function", bound=Callable[..., Standard])
 
@@ -31,8 +32,9 @@ def _flag(hf32: object) -> bool:
 def default() -> Standard:
     """Return the rule that applies when none is given. It follows the scale of the data.
 
-    Every element needs `d <= rtol * |g| + k * scale`, and the root mean square of `d` over that allowance must be at
-    most 1/2. `scale` is the upper quartile of the non-zero `|g|`, with masks such as -1e9 left out. `(rtol, k)` is
+    Every element needs `d <= rtol * |g| + k * scale`, and the root mean square of `d` over that limit must be at
+    most 1/2. `scale` is the upper quartile of the non-zero `|g|`, with masks such as -1000 left out; where some
+    rows are much heavier than the others, each row has its own. `(rtol, k)` is
     (2^-16, 2^-13) for fp32, (2^-9, 2^-9) for fp16, (2^-6, 2^-6) for bf16 and (2^-36, 2^-33) for fp64; fp8 gets one
     rounding step. All zeros never pass for a `g` that is not. An all-zero `g` has no scale, and needs zeros.
     """
@@ -102,6 +104,22 @@ def per_output(outputs: Sequence[object] | Mapping[Any, object], *, others: Stan
     if isinstance(rest, PerOutput):
         raise TypeError("others must be one standard, not one for each output")
     return PerOutput(tuple(entries_of(outputs)), rest)
+
+
+@_public
+def same_dtype(standard: Standards | None = None) -> Standard:
+    """Return a standard with which a parity check takes the CPU's run at the device's dtype as the truth.
+
+    Otherwise the truth is the reference in higher precision. Use this where a kernel must round or overflow just as
+    the reference does. In `assert_close` and `compare`, which are given `expected`, it changes nothing.
+
+    Args:
+        standard: The rule to apply, or one for each output. Without it, that is the default.
+    """
+    inner = None if standard is None else as_standard(standard)
+    if not isinstance(inner, PerOutput):
+        return SameDtype(inner)
+    return PerOutput(tuple((keys, item and SameDtype(item)) for keys, item in inner.entries), SameDtype(inner.others))
 
 
 @_public
@@ -213,7 +231,7 @@ def no_worse_than_baseline(times: float = 2.0, *, atol: float = 0.0, metric: Lit
     """Return the rule `metric(|a - g|) <= times * metric(|b - g|) + atol`. It needs `baseline=`.
 
     With "max" it is the rule of flash-attention's tests, and with "rms" that of torch.compile's. Against an exact
-    baseline, all zeros included, only `atol` counts. An infinity or NaN in the baseline excuses nothing.
+    baseline, all zeros included, only `atol` counts. An infinity or NaN in the baseline allows nothing.
     """
     if metric not in ("max", "rms"):
         raise ValueError(f"metric is {metric!r}; valid values are max, rms")

@@ -54,9 +54,9 @@ class _IntegersBeside(Standard):
     integers: Integers
     floats: Standard
 
-    @property
-    def _needs_baseline(self) -> bool:  # type: ignore[override]
-        return self.floats._needs_baseline
+    def __post_init__(self) -> None:
+        floats = self.floats._at("")
+        vars(self).update(_needs_baseline=floats._needs_baseline, _same_dtype=floats._same_dtype)
 
     def _judge(self, pair: Pair) -> Verdict:
         return self.floats._judge(pair)

@@ -44,6 +44,6 @@ def gross_outliers(pair: Pair, smallest_scale: float = 0.0) -> tuple[Weakness, .
         gross = errors[errors > _GROSS * np.maximum(elements.magnitude(expected), typical)]
         if gross.size:
             return (
-                Weakness("outlier", f"a grossly wrong element, off by {gross.max():.3g}, was excused as an outlier"),
+                Weakness("outlier", f"a grossly wrong element, off by {gross.max():.3g}, was allowed as an outlier"),
             )
     return ()

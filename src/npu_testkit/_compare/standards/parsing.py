@@ -67,12 +67,14 @@ def _parse(text: str) -> Standard:
 
 
 def _value(node: ast.expr) -> object:
-    """Return a number, a power such as `2**-10`, or a word, which needs no quotes."""
+    """Return a number, a power such as `2**-10`, a standard, or a word, which needs no quotes."""
     match node:
         case ast.Constant(value=str(word)) | ast.Name(id=word):
             return _WORDS.get(word.lower(), word)
         case ast.Constant(value=value):
             return value
+        case ast.Call(func=ast.Name(id=name)) if name.lower() in _FUNCTIONS:
+            return _parse(ast.unparse(node))
         case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int(number) | float(number))):
             return -number
         case ast.BinOp(op=ast.Pow(), left=left, right=right):

@@ -26,7 +26,7 @@ class PerOutput(Standard):
 
     def _at(self, path: str) -> Standard:
         chosen = next((standard for keys, standard in self.entries if _leads_to(keys, path)), None)
-        return chosen or self.others or Default()
+        return (chosen or self.others or Default())._at(path)
 
     def _check_paths(self, paths: Collection[str]) -> None:
         for keys, standard in self.entries:
@@ -71,6 +71,6 @@ def entries_of(given: object, keys: Keys = ()) -> Iterator[tuple[Keys, Standard 
     name = "standard" + "".join(f"[{key!r}]" for key in keys)
     standard = None if given is None else as_standard(given, name)
     if isinstance(standard, PerOutput):
-        yield from ((keys + inner, item) for inner, item in standard.entries)
+        yield from ((keys + inner, item or standard.others) for inner, item in standard.entries)
         standard = standard.others
     yield keys, standard

@@ -239,7 +239,7 @@ def _baseline_of(pair: Pair, name: str) -> Array:
 
 
 def _baseline_errors(pair: Pair, baseline: Array) -> Iterator[tuple[Values, Values]]:
-    """Yield a baseline's errors. Where it is not finite it excuses nothing."""
+    """Yield a baseline's errors. Where it is not finite it allows nothing."""
     for errors, sizes in _errors(pair, baseline):
         yield np.where(errors < np.inf, errors, 0), sizes
 

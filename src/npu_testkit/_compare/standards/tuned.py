@@ -159,8 +159,8 @@ def _example(pair: Pair, first: Values, second: Values, chosen: Values) -> str:
     return f"{pair.names[0]} {values[0]}, {pair.names[1]} {values[1]}"
 
 
-def _unequal_integers(pair: Pair, first: Values, second: Values, excused: Values) -> Weakness:
-    text = f"unequal integers were excused by the relative bound ({_example(pair, first, second, excused)})"
+def _unequal_integers(pair: Pair, first: Values, second: Values, let_through: Values) -> Weakness:
+    text = f"unequal integers were allowed by the relative bound ({_example(pair, first, second, let_through)})"
     return Weakness("unequal_integers", text)
 
 
@@ -263,13 +263,13 @@ class RtolRule(Standard):
             errors = elements.distance(first, second)
             if p >= 1:
                 usual = _EitherBound(default, bound.dtype, "")
-                excused = errors > p if integers else usual.shares(first, second) > 1
-                if excused.any():
+                let_through = errors > p if integers else usual.shares(first, second) > 1
+                if let_through.any():
                     text = f"{bound.keyword}={p:g} lets every element be wrong by any amount, and some are off"
-                    text += f" ({_example(pair, first, second, excused)})"
+                    text += f" ({_example(pair, first, second, let_through)})"
                     weaknesses["loose"] = Weakness("loose_tolerance", text)
-            elif integers and (excused := (errors > p) & ~off).any():
-                weaknesses["integers"] = _unequal_integers(pair, first, second, excused)
+            elif integers and (let_through := (errors > p) & ~off).any():
+                weaknesses["integers"] = _unequal_integers(pair, first, second, let_through)
             if not off.any():
                 continue
             first, second, errors = first[off], second[off], errors[off]
@@ -277,13 +277,13 @@ class RtolRule(Standard):
             reason = _beyond_rounding(pair, first, second)
             if reason or count > allowed:
                 verdict.passed = False
-                verdict.notes += (f"{reason} is never excused as an outlier",) if reason and allowed else ()
+                verdict.notes += (f"{reason} is never allowed as an outlier",) if reason and allowed else ()
                 return
             if p < 1 and "outlier" not in weaknesses:
                 typical = scale.typical_magnitude(pair.actual) if typical is None else typical
                 sizes = np.maximum(np.maximum(elements.magnitude(first), elements.magnitude(second)), typical)
                 if (gross := (errors > np.clip(10 * p, *_GROSS) * sizes) | integers).any():
-                    text = f"a grossly wrong element was excused as an outlier ({_example(pair, first, second, gross)})"
+                    text = f"a grossly wrong element was allowed as an outlier ({_example(pair, first, second, gross)})"
                     text += f": {bound.keyword}={p:g} lets {allowed} of {pair.size} be off by any amount"
                     weaknesses["outlier"] = Weakness("outlier", text)
         verdict.weaknesses = tuple(weaknesses.values())
@@ -356,6 +356,6 @@ def _judge_sum(pair: Pair, bound: _SumBound) -> Verdict:
     for first, second in fast_path.unclear_elements(pair, bound.atol, 0 if integers else bound.rtol):
         if bound.shares(first, second).max() > 1:
             return Verdict(False, rule, None, bound)
-        if integers and (excused := elements.distance(first, second) > bound.atol).any():
-            verdict.weaknesses = (_unequal_integers(pair, first, second, excused),)
+        if integers and (let_through := elements.distance(first, second) > bound.atol).any():
+            verdict.weaknesses = (_unequal_integers(pair, first, second, let_through),)
     return verdict
