@@ -32,9 +32,9 @@ PREFIXES = {"sgl": "sgl_kernel_npu", "vllm": "vllm_ascend.ops.triton", "liger": 
 FAULTS = {
     # The last cumulative count is at NUM_EXPERTS - 1.
     "sgl.activation.swiglu_quant.swiglu_quant group_list_type=0": "out of bounds at index 2 of `group_list_ptr`",
-    # Both round the fp32 sums to the input's dtype before they store them in an fp32 output.
-    "sgl.fla.cumsum.chunk_local_cumsum": "elements are off",
-    "vllm.fla.cumsum.chunk_local_cumsum": "elements are off",
+    # Both cast the sums to the input's dtype, and store them through an fp32 block pointer.
+    "sgl.fla.cumsum.chunk_local_cumsum": "element type",
+    "vllm.fla.cumsum.chunk_local_cumsum": "element type",
 }
 """Faults that were confirmed in the kernel's source: by operator, a part of the error that shows each."""
 
@@ -273,8 +273,6 @@ def check(name, args, reference, call=lambda kernel, *args: kernel(*args), *, pr
     try:
         kernel = find(name)
         nt.assert_parity(lambda *args: call(kernel, *args), args, reference=reference, probes=probes)
-    except nt.UnsupportedError as error:
-        return "refused", str(error)
     except Exception as error:
         return "known fault" if name in FAULTS and FAULTS[name] in str(
             error
@@ -304,7 +302,7 @@ def main():
                     f"{verdict:12}{time.process_time() - start:5.1f} s  {name} {dtype}", error[:900], *notes, flush=True
                 )
     print(", ".join(f"{count} {verdict}" for verdict, count in counts.items()))
-    return int(counts["FAILED"] + counts["refused"] > 0)
+    return int(counts["FAILED"] > 0)
 
 
 if __name__ == "__main__":

@@ -195,9 +195,11 @@ def test_accesses_that_the_compiler_refuses():
             tl.store(x + at, at[:, None])
         elif CASE == "pointer":
             tl.load(at)
+        elif CASE == "mismatch":
+            tl.store(tl.make_block_ptr(x, (2,), (1,), (0,), (2,), (0,)), at)
         else:
             tl.make_block_ptr(x, (2,), (1,), (tl.program_id(0).to(tl.int64),), (2,), (0,))
 
-    for case in ("other", "scalar", "shape", "pointer", "32-bit"):
+    for case in ("other", "scalar", "shape", "pointer", "mismatch", "32-bit"):
         with pytest.raises((TypeError, ValueError), match=case):
             wrong[(1,)](count(2), case)

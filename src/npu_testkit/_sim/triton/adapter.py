@@ -11,6 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction
@@ -37,9 +38,9 @@ _ENUMS = {
 
 def install() -> None:
     for kind in (triton.JITFunction, InterpretedFunction):
-        kind.run, kind.__call__ = launch.run, launch.call_from_kernel
+        kind.run, kind.__call__ = _untraced(launch.run), launch.call_from_kernel
         kind.__getitem__ = triton.KernelInterface.__getitem__
-    triton.runtime.Autotuner.run = tuning.run
+    triton.runtime.Autotuner.run = _untraced(tuning.run)
     triton.autotune = triton.runtime.autotune = tuning.with_huawei_arguments(triton.autotune)
     triton.Config.__init__ = tuning.with_launch_options(triton.Config.__init__)
     triton.compile = triton.compiler.compile = functools.partial(control.refuse, "compile")
@@ -47,6 +48,12 @@ def install() -> None:
     tl.dtype.to_ir = _keeping_sign(tl.dtype.to_ir)
     tl.core.validate_block_shape = _count_elements
     _add_dialect()
+
+
+def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep `torch.compile` from tracing the interpreter, without the seconds that its import takes."""
+    hidden = torch._disable_dynamo(function)
+    return lambda *args, **kwargs: (hidden if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
 
 def _keeping_sign(to_ir: Callable[[tl.dtype, Any], Any]) -> Callable[[tl.dtype, Any], Any]:

@@ -73,7 +73,9 @@ def require_fit(kernel: JITFunction, arguments: Mapping[str, Any], options: Mapp
             f"set {settings.TRITON_COMPILE_VARIABLE}=0."
         )
     current_run.tally("Triton kernels whose compilation was inconclusive", full_name(kernel))
-    warnings.warn(f"Compiling the {subject} was inconclusive, so it may not fit: {verdict.reason}", stacklevel=4)
+    warnings.warn(
+        f"Compiling the {subject} was inconclusive, so it is unknown whether it fits: {verdict.reason}", stacklevel=1
+    )
 
 
 def _wanted() -> bool:
@@ -152,8 +154,14 @@ def _read(answer: dict[str, Any]) -> Verdict:
     if not kinds or _LAST_STAGE in text:
         return Verdict("fits")
     if kinds[0] in _FRONT_END and "UnsupportedLanguageConstruct" not in kinds and not _TOO_OLD.search(text):
-        return Verdict("refused", f"its front end says\n{text}")
+        return Verdict("refused", _front_end_reason(text, answer["errors"][-1][1]))
     return Verdict("inconclusive", _gist(text))
+
+
+def _front_end_reason(text: str, cause: str) -> str:
+    marked = re.findall(r"^ *(.*)\n *\^$", text, re.MULTILINE)  # each error quotes the source down to a caret
+    said = cause.rpartition("^\n")[2].strip()
+    return "\n  ".join([f"its front end says: {said}", *marked])
 
 
 def _gist(output: str) -> str:

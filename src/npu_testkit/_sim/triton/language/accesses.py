@@ -193,6 +193,9 @@ def store(
     if isinstance(pointer, Window):
         if mask is not None:
             raise ValueError("a store through a block pointer takes boundary_check, and no mask")
+        block = pointer.type.element_ty
+        if pointer.padding is None and is_block(value) and value.type != block:
+            raise TypeError(f"element type or shape mismatch: the block pointer takes {block}, and got {value.type}")
         pointer, mask = pointer.lanes(boundary_check)
     elif boundary_check:
         raise ValueError("only a block pointer takes boundary_check; use mask")
