@@ -11,9 +11,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
+from torch._compile import _disable_dynamo
 from triton.runtime.interpreter import InterpretedFunction
 
 from npu_testkit._sim.triton import driver, launch, tuning
@@ -52,7 +52,7 @@ def install() -> None:
 
 def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep `torch.compile` from tracing the interpreter, without the seconds that its import takes."""
-    hidden = torch._disable_dynamo(function)
+    hidden = _disable_dynamo(function)
     return lambda *args, **kwargs: (hidden if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
 

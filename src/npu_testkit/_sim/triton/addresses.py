@@ -18,6 +18,8 @@ from npu_testkit._sim import usage
 from npu_testkit._sim.triton import program
 from npu_testkit._sim.triton.values import Array
 
+__tracebackhide__ = True
+
 WRAPPED = np.uint64(1 << 63)
 """Set in a pointer to which an offset was added that had overflowed 32 bits."""
 
@@ -69,7 +71,7 @@ def to_host(pointers: Array) -> Array:
     """Return the addresses that `Tensor.data_ptr` would give."""
     shifts = [0, *((region.storage.data_ptr() - region.base) % (1 << 64) for region in _regions), 0]
     numbers = np.minimum((pointers & ~WRAPPED) // np.uint64(_SPACING), np.uint64(len(shifts) - 1))
-    return pointers + np.array(shifts, np.uint64)[numbers.astype(np.intp)]  # type: ignore[no-any-return]
+    return pointers + np.array(shifts, np.uint64)[numbers.astype(np.intp)]
 
 
 def from_host(addresses: Array) -> Array:
@@ -115,7 +117,8 @@ def _checked(pointers: Array, dtype: np.dtype[Any], action: str) -> list[tuple[A
         if int(offsets.max()) < len(cells):  # unsigned, so an offset before the start is large too
             return [(slice(None), cells, offsets.view(np.int64))]
     pointers = from_host(pointers)
-    numbers, parts = pointers // np.uint64(_SPACING), []
+    numbers = pointers // np.uint64(_SPACING)
+    parts: list[tuple[Any, Array, Array]] = []
     outside = np.ones(pointers.size, bool)
     for number in np.unique(numbers).tolist():
         if 0 < number <= len(_regions):
@@ -125,7 +128,7 @@ def _checked(pointers: Array, dtype: np.dtype[Any], action: str) -> list[tuple[A
             parts.append((lanes, cells, offsets.view(np.int64)))
     if outside.any():
         raise program.fault(_describe(int(pointers[outside][0]), int(outside.sum()), dtype.itemsize, action))
-    return list(parts)
+    return parts
 
 
 def _describe(pointer: int, count: int, itemsize: int, action: str) -> str:

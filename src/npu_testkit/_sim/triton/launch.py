@@ -25,6 +25,8 @@ from npu_testkit._sim.triton.compiler import verdict
 from npu_testkit._sim.triton.language import sub_cores
 from npu_testkit._sim.triton.values import TORCH_DTYPES, Value, dtype_for, plain, tensor_of
 
+__tracebackhide__ = True  # pytest then shows the kernel's own lines
+
 _MOST_PROGRAMS = 65_535
 _OPTIONS = frozenset(
     """add_auto_scheduling allow_fp8e4nv allowed_dot_input_precisions arch auto_blockify_size

@@ -25,14 +25,14 @@ current = Program()
 
 
 def fault(problem: str) -> KernelFaultError:
-    return KernelFaultError(f"Triton kernel {current.kernel}, program id {current.id}: {problem}{_kernel_lines()}")
+    return KernelFaultError(f"Triton kernel {current.kernel}, program id {current.id}: {problem}{kernel_lines()}")
 
 
 def not_modelled(what: str) -> NotImplementedError:
-    return NotImplementedError(f"The simulator does not model {what}. It needs Ascend hardware.{_kernel_lines()}")
+    return NotImplementedError(f"The simulator does not model {what}. It needs Ascend hardware.{kernel_lines()}")
 
 
-def _kernel_lines() -> str:
+def kernel_lines() -> str:
     """Return the line that runs in the kernel, and in each of the user's functions that it has called."""
     lines = []
     frame: FrameType | None = sys._getframe()

@@ -13,12 +13,25 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
 from npu_testkit._sim.triton.builder import builder, convert, front_end, to_tensor
-from npu_testkit._sim.triton.language import accesses, blocks, control, maths, reductions
+from npu_testkit._sim.triton.language import control
 from npu_testkit._sim.triton.language.control import device_assert, truth
 from npu_testkit._sim.triton.language.registry import FUNCTIONS
 from npu_testkit._sim.triton.values import Value, integer, is_block, plain, wrap
 
-__all__ = ["accesses", "blocks", "device_assert", "maths", "reductions", "truth"]  # importing them fills FUNCTIONS
+__all__ = [
+    "assigned",
+    "attribute",
+    "binary",
+    "boolean",
+    "device_assert",
+    "function",
+    "method",
+    "subscript",
+    "truth",
+    "unary",
+    "unpacked",
+]
+__tracebackhide__ = True
 
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _ON_CONSTANTS: dict[str, Callable[[Any, Any], Any]] = {

@@ -74,7 +74,8 @@ def require_fit(kernel: JITFunction, arguments: Mapping[str, Any], options: Mapp
         )
     current_run.tally("Triton kernels whose compilation was inconclusive", full_name(kernel))
     warnings.warn(
-        f"Compiling the {subject} was inconclusive, so it is unknown whether it fits: {verdict.reason}", stacklevel=1
+        f"Compiling the {subject} was inconclusive, so it is unknown whether it fits: {verdict.reason}",
+        stacklevel=state.caller()[1],
     )
 
 

@@ -6,10 +6,12 @@ It imports neither torch nor the simulator, so Triton is as Huawei made it.
 from __future__ import annotations
 import __future__
 
+import contextlib
 import functools
 import importlib
 import json
 import linecache
+import resource
 import sys
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -19,6 +21,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
+_CPU_SECONDS = 300
 _DIALECT = "triton.language.extra.cann"
 
 
@@ -120,4 +123,7 @@ def _compile(request: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    # The compiler inherits the limit, so it ends even if this process is killed first.
+    with contextlib.suppress(ValueError):  # a lower limit is set already
+        resource.setrlimit(resource.RLIMIT_CPU, (_CPU_SECONDS, _CPU_SECONDS))
     Path(sys.argv[1]).write_text(json.dumps(_compile(json.load(sys.stdin))))

@@ -31,6 +31,8 @@ from npu_testkit._sim.triton.values import (
     wrap,
 )
 
+__tracebackhide__ = True
+
 _PADDINGS = {"": 0, None: 0, "zero": 0, "nan": math.nan}  # Huawei's compiler pads with zero unless told otherwise
 
 
@@ -178,7 +180,7 @@ def load(
 
 
 def _stored(value: Value, dtype: tl.dtype) -> Array:
-    return convert(value, dtype).handle.data if isinstance(value, tl.tensor) else encode(np.array([value]), dtype)  # type: ignore[no-any-return]
+    return convert(value, dtype).handle.data if isinstance(value, tl.tensor) else encode(np.array([value]), dtype)
 
 
 @provides("store")
@@ -247,7 +249,10 @@ for _name, _combine in {
 
 @provides("atomic_cas")
 def atomic_cas(pointer: Value, cmp: Value, val: Value, sem: object = None, scope: object = None) -> tl.tensor:
-    return _update(pointer, None, lambda old, expected, new: np.where(old == expected, new, old), cmp, val)
+    def swap(old: Array, expected: Array, new: Array) -> Array:
+        return np.where(old == expected, new, old)
+
+    return _update(pointer, None, swap, cmp, val)
 
 
 @provides("index_select_simd")

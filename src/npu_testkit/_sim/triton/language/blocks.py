@@ -146,7 +146,7 @@ def dot_scaled(
         if scale is None:
             return numbers
         exponents = numbers_of(scale)
-        return np.ldexp(numbers, exponents.repeat(numbers.shape[-1] // exponents.shape[-1], -1))  # type: ignore[no-any-return]
+        return np.ldexp(numbers, exponents.repeat(numbers.shape[-1] // exponents.shape[-1], -1))
 
     product = scaled(numbers_of(lhs), lhs_scale) @ scaled(numbers_of(rhs).swapaxes(-1, -2), rhs_scale).swapaxes(-1, -2)
     return tensor_of(product if acc is None else product + numbers_of(acc), out_dtype)

@@ -42,7 +42,8 @@ def static_range(arg1: Value, arg2: Value = None, step: Value = None) -> range:
 
 
 def _bounds(arg1: Value, arg2: Value, step: Value) -> tuple[Value, Value, Value]:
-    return *((0, arg1) if arg2 is None else (arg1, arg2)), 1 if step is None else step
+    start, end = (0, arg1) if arg2 is None else (arg1, arg2)
+    return start, end, 1 if step is None else step
 
 
 @provides("range", "parallel")
@@ -60,7 +61,7 @@ def loop(arg1: Value, arg2: Value = None, step: Value = None, *hints: object, **
 @provides("static_assert")
 def static_assert(cond: Value, msg: str = "") -> None:
     if not truth(cond):
-        raise CompileTimeAssertionFailure(None, None, f"static_assert failed in {program.current.kernel}: {msg}")
+        raise CompileTimeAssertionFailure(None, None, f"static_assert failed: {msg}{program.kernel_lines()}")
 
 
 @provides("device_assert")

@@ -22,10 +22,14 @@ def _widened(input: tl.tensor, dtype: tl.dtype | None) -> tl.tensor:
     return input if dtype is None else convert(input, dtype)
 
 
+def _reduced(operation: Any, numbers: Array, axis: int | None, keep_dims: bool) -> Any:
+    return operation.reduce(numbers, axis, keepdims=bool(keep_dims))
+
+
 @provides("sum")
 def total(input: Value, axis: int | None = None, keep_dims: bool = False, dtype: tl.dtype | None = None) -> Value:
     input = _widened(input, dtype)
-    return tensor_of(np.add.reduce(numbers_of(input), axis, keepdims=keep_dims), input.dtype)
+    return tensor_of(_reduced(np.add, numbers_of(input), axis, keep_dims), input.dtype)
 
 
 def _accumulate(operation: np.ufunc, input: Value, axis: int = 0, reverse: bool = False, dtype: Any = None) -> Value:
@@ -48,7 +52,7 @@ def _extreme(
         dtype = tl.float32
     propagates = return_indices or propagate_nan in (True, tl.PropagateNan.ALL)
     operation = ((np.fmin, np.minimum), (np.fmax, np.maximum))[largest][propagates]
-    result = tensor_of(operation.reduce(numbers, axis, keepdims=keep_dims), dtype)
+    result = tensor_of(_reduced(operation, numbers, axis, keep_dims), dtype)
     return (result, _position(largest, input, axis, keep_dims=keep_dims)) if return_indices else result
 
 
