@@ -32,6 +32,7 @@ ROOTS = {
     r"start|end": "torch_npu.npu.Event",
 }
 REPLACED_MODULES = ("common_utils", "decorator", "common_distributed")
+ABSENT_FROM_OLD_RELEASES = ("torch_npu.npu.matmul.cube_math_type",)  # their __getattr__ answers None
 Parameter = inspect.Parameter
 
 
@@ -146,6 +147,10 @@ def signature_of(node: ast.AST) -> inspect.Signature | None:
 
 
 def check_use(wheel: Wheel, use: Use) -> str | None:
+    if use.name.startswith("torch_npu._C."):
+        return None if f"\0{use.name.rpartition('.')[2]}\0".encode() in wheel.native else "does not exist"
+    if use.name in ABSENT_FROM_OLD_RELEASES and wheel.find(use.name.rpartition(".")[0] + ".__getattr__"):
+        return None
     node = wheel.find(use.name)
     signatures = [signature_of(node)] if node else list(wheel.operator_signatures(use.name.removeprefix("torch_npu.")))
     if not signatures:
@@ -184,10 +189,18 @@ def check(wheel: Wheel) -> Iterator[tuple[str, str | None]]:
             if isinstance(node, ast.FunctionDef | ast.ClassDef):  # an older wheel lacks some
                 problem = check_replacement(signature_of(node), inspect.signature(getattr(ours, name)))
                 yield f"torch_npu.testing.{module}.{name}", problem
-    for text in (b"CAUTION: The operator '", b"will fall back to run on the CPU", b"cpu_fallback"):
-        yield f"fall-back: {text.decode()}", None if text in wheel.native else "is not in the native library"
-    for warning in re.findall(rb"CAUTION: The operator [^\0']*fall ?back to run on the CPU", wheel.native):
-        yield warning.decode()[:70], None if fallbacks._WARNING.search(warning.decode()) else "is not recognised"
+    before, _, after = fallbacks.WARNING.pattern.partition("([\\w:.]+)")
+    # The compiler may keep the pieces of the warning apart.
+    for text in (
+        before,
+        *after.partition("on the NPU")[::2],
+        "cpu_fallback",
+        "ALLOW_INTERNAL_FORMAT",
+        "ACL_PRECISION_MODE",
+    ):
+        yield f"text: {text}", None if text.encode() in wheel.native else "is not in the native library"
+    patches = wheel.archive.read("torch_npu/utils/_module.py")
+    yield "torch.nn.Module.cast_weight", None if b"Module.cast_weight = " in patches else "is not added"
 
 
 def main(arguments: list[str]) -> int:

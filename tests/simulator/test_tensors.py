@@ -221,9 +221,18 @@ def test_sparse_gradients(npu):
 
 
 @pytest.mark.filterwarnings("ignore:.*quantize")
-def test_quantized_tensors_are_refused(npu):
-    with pytest.raises(NotImplementedError, match="quantized"):
-        torch.quantize_per_tensor(torch.ones(2, device=npu), 0.1, 0, torch.qint8)
+def test_quantized_tensors_can_be_made_read_and_moved(npu):
+    expected, actual = (torch.quantize_per_tensor(torch.arange(3.0).to(on), 0.3, 1, torch.qint8) for on in ("cpu", npu))
+    assert (actual.is_quantized, actual.int_repr().device, actual.cpu().is_quantized) == (True, npu, True)
+    assert actual.dequantize().tolist() == expected.dequantize().tolist()
+    with pytest.raises(NotImplementedError, match="dequantize it"):
+        actual + actual
+
+
+def test_a_host_tensor_takes_indices_from_the_device(npu):
+    target = torch.zeros(3)
+    assert target.index_put_((torch.tensor([2], device=npu),), torch.ones(1)) is target
+    assert target.tolist() == [0, 0, 1]
 
 
 def test_pinned_memory():

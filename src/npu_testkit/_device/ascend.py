@@ -74,7 +74,8 @@ class AscendBackend(Backend):
 
     def place_module(self, module: torch.nn.Module) -> None:
         with torch.no_grad():
-            module.cast_weight(self.device)  # type: ignore[operator]  # torch_npu adds it, and calls it in `to`
+            # torch_npu adds this method, and calls it in `to`.
+            torch.nn.Module.cast_weight(module, self.device)  # type: ignore[attr-defined]
 
     def format_of(self, tensor: torch.Tensor) -> Format:
         return Format(int(self._torch_npu.get_npu_format(tensor)))

@@ -53,7 +53,9 @@ def on_device(signature: Signature, step: Step) -> Body:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(args, kwargs)
         arguments, transfer = dict(given), Transfer()
-        card = placement.card_of_result(arguments, placement.common_card(signature, given))
+        card = None
+        if not placement.runs_on_host(signature, given):
+            card = placement.card_of_result(arguments, placement.common_card(signature, given))
         if card is not None:
             placement.refuse_channels_last(signature, given)
         for name in signature.tensors:

@@ -9,6 +9,7 @@ import torch
 
 from npu_testkit._sim import memory, nested, sparse
 from npu_testkit._sim.memory import Memory
+from npu_testkit._sim.operators import quantized_tensors
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
@@ -76,7 +77,7 @@ class Transfer:
             if result is alias:
                 return tensor
         if result.is_quantized:
-            raise NotImplementedError("the simulated npu holds no quantized tensors")
+            return quantized_tensors.to_device(result, memory.DEVICES[card])
         if result.is_nested:
             return nested.to_device(result, card)
         return memory.adopt(result, card) if result.layout == torch.strided else sparse.to_device(result, card)

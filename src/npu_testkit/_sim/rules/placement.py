@@ -12,6 +12,12 @@ _INDEXING = frozenset({"index", "index_put", "_index_put_impl", "_unsafe_index",
 _HOST_BY_DESIGN = frozenset({"input_lengths", "target_lengths", "batch_sizes", "cpu_nested_shape_example"})
 
 
+def runs_on_host(signature: Signature, arguments: Arguments) -> bool:
+    """Tell whether only the indices of an assignment are on a card. torch_npu then moves them to the host."""
+    is_assignment = signature.family in _INDEXING and "values" in arguments
+    return is_assignment and arguments["self"].is_cpu and arguments["values"].is_cpu
+
+
 def common_card(signature: Signature, arguments: Arguments) -> int | None:
     """Return the operands' card. Refuse a second one, and host tensors except as scalars and as indices."""
     found: list[tuple[str, torch.device]] = []
