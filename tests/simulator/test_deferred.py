@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import npu_testkit as nt
 from npu_testkit._device.selection import backend
@@ -60,6 +61,24 @@ def test_a_whole_training_step_replays():
     nt.assert_close(captured.state_dict(), eager.state_dict(), rtol=0, atol=0)
 
 
+def test_replays_draw_what_eager_calls_would(torch_npu):
+    x, graph = torch.ones(2, 32).npu().requires_grad_(), torch.npu.NPUGraph()
+
+    def step():
+        scaled = torch_npu.npu_rms_norm(x.detach(), x.detach()[0])[0]
+        y = checkpoint(lambda t: nn.functional.dropout(nn.functional.dropout(t)), x, use_reentrant=False)
+        return y.detach(), *torch.autograd.grad(y.sum(), x), torch.rand_like(scaled) + scaled
+
+    torch.manual_seed(0)
+    expected = [step(), step()]
+    torch.manual_seed(0)
+    with torch.npu.graph(graph):
+        captured = step()
+    for results in expected:
+        graph.replay()
+        nt.assert_close(captured, results, rtol=0, atol=0)
+
+
 def test_pinned_buffers_are_copied_at_each_replay():
     source, target, graph = torch.ones(2, pin_memory=True), torch.zeros(2, pin_memory=True), torch.npu.NPUGraph()
     with torch.npu.graph(graph):
@@ -91,12 +110,12 @@ def test_the_host_may_not_wait_during_a_capture(name):
     with pytest.raises(RuntimeError, match="not allowed while an NPU graph is captured"), torch.npu.graph(graph):
         WAITS[name](x.add_(1))
     assert (x.tolist(), torch.npu.current_stream()) == ([0, 1, 2, 3], torch.npu.default_stream())
-    with pytest.raises(RuntimeError, match="without a preceding successful capture"):
-        graph.replay()
 
 
 def test_a_misused_graph_says_how():
     graph = torch.npu.NPUGraph()
+    with pytest.raises(RuntimeError, match="without a preceding successful capture"):
+        graph.replay()
     with pytest.raises(RuntimeError, match="non-default stream"):
         graph.capture_begin()
     with pytest.raises(RuntimeError, match="before capture_begin"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import hashlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from npu_testkit._sim import memory, queue
 from npu_testkit._sim.queue import Work
+from npu_testkit._sim.rules import randomness
 from npu_testkit._sim.transfer import Transfer
 
 _ticks = itertools.count(1)
@@ -62,6 +64,11 @@ def _poison(tensor: torch.Tensor) -> None:
         _write(tensor, values == 0 if tensor.dtype == torch.bool else (~values.long()).to(tensor.dtype))
 
 
+def _digest(states: list[torch.Tensor]) -> bytes:
+    with _unobserved():
+        return hashlib.sha256(b"".join(state.numpy().tobytes() for state in states)).digest()
+
+
 class WithoutEffect(queue.Mode):
     """Runs work for the shapes of its results, and can then take back all that it did."""
 
@@ -94,18 +101,42 @@ class WithoutEffect(queue.Mode):
         self._before, self._results = {}, []
 
 
+@dataclasses.dataclass
+class _Step:
+    """Captured work, the memory of its new results and, if it may draw, a digest of the random state before it."""
+
+    work: Work
+    targets: list[torch.Tensor | None]
+    random_state: bytes | None
+
+
 class Capture(WithoutEffect):
     """Records work for a graph. As on a card, none of it takes effect until the graph is replayed."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._steps: list[tuple[Work, list[torch.Tensor | None]]] = []
-        self.failed = False
+        self._steps: list[_Step] = []
+        self._generators = randomness.live_generators()
+        self._first_random_state = self._random_state()
+
+    def _random_state(self) -> list[torch.Tensor]:
+        with _unobserved():
+            return [generator.get_state() for generator in self._generators]
+
+    def _set_random_state(self, states: list[torch.Tensor]) -> None:
+        for generator, state in zip(self._generators, states, strict=True):
+            generator.set_state(state)
+
+    def take_back(self) -> None:
+        super().take_back()
+        self._set_random_state(self._first_random_state)
 
     def run(self, work: Work) -> Any:
         if work.blocks_the_host():
             direction = work.copy_direction()
             self.synchronize("a blocking copy from {} to {}".format(*direction) if direction else work.name, None)
+        may_draw = work.signature is None or work.signature.random
+        random_state = _digest(self._random_state()) if may_draw else None
         result, new = self.run_and_find_new(work)
 
         def fixed(tensor: torch.Tensor) -> torch.Tensor:
@@ -117,22 +148,33 @@ class Capture(WithoutEffect):
             given = work.args, work.kwargs
             kept = {id(tensor): fixed(tensor) for tensor in _dense_tensors(given)}
             args, kwargs = pytree.tree_map_only(torch.Tensor, lambda tensor: kept.get(id(tensor), tensor), given)
-        self._steps.append((dataclasses.replace(work, args=args, kwargs=kwargs, written=()), new))
+        self._steps.append(_Step(dataclasses.replace(work, args=args, kwargs=kwargs, written=()), new, random_state))
         return result
 
     def synchronize(self, caller: str, until: int | None) -> None:
-        self.failed = True
         raise RuntimeError(
             f"{caller} makes the host wait for the card, which is not allowed while an NPU graph is captured. "
             "Move it out of the capture, or keep the value on the device."
         )
 
     def replay(self) -> None:
+        # Steps that began in one random state do so again, as when checkpointing repeats a dropout.
+        states: dict[bytes, list[torch.Tensor]] = {}
+        latest = self._random_state()
         with _unobserved():
-            for work, targets in self._steps:
-                for target, values in zip(targets, _dense_tensors(work.run()), strict=True):
+            for step in self._steps:
+                if step.random_state is None:
+                    result = step.work.run()
+                else:
+                    begins_at = states.setdefault(step.random_state, latest)
+                    self._set_random_state(begins_at)
+                    result = step.work.run()
+                    if begins_at is latest and _digest(reached := self._random_state()) != _digest(latest):
+                        latest = reached
+                for target, values in zip(step.targets, _dense_tensors(result), strict=True):
                     if target is not None:
                         _write(target, values)
+        self._set_random_state(latest)
 
 
 class DelayedHostCopies(queue.Mode):

@@ -44,6 +44,8 @@ class DeviceProperties:
     total_memory: int
     cube_core_num: int
     vector_core_num: int
+    major: None = None
+    minor: None = None
 
     @property
     def multi_processor_count(self) -> int:
@@ -145,6 +147,8 @@ def get_device_properties(device_name: DeviceLike = None) -> DeviceProperties:
 
 
 def get_device_limit(device: int) -> dict[str, int]:
+    if type(device) is not int:
+        raise TypeError(f"device must be an int, not {type(device).__name__}")
     properties = get_device_properties(device)
     return {"cube_core_num": properties.cube_core_num, "vector_core_num": properties.vector_core_num}
 

@@ -54,8 +54,7 @@ class NPUGraph:
         capture.take_back()
         if streams.current_stream() != stream:
             raise RuntimeError("Capture must end on the same stream it began on.")
-        if not capture.failed:
-            self._captured = capture, pool
+        self._captured = capture, pool
 
     def _require_captured(self, method: str) -> tuple[deferred.Capture, Pool]:
         if self._captured is None:
@@ -64,6 +63,9 @@ class NPUGraph:
 
     def replay(self) -> None:
         queue.submit("NPUGraph.replay", self._require_captured("replay")[0].replay, (), {})
+
+    def register_generator_state(self, generator: Any) -> None:
+        """A capture follows every generator of the device anyway."""
 
     def pool(self) -> Pool:
         return self._require_captured("pool")[1]

@@ -62,10 +62,7 @@ class Stream(torch.Stream):
         kind = int(torch._C._autograd.DeviceType.PrivateUse1.value)
         created = super().__new__(cls, stream_id=next(_ids), device_index=card_index(device), device_type=kind)
         created.priority = priority
-        created._outer = []
         return created
-
-    _outer: list[tuple[Stream, Stream]]
 
     @property
     def npu_stream(self) -> int:
@@ -90,18 +87,19 @@ class Stream(torch.Stream):
         return event
 
     def __enter__(self) -> Stream:
-        self._outer.append((current_stream(self.device), current_stream()))
+        _current.outer.append((current_stream(self.device), current_stream()))
         set_stream(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for outer in self._outer.pop():
+        for outer in _current.outer.pop():
             set_stream(outer)
 
 
 class _Current(threading.local):
     def __init__(self) -> None:
         self.streams: dict[int, Stream] = {}
+        self.outer: list[tuple[Stream, Stream]] = []
 
 
 _defaults: dict[int, Stream] = {}
@@ -124,10 +122,18 @@ def set_stream(stream: Stream | None) -> None:
         _current.streams[stream.device_index] = stream
 
 
-@contextlib.contextmanager
-def stream(stream: Stream | None) -> Iterator[None]:
-    with stream or contextlib.nullcontext():
-        yield
+class StreamContext:
+    def __init__(self, stream: Stream | None) -> None:
+        self.stream = stream
+
+    def __enter__(self) -> None:
+        if self.stream is not None:
+            self.stream.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        if self.stream is not None:
+            self.stream.__exit__()
 
 
-StreamContext = stream
+def stream(stream: Stream | None) -> StreamContext:
+    return StreamContext(stream)

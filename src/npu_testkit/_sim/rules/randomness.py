@@ -65,6 +65,11 @@ def default_generators() -> list[DeviceGenerator]:
     return _defaults[: machine.count]
 
 
+def live_generators() -> list[DeviceGenerator]:
+    default_generators()
+    return list(_device_generators.values())
+
+
 def draw_on_card(card: int, signature: Signature, step: Step, arguments: Arguments) -> Any:
     """Run a random operator with the generator that it was given, or else with the card's."""
     given, default = arguments.get("generator"), default_generators()[card]
