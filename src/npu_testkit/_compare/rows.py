@@ -105,4 +105,5 @@ def _upper_quartiles(values: Values, fewest: int) -> Values:
     sizes.sort()
     counts = (sizes > 0).sum(1)
     quartiles: Values = sizes[np.arange(len(sizes)), -1 - counts // 4]
-    return quartiles * (counts >= fewest)
+    quartiles[counts < fewest] = 0
+    return quartiles

@@ -55,7 +55,8 @@ class Survey:
         errors, sizes, shares, at = rough or self._exact(sides)
         if shares.item(at) >= self.worst_share:
             one = [side[at : at + 1] for side in sides]
-            if (worst := (shares.item(at), elements.distance(*one[:2]).item())) > (self.worst_share, self._worst_error):
+            worst = shares.item(at), elements.distance(one[0], one[1]).item()
+            if worst > (self.worst_share, self._worst_error):
                 (self.worst_share, self._worst_error), self.worst_position, self._worst = worst, start + at, one
         self._note_errors(sides, errors, sizes)
         self._note_shares(shares, shares.item(at))
@@ -87,7 +88,7 @@ class Survey:
     def _exact(self, sides: list[Values]) -> tuple[Values, Values, Values, int]:
         """Return the finite errors, the magnitudes of the second side, the shares, and the place of the worst."""
         wide = [widen(side) if side.dtype.kind in "fc" else side for side in sides]  # once, not in each step below
-        errors, shares = elements.distance(*wide[:2]), self._bound.shares(*wide)
+        errors, shares = elements.distance(wide[0], wide[1]), self._bound.shares(*wide)
         at = int(shares.argmax())
         if shares[at] == np.inf:
             at = int(np.where(shares == np.inf, errors, -1).argmax())

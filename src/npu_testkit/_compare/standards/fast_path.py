@@ -90,7 +90,7 @@ def has_more_above(values: Values, size: float, count: int) -> bool:
     size /= _TIGHTER
     if not count and abs(values.item(0)) > size:
         return True
-    return bool(np.count_nonzero(np.abs(values[: 4 * count + 256]) > size) > count)
+    return bool(np.count_nonzero(np.abs(values[: 4 * count + 256]) > np.float64(size)) > count)
 
 
 def _on_host(tensor: torch.Tensor, dtype: DType) -> Values:

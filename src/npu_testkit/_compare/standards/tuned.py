@@ -7,7 +7,6 @@ uses. So finite floats that passed there pass here.
 from __future__ import annotations
 
 import math
-from abc import abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,13 +14,11 @@ import torch
 
 from npu_testkit._compare import arrays, dtypes, elements, scale
 from npu_testkit._compare.arrays import Array
-from npu_testkit._compare.diagnose import survey
-from npu_testkit._compare.dtypes import DType, Values, round_to, widen
-from npu_testkit._compare.message import numbers, round_up
+from npu_testkit._compare.dtypes import DType, Values, widen
+from npu_testkit._compare.message import numbers
 from npu_testkit._compare.pairs import Pair
 from npu_testkit._compare.result import Weakness
 from npu_testkit._compare.standard import (
-    Bound,
     Standard,
     Verdict,
     dtype_problem,
@@ -30,121 +27,13 @@ from npu_testkit._compare.standard import (
     shape_problem,
 )
 from npu_testkit._compare.standards import fast_path
+from npu_testkit._compare.standards.tuned_bounds import EitherBound, SumBound
 
-PREC, PREC16 = 1e-4, 1e-3  # these, and the guards against dividing by zero, are the figures of torch_npu.testing
-_GUARD, _GUARD16 = 1e-9, 6e-8
+PREC, PREC16 = 1e-4, 1e-3  # the defaults of torch_npu.testing
 # An outlier is gross at ten times p of the data's scale: but not below a bf16 step, and always if no bit is correct.
 _GROSS = 0.01, 0.5
 # Beside a side that is all zeros, this share of the absolute bound is noise: 2e-6 by default, 16 fp32 steps at 1.
 _NOISE = 0.02
-
-
-class _TunedBound(Bound):
-    """A bound that is met in exact arithmetic or in the dtype's own."""
-
-    def shares(self, actual: Values, expected: Values, *extras: Values) -> Values:
-        sizes = np.maximum(elements.magnitude(actual), elements.magnitude(expected))
-        errors, limits = elements.distance(actual, expected), self.limits(sizes)
-        shares = elements.share(errors, limits)
-        if shares.max() > 1:
-            over = np.flatnonzero((shares > 1) & (errors <= self.reach(limits, sizes)))
-            shares[over[self.met_narrowly(widen(actual[over]), widen(expected[over]))]] = 1
-        return shares
-
-    def rough_limits(self, actual: Values, sizes: Values, *extras: Values) -> Values:
-        return self.limits(np.maximum(np.abs(actual), sizes))
-
-    def reach(self, limits: Values, sizes: Values) -> Values:
-        # Narrow arithmetic rounds each side, their difference and the limit, by half a step each at most.
-        reach: Values = 3 * limits + 4 * self._narrow_eps * sizes + 2 * _GUARD16
-        return reach
-
-    @property
-    @abstractmethod
-    def _narrow_eps(self) -> float:
-        """The rounding step, at 1, of the arithmetic of torch_npu.testing."""
-
-    @abstractmethod
-    def limits(self, sizes: Values) -> Values:
-        """Return the limit for the larger magnitude of each two elements."""
-
-    @abstractmethod
-    def met_narrowly(self, first: Values, second: Values) -> Values:
-        """Tell which elements meet the bound in the arithmetic of torch_npu.testing."""
-
-
-def _rounded_up(limit: float, dtype: DType) -> float:
-    return min(max(limit, float(round_to(np.array([limit]), dtype)[0])), np.finfo(np.float64).max.item())
-
-
-@dataclass(frozen=True)
-class _EitherBound(_TunedBound):
-    """Within p, absolutely or relatively."""
-
-    p: float
-    dtype: DType
-    keyword: str
-
-    @property
-    def _guard(self) -> float:
-        return _GUARD16 if self.dtype.name == "float16" else _GUARD
-
-    def limits(self, sizes: Values) -> Values:
-        limits: Values = self.p * (sizes + self._guard).clip(1, np.inf)  # faster than maximum() with a scalar
-        return limits
-
-    @property
-    def _narrow_eps(self) -> float:
-        return self.dtype.eps
-
-    def met_narrowly(self, first: Values, second: Values) -> Values:
-        dtype = self.dtype
-        if dtype.kind != "float" or dtype.bits <= 8:
-            return np.zeros(first.shape, bool)
-        first, second = round_to(first, dtype), round_to(second, dtype)
-        errors = np.abs(first - second)
-        if dtype.name == "bfloat16":
-            x, y = (torch.from_numpy(side.real.astype(np.float32)).bfloat16() for side in (first, second))
-            met = (torch.isclose(x, y, self.p, self.p) | torch.isclose(y, x, self.p, self.p)).numpy()
-            met &= first.imag == second.imag
-            met |= errors <= dtypes.step_at(np.minimum(np.abs(first), np.abs(second)), dtype)
-        else:
-            errors, limit = round_to(errors, dtype), _rounded_up(self.p, dtype)
-            guard = round_to(np.array([self._guard]), dtype)
-            sizes = round_to(np.maximum(np.abs(first), np.abs(second)) + guard, dtype)
-            met = (errors <= limit) | (round_to(errors / sizes, dtype) <= limit)
-        return np.where(np.isfinite(errors), met, False)
-
-    def passing_tolerance(self, pair: Pair, worst_share: float, largest_error: float) -> dict[str, float] | None:
-        needed = self.p * worst_share if self.p else survey.largest_share(pair, _EitherBound(1, dtypes.INT64, ""))
-        return {self.keyword: round_up(needed)}
-
-
-@dataclass(frozen=True)
-class _SumBound(_TunedBound):
-    """Within atol + rtol times the larger magnitude; `narrow` is a dtype to which both sides may be rounded first."""
-
-    rtol: float
-    atol: float
-    narrow: DType | None
-    keyword: str
-
-    def limits(self, sizes: Values) -> Values:
-        return self.atol + self.rtol * sizes
-
-    @property
-    def _narrow_eps(self) -> float:
-        return self.narrow.eps if self.narrow else 0.0
-
-    def met_narrowly(self, first: Values, second: Values) -> Values:
-        if self.narrow is None:
-            return np.zeros(first.shape, bool)
-        errors = np.abs(round_to(round_to(first, self.narrow) - round_to(second, self.narrow), self.narrow))
-        met: Values = errors <= _rounded_up(self.atol, self.narrow)
-        return met
-
-    def passing_tolerance(self, pair: Pair, worst_share: float, largest_error: float) -> dict[str, float] | None:
-        return {self.keyword: round_up(largest_error)}
 
 
 def _holds_integers(pair: Pair) -> bool:
@@ -239,8 +128,8 @@ class RtolRule(Standard):
         keyword, p, default = self._tolerance(dtype)
         if self.rtol is not None or self.atol is not None:
             rtol, atol = (p if given is None else given for given in (self.rtol, self.atol))
-            return _judge_sum(pair, _SumBound(rtol, atol, None, "atol"))
-        bound, allowed = _EitherBound(p, dtype, keyword), self._outliers(pair, dtype, p)
+            return _judge_sum(pair, SumBound(rtol, atol, None, "atol"))
+        bound, allowed = EitherBound(p, dtype, keyword), self._outliers(pair, dtype, p)
         rule = f"absolute or relative error <= {keyword}={p:g}"
         rule += ", or one rounding step" if dtype.name == "bfloat16" else ""
         rule += f", but for {allowed} of the elements" if allowed else ""
@@ -252,7 +141,7 @@ class RtolRule(Standard):
 
     _judge_integers = _judge
 
-    def _count_outliers(self, pair: Pair, verdict: Verdict, bound: _EitherBound, allowed: int, default: float) -> None:
+    def _count_outliers(self, pair: Pair, verdict: Verdict, bound: EitherBound, allowed: int, default: float) -> None:
         p, integers = bound.p, _holds_integers(pair)
         clearly = p if p < 1 else default
         one_step = bound.dtype.name == "bfloat16" or clearly >= bound.dtype.eps
@@ -262,7 +151,7 @@ class RtolRule(Standard):
             off = bound.shares(first, second) > 1
             errors = elements.distance(first, second)
             if p >= 1:
-                usual = _EitherBound(default, bound.dtype, "")
+                usual = EitherBound(default, bound.dtype, "")
                 let_through = errors > p if integers else usual.shares(first, second) > 1
                 if let_through.any():
                     text = f"{bound.keyword}={p:g} lets every element be wrong by any amount, and some are off"
@@ -323,7 +212,7 @@ class EqualRule(Standard):
         return ""
 
     def _judge(self, pair: Pair) -> Verdict:
-        return _judge_sum(pair, _SumBound(self.rtol, self.prec, self._narrow_type(pair), "prec"))
+        return _judge_sum(pair, SumBound(self.rtol, self.prec, self._narrow_type(pair), "prec"))
 
     _judge_integers = _judge
 
@@ -350,7 +239,7 @@ def _stands_for(plain: Array, other: Array, is_number: bool) -> bool:
     return (plain.literal or is_number) and other.shape == plain.shape + (1,) * max(len(other.shape) - rank, 0)
 
 
-def _judge_sum(pair: Pair, bound: _SumBound) -> Verdict:
+def _judge_sum(pair: Pair, bound: SumBound) -> Verdict:
     rule = f"error <= {bound.keyword}={bound.atol:g}" + (f" + {bound.rtol:g} * the larger value" if bound.rtol else "")
     verdict, integers = Verdict(True, rule, None, bound), _holds_integers(pair)
     for first, second in fast_path.unclear_elements(pair, bound.atol, 0 if integers else bound.rtol):
