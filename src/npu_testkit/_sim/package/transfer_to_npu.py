@@ -58,6 +58,7 @@ _TAKE_A_DEVICE = {
     "torch.nn:Module": "to to_empty",
     "torch.nn.parallel:DistributedDataParallel": "__init__",
     "torch.utils._device:DeviceContext": "__init__",
+    "torch.utils.cpp_extension": "include_paths",
 }
 _DEVICE_KEYWORDS = ("device", "device_id", "device_type", "map_location")
 # Libraries that support the npu by themselves must still learn, in these functions, that there is no CUDA.
