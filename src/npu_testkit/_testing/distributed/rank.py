@@ -9,6 +9,7 @@ import importlib
 import importlib.util
 import os
 import pickle
+import shutil
 import signal
 import sys
 import threading
@@ -45,12 +46,13 @@ def _heartbeat() -> Heartbeat:
     return Heartbeat(stack, job.description, None if hccl.transfers else job.number) if job else Heartbeat(stack)
 
 
-def _report_until_released(connection: Connection) -> None:
+def _report_until_released(connection: Connection, store: str) -> None:
     try:
         while not connection.poll(HEARTBEAT_SECONDS):
             _send(connection, _heartbeat())
         connection.recv()  # all ranks have passed, and may exit in good order
-    except (EOFError, OSError):
+    except (EOFError, OSError):  # the parent was killed
+        shutil.rmtree(Path(store).parent, ignore_errors=True)
         os.killpg(0, signal.SIGKILL)  # this process leads a group, which holds all that it has started
 
 
@@ -101,7 +103,7 @@ class _Result(unittest.TestResult):
     def addError(self, test: object, err: Any) -> None:
         self._finish(_outcome_of(err[1]))
 
-    addFailure = addError
+    addFailure = addExpectedFailure = addError  # the parent knows whether one is expected
 
     def addSubTest(self, test: object, subtest: object, err: Any) -> None:
         if err is not None:
@@ -147,7 +149,7 @@ def main() -> None:
     connection = Connection(int(sys.argv[1]))
     os.set_inheritable(connection.fileno(), False)
     task: Task = connection.recv()
-    watcher = threading.Thread(target=_report_until_released, args=(connection,), daemon=True)
+    watcher = threading.Thread(target=_report_until_released, args=(connection, task.store), daemon=True)
     watcher.start()
     sys.path[:] = task.path
     current_run.announce_device = False
