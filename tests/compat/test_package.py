@@ -50,7 +50,7 @@ def test_a_missing_name_says_what_it_is(torch_npu, path, text):
 
 def test_a_missing_module_says_what_it_is(torch_npu):
     with pytest.raises(ModuleNotFoundError, match="Ascend's graph compiler"):
-        importlib.import_module("torchair.ge")
+        importlib.import_module("torchair.inference")
 
 
 def test_a_trace_has_operators_and_ranges_and_says_that_it_is_simulated(torch_npu, tmp_path):
@@ -138,6 +138,7 @@ def test_a_compiled_function_runs_eagerly_and_says_so(torch_npu, backend):
         torchair = importlib.import_module("torchair")
         config = torchair.CompilerConfig()
         config.debug.graph_dump.type = "py"
+        torchair.register_fx_node_ge_converter(torch.ops.aten.sin.default)(lambda x: torchair.ge.Sin(x))
         backend = torchair.get_npu_backend(compiler_config=config)
 
     def function(x):

@@ -13,9 +13,7 @@ from npu_testkit._sim import format_api, stand_ins, state
 from npu_testkit._sim.distributed import group, torch_npu_api
 from npu_testkit._sim.distributed import operators as operators  # they list themselves as stand-ins
 from npu_testkit._sim.npu import allocator, amp, cards, config, graphs, memory, random, streams, tensor_types, utils
-from npu_testkit._sim.package import compiling, missing, mstx, optim, profiler, sharing
-
-_TORCHAIR = {"CompilerConfig": compiling.CompilerConfig, "get_npu_backend": compiling.get_npu_backend}
+from npu_testkit._sim.package import missing, mstx, optim, profiler, sharing, torchair
 
 
 def _exports(*pieces: ModuleType) -> dict[str, Any]:
@@ -42,6 +40,7 @@ def build() -> dict[str, ModuleType]:
         "torch_npu": {
             **_exports(format_api),
             "Format": Format,
+            "unsupported_dtype": [torch.quint8, torch.quint4x2, torch.quint2x4, torch.qint32, torch.qint8],
             "__file__": __file__,
             "__getattr__": _operator,
             "__dir__": lambda: [*vars(modules["torch_npu"]), *stand_ins.names()],
@@ -84,9 +83,10 @@ def build() -> dict[str, ModuleType]:
         "torch_npu.profiler.profiler": _exports(profiler),
         "torch_npu.utils": {"get_cann_version": utils.get_cann_version},
         "torch_npu.utils.collect_env": {"get_cann_version": utils.get_cann_version},
-        "torchair": _TORCHAIR,
+        "torchair": torchair.PACKAGE,
         "torchair.configs": {},
-        "torchair.configs.compiler_config": _TORCHAIR,
+        "torchair.configs.compiler_config": torchair.CONFIG,
+        "torchair.ge": torchair.GE,
     }
     contents["torch_npu.npu"]["mstx"] = mstx.mstx
     for name, members in contents.items():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -48,20 +47,6 @@ def _with_ascend_backends(compile: Callable[..., Any]) -> Callable[..., Any]:
         return compile(*args, **kwargs)
 
     return compiling
-
-
-class CompilerConfig(SimpleNamespace):
-    """Takes any of torchair's settings, such as `config.debug.graph_dump.type = "py"`. None has an effect."""
-
-    def __getattr__(self, name: str) -> CompilerConfig:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        section: CompilerConfig = vars(self).setdefault(name, CompilerConfig())
-        return section
-
-
-def get_npu_backend(*, compiler_config: object = None, custom_decompositions: object = None) -> Callable[..., Any]:
-    return run_eagerly
 
 
 def install() -> None:
