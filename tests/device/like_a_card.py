@@ -65,6 +65,8 @@ def backward_in_another_thread(stashed=("context", "npu_testkit.findings")):
     engine = torch.autograd.Variable._execution_engine
 
     def run_backward(*args, **kwargs):
+        if not torch.autograd.is_multithreading_enabled():
+            return engine.run_backward(*args, **kwargs)
         objects = {key: torch._C._get_obj_in_tls(key) for key in stashed if torch._C._is_key_in_tls(key)}
         modes = [
             *torch.overrides._get_current_function_mode_stack(),

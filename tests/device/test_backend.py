@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import npu_testkit as nt
+from npu_testkit._device import selection
 from npu_testkit._device.backend import OperandBits
 from npu_testkit._device.selection import backend
 from tests.device.like_a_card import QUEUED_ERROR, failing_queue
@@ -16,6 +17,12 @@ def test_a_refused_argument_leaves_the_device_alive():
         torch.ones(2).npu() + torch.ones(3).npu()
     backend().require_alive(refused.value)
     assert backend().fatal_error is None
+
+
+def test_allocations_are_counted_where_the_device_says():
+    before = backend().allocations()
+    torch.ones(2).npu()
+    assert (backend().allocations() - before, selection._start("cpu").allocations()) == (1, None)
 
 
 def test_a_dead_device_reports_its_first_error_from_then_on():

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from npu_testkit._base.current_run import DeviceInfo
+from npu_testkit._base.current_run import DeviceInfo, Finding
 from npu_testkit._base.errors import DeviceError
 from npu_testkit._layout.ids import Format
 from npu_testkit._sim.limits import reporting
@@ -45,6 +45,14 @@ class Backend:
     def synchronize(self) -> None:
         """Wait for queued work, so that its errors surface here."""
         self._module.synchronize()
+
+    def allocations(self) -> int | None:
+        """Return how many allocations the device has made so far, or None if it does not say."""
+        try:
+            statistics = self._module.memory_stats()
+        except (AttributeError, RuntimeError):
+            return None
+        return int(statistics.get("allocation.all.allocated", 0))
 
     def require_alive(self, error: BaseException | None = None) -> None:
         """Call after any error from the device. With no error, this only repeats what an earlier call has found.
@@ -120,7 +128,7 @@ class Backend:
         """On the simulator, leave poison in a non-blocking copy to the host until this thread waits for the device."""
         return contextlib.nullcontext()
 
-    def collect_findings(self) -> contextlib.AbstractContextManager[list[reporting.Finding]]:
+    def collect_findings(self) -> contextlib.AbstractContextManager[list[Finding]]:
         """Yield a list that gets the limits of a card which the block breaks on the simulator, in place of warnings."""
         return reporting.collect_findings()
 

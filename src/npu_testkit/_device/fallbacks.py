@@ -71,7 +71,7 @@ def note(operator: str) -> bool:
 
 
 def _backward_node() -> Any:
-    return torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return torch._C._current_autograd_node()
 
 
 def _place() -> str:
@@ -134,10 +134,12 @@ def _observe_torch_s_fall_back() -> torch.library.Library:
 
 
 def _observer(operator: Any) -> Callable[..., Any]:
+    name = operator.name()
+
     def observe(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         outer = getattr(_device_calls, "operator", None)
         if outer is operator and args[0].is_cpu:
-            note(operator.name())
+            note(name)
         try:
             _device_calls.operator = operator if args[0].device.type == "npu" else None
             return operator.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args, **kwargs)

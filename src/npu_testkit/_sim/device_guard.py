@@ -52,7 +52,7 @@ class DeviceGuard(torch._C._acc.DeviceGuard):
     type_ = property(_look_up())
 
 
-def put_off_if_inside(signal_number: int) -> bool:
+def put_off_if_inside(signal_number: Any) -> bool:
     """If the guard is being called, have the signal raised again once it has answered, and return True."""
     thread = threading.get_ident()
     if thread in _inside:

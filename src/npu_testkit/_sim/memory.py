@@ -154,7 +154,7 @@ def _tensor_on(card: int, dtype: torch.dtype) -> torch.Tensor:
         return _bare_tensor((), dtype)
     capsule = torch._C._to_dlpack(torch.empty(1, dtype=dtype, device=HOST))
     device_field = _capsule_address(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p)  # after the data pointer
-    (ctypes.c_int32 * 2).from_address(device_field)[:] = _DLPACK_EXTENSION_DEVICE, card
+    (ctypes.c_int32 * 2).from_address(device_field)[:] = [_DLPACK_EXTENSION_DEVICE, card]
     return torch._C._from_dlpack(capsule)
 
 

@@ -69,7 +69,7 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
             safe_dtypes, safe_rank, doubtful = (), _NO_LIMITS, False
         else:
             chip, _, safe_dtypes, safe_rank, _ = check.plan
-            doubtful = chip is not state.chip or (kwargs and kwargs.get("dtype") not in safe_dtypes)
+            doubtful = chip is not state.chip or kwargs.get("dtype") not in safe_dtypes
         hosts, card, by_rules = [*args], None, always_by_rules
         for position in positions:
             value = args[position] if position < len(args) else None

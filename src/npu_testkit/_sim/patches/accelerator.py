@@ -30,7 +30,7 @@ def _scatter(
     tensor: torch.Tensor, devices: list[int], sizes: list[int] | None, dim: int, streams: Any
 ) -> list[torch.Tensor]:
     """Once an accelerator exists nn.DataParallel uses it, through functions that torch has only for CUDA."""
-    parts = tensor.split(sizes, dim) if sizes else tensor.chunk(len(devices), dim)  # type: ignore[no-untyped-call]
+    parts = tensor.split(sizes, dim) if sizes else tensor.chunk(len(devices), dim)
     return [part.to(f"npu:{card}") for part, card in zip(parts, devices, strict=False)]
 
 

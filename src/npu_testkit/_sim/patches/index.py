@@ -1,4 +1,4 @@
-"""The one list of what the simulator replaces in torch. A test fails if starting it changes anything else."""
+"""The one list of what the simulator replaces in torch. A test fails if it replaces an attribute that is not here."""
 
 from __future__ import annotations
 
