@@ -86,7 +86,7 @@ def test_results_stay_on_their_operands_card(torch_npu):
     results = [x + 1, x.half() * 2, x @ x, x.t()[1:], x.max(0)[1], x[torch.tensor([0])], x.to_sparse().to_dense()]
     results += [blocked, blocked + 1, copy.deepcopy(x), pickle.loads(pickle.dumps(x)), torch.rand_like(x), x > 0]
     results += [torch.load(io.BytesIO(file.getvalue())), x.new_zeros(2), torch.add(x, x, out=x.new_empty(0))]
-    results += [torch_npu.npu_rms_norm(x, x[0])[0], x.to(torch.complex64)]
+    results += [torch_npu.npu_rms_norm(x, x[0])[0], x.to(torch.complex64), x.new_empty(2, dtype=torch.bits8)]
     assert {str(result.device) for result in results} == {"npu:1"}
 
 

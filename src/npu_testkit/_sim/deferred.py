@@ -133,8 +133,11 @@ class Capture(WithoutEffect):
 
     def run(self, work: Work) -> Any:
         if work.blocks_the_host():
+            name = (
+                "Reading a value, as .item() or `if tensor:` does," if work.name == "_local_scalar_dense" else work.name
+            )
             direction = work.copy_direction()
-            self.synchronize("a blocking copy from {} to {}".format(*direction) if direction else work.name, None)
+            self.synchronize("A blocking copy from {} to {}".format(*direction) if direction else name, None)
         may_draw = work.signature is None or work.signature.random
         random_state = _digest(self._random_state()) if may_draw else None
         result, new = self.run_and_find_new(work)

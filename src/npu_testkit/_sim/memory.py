@@ -30,7 +30,8 @@ _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 _DLPACK_EXTENSION_DEVICE = 12
 _FIRST_CARD, _record_on_first_card = DEVICES[0], usage.of_card[0].record
-# The CPU's kernel only edits metadata, so it serves device tensors too.
+# These kernels of the CPU only edit metadata, so they serve device tensors too.
+_view_as_dtype = torch.ops.aten.view.dtype._handle.redispatch_boxed
 _set_storage = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 
 
@@ -152,10 +153,11 @@ def _tensor_on(card: int, dtype: torch.dtype) -> torch.Tensor:
     """Return a tensor to `point` at a storage of the card. Only DLPack lets Python choose a tensor's device index."""
     if card == 0:
         return _bare_tensor((), dtype)
-    capsule = torch._C._to_dlpack(torch.empty(1, dtype=dtype, device=HOST))
+    capsule = torch._C._to_dlpack(torch.empty(dtype.itemsize, dtype=torch.uint8, device=HOST))
     device_field = _capsule_address(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p)  # after the data pointer
     (ctypes.c_int32 * 2).from_address(device_field)[:] = [_DLPACK_EXTENSION_DEVICE, card]
-    return torch._C._from_dlpack(capsule)
+    # DLPack lacks some dtypes, so it carries bytes.
+    return _view_as_dtype(CPU_KEYS, torch._C._from_dlpack(capsule), dtype)  # type: ignore[no-any-return]
 
 
 def device_view(storage: torch.UntypedStorage, geometry: Geometry) -> torch.Tensor:
