@@ -8,6 +8,7 @@ import torch
 
 import npu_testkit as nt
 from npu_testkit import Format
+from npu_testkit._sim import state
 
 # format, dtype, shape, storage shape, bytes
 LAYOUTS = [
@@ -61,7 +62,8 @@ def test_storage_shape_and_round_trip(name, dtype, shape, stored, size):
 
 @pytest.mark.simulator
 @pytest.mark.parametrize(("name", "dtype", "shape", "stored", "size"), LAYOUTS)
-def test_simulated_storage_holds_the_packed_bytes(name, dtype, shape, stored, size):
+def test_simulated_storage_holds_the_packed_bytes(monkeypatch, name, dtype, shape, stored, size):
+    monkeypatch.setattr(state.switches, "allow_internal_format", True)
     values = counting(shape, dtype)
     cast = nt.formats.cast(values.to(nt.device()), name)
     assert nt.formats.format_of(cast) == Format[name]

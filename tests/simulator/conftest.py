@@ -15,6 +15,7 @@ def npu(monkeypatch):
     for field in dataclasses.fields(state.switches):
         value = getattr(state.switches, field.name)
         monkeypatch.setattr(state.switches, field.name, dict(value) if isinstance(value, dict) else value)
+    state.switches.allow_internal_format = state.chip.family.internal_formats  # A3 starts with them off
     return nt.device()
 
 

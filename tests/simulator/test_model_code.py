@@ -119,7 +119,8 @@ def test_format_casts_take_the_keywords_of_both_overloads(npu, torch_npu):
         torch_npu.npu_format_cast(copy, "ND")
 
 
-def test_less_common_spellings(torch_npu):
+def test_less_common_spellings(use_chip, torch_npu):
+    use_chip("A2")
     with torch.npu.aclnn.flags(allow_hf32=False):
         assert not torch.npu.conv.allow_hf32
     assert torch.npu.conv.allow_hf32

@@ -9,7 +9,8 @@ from npu_testkit._base import chips
 pytestmark = pytest.mark.simulator
 
 
-def test_the_card_describes_itself(torch_npu, monkeypatch):
+def test_the_card_describes_itself(torch_npu, use_chip, monkeypatch):
+    use_chip("A2")
     npu = torch_npu.npu
     assert npu is torch.npu
     assert torch_npu.__version__.endswith("+simulated")
