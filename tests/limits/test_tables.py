@@ -26,6 +26,10 @@ def int8_product(scale):
     return npu.npu_quant_matmul(on(32, 32, dtype=int8), on(32, 32, dtype=int8), scale, output_dtype=torch.half)
 
 
+def rotate(dtype):
+    return npu.npu_mrope(on(1, dtype=torch.int64), *(on(rows, 32, dtype=dtype) for rows in (1, 1, 4)), 32)
+
+
 def scatter(reduce, dtype=float32):
     return on(4, dtype=dtype).scatter_reduce(0, on(2, dtype=torch.int64), on(2, dtype=dtype), reduce)
 
@@ -75,6 +79,7 @@ PAIRS = [
         lambda: npu.npu_linear(on(2, 2, dtype=float64), on(2, 2, dtype=float64)),
         lambda: npu.npu_linear(on(2, 2), on(2, 2)),
     ),
+    ("torch_npu.npu_mrope", "float64", lambda: rotate(float64), lambda: rotate(torch.half)),
     ("torch_npu.npu_quant_matmul", "scale", lambda: int8_product(on(32)), lambda: int8_product(on(32).float())),
     ("torch_npu.npu_fusion_attention", "768", lambda: attention(on(1, 2, 4, 769)), lambda: attention(on(1, 2, 4, 768))),
     (

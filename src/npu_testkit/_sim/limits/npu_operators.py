@@ -138,12 +138,11 @@ DTYPES = (
     _takes("npu_grouped_matmul", {float16}, ("310P",)),
     _takes("npu_grouped_matmul", {*FLOATS, *FP8, int8, int32}),
     _takes("npu_quant_matmul npu_anti_quant", {int8}, ("310P",)),
-    _takes("npu_batch_nms", {float16}),
     _takes(
-        "npu_giou npu_bounding_box_encode npu_bounding_box_decode npu_yolo_boxes_encode npu_sign_bits_pack",
+        """npu_giou npu_bounding_box_encode npu_bounding_box_decode npu_yolo_boxes_encode npu_sign_bits_pack
+        npu_batch_nms npu_rotated_iou npu_rotated_overlaps npu_grid_assign_positive""",
         {float16, float32},
     ),
-    _takes("npu_rotated_iou npu_rotated_overlaps npu_grid_assign_positive", {float16, float32}),
     _takes("npu_trans_quant_param npu_fused_cross_entropy_loss_with_max_sum", {float32}),
     _takes("npu_moe_compute_expert_tokens npu_convert_weight_to_int4pack", {int32, float32}),
     _takes(_SCATTER, {*FLOATS, int8, int32}, _BEFORE_950),

@@ -16,7 +16,8 @@ from npu_testkit._sim.limits import reporting, survey, torch_operators, wheel
 from npu_testkit._sim.limits.kinds import ALL_DTYPES, Condition, Limit, RefusedDtypes, applies, no_kernel_for
 from npu_testkit._sim.transfer import tensors_in
 
-_SELECTORS = frozenset({"condition", "index", "indices", "mask", "repeats"})
+# These arguments choose elements, and say nothing of the dtype in which an operator computes.
+_SELECTORS = frozenset({"condition", "index", "indices", "mask", "positions", "repeats"})
 
 
 @dataclass(frozen=True)
