@@ -1,7 +1,9 @@
 import pytest
+import torch
 
 import npu_testkit as nt
 from npu_testkit._base import current_run
+from npu_testkit._device.selection import backend
 
 
 def pytest_runtest_setup(item):
@@ -11,3 +13,14 @@ def pytest_runtest_setup(item):
             pytest.skip("tests the simulator's internals")
     if item.get_closest_marker("ascend") and nt.device().type != "npu":
         pytest.skip("needs an Ascend device, real or simulated")
+
+
+@pytest.fixture
+def internal_formats():
+    """Turn internal formats on for one test; some chips start with them off."""
+    is_off = backend().has_formats and not backend().has_internal_formats()
+    if is_off:
+        torch.npu.config.allow_internal_format = True
+    yield
+    if is_off:
+        torch.npu.config.allow_internal_format = False

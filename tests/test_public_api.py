@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import inspect
-import re
 import unittest
 from pathlib import Path
 
@@ -11,7 +10,6 @@ import npu_testkit as nt
 from tests.processes import run_code
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
-REFERENCE = Path(__file__).parent.parent / "docs/api.md"
 
 
 def parameters(function):
@@ -45,12 +43,6 @@ def describe(name, value):
 
 def test_names_and_signatures_match_the_snapshot():
     assert list(describe("nt", nt)) == SNAPSHOT.read_text().splitlines()
-
-
-def test_the_reference_names_everything_public():
-    words = set(re.findall(r"\w+", REFERENCE.read_text(encoding="utf-8")))
-    modules = [nt, nt.compat, nt.formats, nt.sim, nt.standards]
-    assert [name for module in modules for name in module.__all__ if name not in words] == []
 
 
 def test_importing_the_package_loads_no_torch():

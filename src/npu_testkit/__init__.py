@@ -31,6 +31,7 @@ __all__ = [
     "compat",
     "create_common_tensor",
     "device",
+    "distributed_test",
     "dual_execution",
     "dual_test",
     "formats",
@@ -39,6 +40,7 @@ __all__ = [
     "run_tests",
     "sim",
     "standards",
+    "undefined",
 ]
 
 if _typing.TYPE_CHECKING:
@@ -46,12 +48,14 @@ if _typing.TYPE_CHECKING:
     from npu_testkit._compare.api import assert_close, compare
     from npu_testkit._compare.result import Comparison
     from npu_testkit._device.selection import device
+    from npu_testkit._execution.undefined import undefined
     from npu_testkit._golden.api import golden
     from npu_testkit._layers.api import compare_layers
     from npu_testkit._layers.report import LayerReport
     from npu_testkit._parity.api import assert_parity
     from npu_testkit._parity.decorators import dual_execution, dual_test
     from npu_testkit._testing.cases import cases
+    from npu_testkit._testing.distributed.decorator import distributed_test
     from npu_testkit._testing.gradients import GradientRecorder, capture_gradients
     from npu_testkit._testing.inputs import create_common_tensor
     from npu_testkit._testing.main import run_tests
@@ -71,6 +75,8 @@ else:
         "compare_layers": "_layers.api",
         "create_common_tensor": "_testing.inputs",
         "device": "_device.selection",
+        "distributed_test": "_testing.distributed.decorator",
+        "undefined": "_execution.undefined",
         "dual_execution": "_parity.decorators",
         "dual_test": "_parity.decorators",
         "golden": "_golden.api",

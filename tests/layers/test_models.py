@@ -191,15 +191,16 @@ def test_another_implementation_as_the_reference():
 def test_passes_that_prove_less_than_they_seem(monkeypatch):
     with pytest.warns(nt.WeakCheckWarning, match="no parameter like bias") as caught:
         model = Function(lambda self, x: x + self.bias, bias=nn.Parameter(torch.zeros(2)))
-        nt.compare_layers(model, torch.ones(2), reference=nn.Identity())
+        nt.compare_layers(model, torch.ones(2), reference=Function(lambda self, x: x + 0))
     assert caught[0].filename == __file__
     with pytest.warns(nt.WeakCheckWarning, match="NaN"):
         nt.compare_layers(mlp(), torch.full((1, 8), torch.nan))
     monkeypatch.setattr(backend(), "cpu_fallbacks", lambda: contextlib.nullcontext(["aten::tanh"]))
-    with pytest.warns(nt.WeakCheckWarning, match="handed aten::tanh to the CPU"):
-        nt.compare_layers(mlp(), torch.ones(1, 8))
+    assert "ran aten::tanh on the CPU" in nt.compare_layers(mlp(), torch.ones(1, 8)).first_divergence.detail
+    assert nt.compare_layers(mlp(), torch.ones(1, 8), allow_cpu_fallback=True)
+    monkeypatch.undo()
     monkeypatch.setenv("NPU_TESTKIT_STRICT", "1")
-    assert "hollow" in nt.compare_layers(mlp(), torch.ones(1, 8)).first_divergence.detail
+    assert "strict mode" in nt.compare_layers(mlp(), torch.full((1, 8), torch.nan)).first_divergence.detail
 
 
 def test_a_model_that_the_cpu_cannot_run_in_half_precision():

@@ -65,7 +65,7 @@ def test_results_that_are_all_nan_or_empty(monkeypatch):
         nt.assert_parity(lambda x: x[x > 9], (torch.ones(3),))
     nt.assert_parity(torch.exp, (torch.ones(0),))
     monkeypatch.setenv("NPU_TESTKIT_STRICT", "1")
-    with pytest.raises(nt.MismatchError, match="hollow"):
+    with pytest.raises(nt.MismatchError, match="strict mode"):
         nt.assert_parity(torch.log, (-torch.ones(3),))
 
 

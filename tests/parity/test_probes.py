@@ -150,13 +150,16 @@ def test_an_empty_reduction_may_give_anything_and_variants_do_not_warn(recwarn):
     assert not recwarn.list
 
 
-def test_values_that_the_reference_cannot_hold_either_are_skipped(capsys):
-    def kernel(x):
-        return (x * 1.5).softmax(-1).where(x.abs().max() < 6e4, 0) if x.isfinite().all() else (x * 1.5).softmax(-1)
+def test_values_that_overflow_the_reference_in_16_bits_are_still_judged(capsys):
+    def reference(x):
+        return (x * 1.5).softmax(-1)
 
     x = torch.rand(4, 8).half()
-    nt.assert_parity(kernel, (x,), reference=lambda x: (x * 1.5).softmax(-1), probes=["values"])
-    assert "itself overflows in the device's dtype: very large values" in capsys.readouterr().err
+    nt.assert_parity(lambda x: reference(x.float()).to(x.dtype), (x,), reference=reference, probes=["values"])
+    with pytest.raises(nt.MismatchError, match="very large values"):
+        nt.assert_parity(lambda x: reference(x), (x,), reference=reference, probes=["values"])
+    nt.assert_parity(reference, (x,), probes=["values"])
+    assert "fails on the CPU too, in the device's dtype: very large values" in capsys.readouterr().err
 
 
 def test_unchecked_offsets_are_left_as_they_are(capsys):

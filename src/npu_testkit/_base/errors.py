@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -17,12 +20,28 @@ class MismatchError(AssertionError):
 
     __module__ = "npu_testkit"
 
+    _reproducer: Callable[[Path], Path] | None = None
+
     def __init__(self, message: str, comparison: Comparison) -> None:
         super().__init__(message)
         self.comparison = comparison
 
+    def save_reproducer(self, folder: str | os.PathLike[str]) -> Path:
+        """Write a folder with the smallest failing inputs, the expected values and a script. Return the script's path.
+
+        Raises:
+            ValueError: The error is not from a parity check in this process.
+        """
+        if self._reproducer is None:
+            raise ValueError(
+                "only a failure of assert_parity, @dual_execution or @dual_test has a reproducer, "
+                "in the process that raised it"
+            )
+        return self._reproducer(Path(folder))
+
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.args[0], self.comparison), self.__dict__
+        state = {name: value for name, value in vars(self).items() if name != "_reproducer"}
+        return type(self), (self.args[0], self.comparison), state
 
 
 class WeakCheckWarning(UserWarning):

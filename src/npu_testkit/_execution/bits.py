@@ -57,3 +57,12 @@ def differs(after: torch.Tensor, before: torch.Tensor) -> bool:
     """Tell whether a call changed a tensor. A mere cast, as in `self.table = self.table.to(x.dtype)`, is no change."""
     cast = before if after.dtype == before.dtype else on_host(before).to(after.dtype)
     return not same_bits(after, cast, any_nan=True)
+
+
+def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """Give a tensor other values, unseen by autograd. Its strides, format and aliases stay, as do bugs tied to them."""
+    target = tensor.data
+    for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
+        if stride == 0 and size > 1:
+            target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
+    target.copy_(values.to(tensor.dtype))

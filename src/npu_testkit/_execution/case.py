@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,14 +13,25 @@ from typing import Any
 import torch
 
 from npu_testkit._compare.standard import Standard
+from npu_testkit._compare.standards.linear import Default
+from npu_testkit._device.backend import OperandBits
 from npu_testkit._execution import tree
 from npu_testkit._execution.bits import same_bits
 from npu_testkit._execution.captured import Slot, find_slots
+from npu_testkit._execution.collectives import several_ranks
 from npu_testkit._execution.randomness import RandomState
 from npu_testkit._execution.recorded import MARK
+from npu_testkit._execution.setting import Context
 
 THIS_SIDE = object()
 """An argument that stands for the device of whichever side is running."""
+
+# How torch refuses lengths and split points that are not on the host. It has no exception type for that.
+_WANTS_HOST = re.compile(r"be on (the )?cpu|be a 1D CPU|always be on CPU", re.IGNORECASE)
+
+
+def is_host_index(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype in (torch.int32, torch.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +67,7 @@ def describe_call(
     for key, value in (*enumerate(args), *kwargs.items()):
         for path, tensor in tree.tensors(value, f"argument {key}").items():
             named.setdefault(id(tensor), (path, tensor))
-    handed = set(named)
+    handed, taken = set(named), {name for name, _ in named.values()}
     held = [("", function), *((slot.name, slot.get()) for slot in captured)]
     modules = tree.modules([values, held])
     buffers = {id(buffer) for module in modules for buffer in module.buffers(recurse=False)}
@@ -62,8 +75,9 @@ def describe_call(
         for path, tensor in tree.tensors(value, root).items():
             kind = "parameter" if isinstance(tensor, torch.nn.Parameter) else "variable"
             name = f"{'buffer' if id(tensor) in buffers else kind} {path.lstrip('.')}"
-            while id(tensor) not in named and any(name == other for other, _ in named.values()):
+            while id(tensor) not in named and name in taken:
                 name += "'"
+            taken.add(name)
             named.setdefault(id(tensor), (name, tensor))
     # `module.to(device)` leaves a plain attribute behind. Moving it here would hide that mistake.
     unregistered = {id(value) for module in modules for value in vars(module).values()}
@@ -105,6 +119,20 @@ def _is_state(name: str) -> bool:
     return name.startswith(("parameter", "buffer"))
 
 
+@dataclass(frozen=True)
+class Rules:
+    """What a result is held to.
+
+    Attributes:
+        allowances: The names of those that the judge may use; None stands for all.
+        operand_bits: How the device shortened fp32 operands; None asks the device under test.
+    """
+
+    standard: Standard = field(default_factory=Default)
+    allowances: frozenset[str] | None = None
+    operand_bits: OperandBits | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Case:
     """One input to check.
@@ -112,30 +140,30 @@ class Case:
     Attributes:
         is_test: The function is a test that builds its own tensors; only what it returns counts.
         values: Tensors that a probe puts in the place of the callers' own, by name.
-        widened: Those of `values` that already have the dtype of the wide run.
         numbers: Sizes that a probe changed, for the arguments and attributes that repeat them: old to new.
         shape_upstream: Changes each upstream gradient after it is drawn.
-        extreme: The values are far from ordinary, so only what an exact input would also cause is a fault.
-        floors: By label, an absolute error that is too small to matter.
+        extreme: The values are far from ordinary, so the backward pass is left out if the forward pass overflows.
         huge: Integers are so large that the reference must not take them for sizes.
-        free: Tells, from the reference's values and the device's, which of them have no single right answer.
+        undefined: Tells, from the reference's values and the device's, which of them have no single right answer.
+        scratch: The inputs that may hold anything after the call.
+        port: Entered around the device's runs alone.
     """
 
     subject: Call
     reference: Call
     random_state: RandomState
     seed: int
-    standard: Standard | None = None
+    rules: Rules = field(default_factory=Rules)
     gradients: bool = True
     is_test: bool = False
     values: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    widened: frozenset[str] = frozenset()
     numbers: Mapping[int, int] = field(default_factory=dict)
     shape_upstream: Callable[[torch.Tensor], torch.Tensor] = lambda gradient: gradient
     extreme: bool = False
-    floors: Mapping[str, float] = field(default_factory=dict)
     huge: bool = False
-    free: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None
+    undefined: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None
+    scratch: frozenset[str] = frozenset()
+    port: Context = contextlib.nullcontext
 
     @cached_property
     def inputs(self) -> dict[str, torch.Tensor]:
@@ -146,6 +174,29 @@ class Case:
     def shared(self) -> list[str]:
         """The names of the tensors that both sides have."""
         return [name for name in self.subject.tensors if name in self.reference.tensors]
+
+    @cached_property
+    def compared(self) -> list[str]:
+        """Those of them whose changes are compared."""
+        return [name for name in self.shared if name not in self.scratch]
+
+    @property
+    def is_same_code(self) -> bool:
+        return self.reference.function is self.subject.function
+
+    def with_less_moved(self, error: Exception) -> Case | None:
+        """Return the case with less moved to the device, if the device's error may be the doing of the move."""
+        call = self.subject
+        lengths = {name for name, tensor in call.tensors.items() if is_host_index(tensor)} - call.resident
+        if several_ranks():  # the other ranks would not run again
+            return None
+        if lengths and _WANTS_HOST.search(str(error)):
+            call = dataclasses.replace(call, resident=call.resident | lengths)
+        elif call.captured and not self.is_test:
+            call = describe_call(call.function, call.args, call.kwargs, captures=False)
+        else:
+            return None
+        return dataclasses.replace(self, subject=call, reference=align(self.reference, call))
 
     @property
     def is_recorded(self) -> bool:

@@ -6,13 +6,14 @@ import contextlib
 import copy
 import functools
 import types
-from collections import UserList, defaultdict
+from collections import OrderedDict, UserList, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from npu_testkit._base.nesting import check_depth
 from npu_testkit._device.formats import format_of
 from npu_testkit._device.selection import backend
 from npu_testkit._execution import tree
@@ -21,13 +22,7 @@ from npu_testkit._layout.ids import PLAIN
 T = TypeVar("T")
 
 CPU = torch.device("cpu")
-WIDER = {
-    torch.float16: torch.float32,
-    torch.bfloat16: torch.float32,
-    torch.float32: torch.float64,
-    torch.complex32: torch.complex64,
-    torch.complex64: torch.complex128,
-}
+_OWN_LEVELS = 2  # a call's parts, and its arguments
 _KEPT_OFFSET = 512  # enough of a view's storage offset to keep its alignment, without copying all that precedes it
 
 
@@ -35,6 +30,7 @@ def dress_like(original: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     """Make a leaf of `data` that plays the original's part in autograd."""
     if isinstance(original, torch.nn.Parameter):
         data = torch.nn.Parameter(data, original.requires_grad)
+        vars(data).update(vars(original))
     else:
         data.requires_grad_(original.requires_grad)
     if original.is_leaf and original.grad is not None and original.shape == data.shape:
@@ -136,6 +132,7 @@ def _is_cache(value: object) -> bool:
 class _Substitution:
     def __init__(self, replacements: Mapping[int, object]) -> None:
         self._memo: dict[int, Any] = dict(replacements)
+        self._depth = 0
 
     def copy(self, value: Any, *, owned: bool) -> Any:
         """`owned` containers belong to a copied object, so they are copied even if they hold no tensor yet."""
@@ -143,7 +140,10 @@ class _Substitution:
             if isinstance(value, (int, float, str, type(None), torch.Tensor)):
                 return value
             self._memo[id(value)] = value  # ends the descent into a container that holds itself
+            check_depth(self._depth - _OWN_LEVELS)
+            self._depth += 1
             self._memo[id(value)] = self._build(value, owned)
+            self._depth -= 1
         return self._memo[id(value)]
 
     def _build(self, value: Any, owned: bool) -> Any:
@@ -188,6 +188,8 @@ class _Substitution:
         return clone
 
     def _container(self, value: Any, owned: bool) -> Any:
+        if type(value) in (dict, OrderedDict) and not value:  # each module has a dozen such hook tables
+            return type(value)() if owned else value
         if isinstance(value, set):
             return copy.copy(value) if owned else value
         before = dict(value.items() if isinstance(value, dict) else enumerate(value))

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode
 from typing_extensions import Self
+
+Proceed = Callable[..., Any]
+Rule = Callable[[Any, Proceed, list[Any], dict[str, Any]], Any]
+"""Is given an operator, the function that computes it, and its arguments. Returns the result."""
 
 
 class Interceptor(TorchDispatchMode):
-    """A context in which every operator goes through `call`."""
+    """A context in which every operator goes through `call`: by default through the rules, the first outermost."""
 
-    def __init__(self) -> None:
+    def __init__(self, *rules: Rule) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
+        self._rules = rules
         self._entries: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> Self:
@@ -42,7 +49,26 @@ class Interceptor(TorchDispatchMode):
         return self.call(func, args, kwargs or {})
 
     def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        raise NotImplementedError
+        def proceed(position: int, /, *args: Any, **kwargs: Any) -> Any:
+            if position == len(self._rules):
+                return operator(*args, **kwargs)
+            return self._rules[position](operator, functools.partial(proceed, position + 1), list(args), kwargs)
+
+        return proceed(0, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def leaving_no_mode() -> Iterator[None]:
+    """An interrupt that lands while a mode is entered or left would leave it active for the rest of the process."""
+    dispatch, function = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
+    depths = dispatch(), function()
+    try:
+        yield
+    finally:
+        while dispatch() > depths[0]:
+            _pop_mode()  # type: ignore[no-untyped-call, unused-ignore]
+        while function() > depths[1]:
+            torch._C._pop_torch_function_stack()
 
 
 def base_name(operator: Any) -> str:
@@ -50,38 +76,30 @@ def base_name(operator: Any) -> str:
     return str(operator.overloadpacket.__name__)
 
 
-def writes(operator: Any) -> bool:
-    return bool(operator._schema.is_mutable)
+def family(operator: Any) -> str:
+    """Return the name under which `_base.operators` lists an operator and its in-place form."""
+    return base_name(operator).removesuffix("_") if operator.namespace == "aten" else ""
+
+
+def tensors_in(*values: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in _pytree.tree_leaves(values) if isinstance(leaf, torch.Tensor)]
 
 
 def map_operands(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     """Apply a function to the tensors in an operator's arguments or results."""
-    if isinstance(value, (list, tuple)):
-        return type(value)([map_operands(function, item) for item in value])
-    return function(value) if isinstance(value, torch.Tensor) else value
+    return _pytree.tree_map_only(torch.Tensor, function, value)
 
 
 class Trace(Interceptor):
-    """Records what a run calls, and changes nothing."""
+    """Records which operators a run calls, and on which kinds of device."""
 
     def __init__(self) -> None:
         super().__init__()
         self.operators: set[str] = set()
         self.devices: set[str] = set()
-        self.constants: set[float] = set()
-        self.views_bits = False
 
     def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = operator(*args, **kwargs)
-        name = base_name(operator)
-        self.operators.add(f"{operator.namespace}::{name}")
-        map_operands(self._note_device, [args, result])
-        self.views_bits |= name == "view" and isinstance(args[1], torch.dtype)
-        self.constants.update(value for value in (*args, *kwargs.values()) if isinstance(value, (int, float)))
-        if name == "lift_fresh" and result.numel() == 1 and result.is_floating_point():
-            self.constants.add(result.item())
+        self.operators.add(f"{operator.namespace}::{base_name(operator)}")
+        self.devices.update(tensor.device.type for tensor in tensors_in(args, result))
         return result
-
-    def _note_device(self, tensor: torch.Tensor) -> torch.Tensor:
-        self.devices.add(tensor.device.type)
-        return tensor

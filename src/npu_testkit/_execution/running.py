@@ -6,70 +6,55 @@ import contextlib
 import contextvars
 import unittest
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 
+from npu_testkit._base.errors import DeviceError
 from npu_testkit._device.selection import backend
 from npu_testkit._execution import graph, tree
-from npu_testkit._execution.bits import from_array, is_numeric_array, on_host, same_bits
+from npu_testkit._execution.bits import differs, from_array, is_numeric_array, on_host, overwrite, same_bits
 from npu_testkit._execution.captured import holding
-from npu_testkit._execution.case import THIS_SIDE, Call, Case
-from npu_testkit._execution.copying import CPU, copy_tensors, dress_like, storage_key, substitute
+from npu_testkit._execution.case import THIS_SIDE, Case
+from npu_testkit._execution.collectives import CollectiveError, refuse_collectives
+from npu_testkit._execution.copying import CPU, copy_tensors, dress_like, is_dense, storage_key, substitute
+from npu_testkit._execution.interception import leaving_no_mode
+from npu_testkit._execution.precision import cpu_autocast
+from npu_testkit._execution.record import AFTER, Output, Record
 from npu_testkit._execution.recorded import GoldenError
+from npu_testkit._execution.setting import UPSTREAM, NotApplicableError, Placed, Setting
 from npu_testkit._execution.state_changes import Watch
+from npu_testkit._execution.undefined import mask_of
 
-UPSTREAM = "the upstream gradient"
-NEVER_CAUGHT = (unittest.SkipTest, GoldenError)
+NEVER_CAUGHT = (unittest.SkipTest, GoldenError, CollectiveError, DeviceError)
 """Exceptions that say nothing about whether a side accepts its input."""
 
 running_side = contextvars.ContextVar[Literal["device", "reference"] | None]("running_side", default=None)
 """Set inside a function that a check is running, where a nested @dual_execution function must just play its part."""
-
-Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
 @contextlib.contextmanager
 def running_as(*, on_device: bool) -> Iterator[None]:
     token = running_side.set("device" if on_device else "reference")
     try:
-        yield
+        # Else a card runs backward in another thread, where a checkpoint's second forward pass sees no side.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
     finally:
         running_side.reset(token)
 
 
-class NotApplicableError(Exception):
-    """A variant cannot be tried. The message says why."""
-
-
-class Placed(NamedTuple):
-    """A tensor as a probe laid it out, with a test of whether the memory around it is as it was."""
-
-    tensor: torch.Tensor
-    surroundings_intact: Callable[[], bool] = lambda: True
-
-
-Placement = Callable[[torch.Tensor, torch.device], Placed]
-
-
-@dataclass(frozen=True)
-class Setting:
-    """How a side runs.
-
-    Attributes:
-        dtypes: Conversions of the inputs.
-        placements: Layouts for inputs by name, and for `UPSTREAM`.
-        context: Entered around the forward pass and around the backward pass.
-        start: Called just before the forward pass.
-        restarts_random: Every stream starts from where the check began.
-    """
-
-    dtypes: Mapping[torch.dtype, torch.dtype] = field(default_factory=dict)
-    placements: Mapping[str, Placement] = field(default_factory=dict)
-    context: Context = contextlib.nullcontext
-    start: Callable[[], None] = lambda: None
-    restarts_random: bool = True
+@contextlib.contextmanager
+def optional_run(*, on_device: bool = False) -> Iterator[None]:
+    """Go on if a run of our own choosing raises: the user's code may take only what it was written for."""
+    try:
+        with backend().collect_findings():
+            yield
+    except NEVER_CAUGHT:
+        raise
+    except Exception as error:
+        if on_device:
+            backend().require_alive(error)
 
 
 class _Identity(torch.autograd.Function):
@@ -101,110 +86,131 @@ def _with_numbers(value: Any, numbers: Mapping[int, int]) -> Any:
 
 
 class Run:
-    """The forward pass, made on construction, and the backward pass on request.
+    """One side's copy of a call. Call `forward`, then `backward` if gradients are wanted, then `finish`.
 
     Attributes:
-        inputs: This side's tensors by name, as they are now.
-        outputs: What the function returned, by path.
-        results: A snapshot of the tensors, arrays and numbers among the outputs, as CPU tensors.
-        replaced: The inputs in whose place the function put another tensor, which `inputs` then holds.
-        leftovers: A snapshot of what else it stored in its arguments and modules, by place.
-        aliases: For each output, the inputs whose storage it shares.
-        gradients: By input; None for one that no gradient reached.
+        function: The copy of the function or module.
+        outputs: The tensors that it returned, by path.
+        record: What has happened so far.
     """
 
     def __init__(self, case: Case, setting: Setting, *, on_device: bool) -> None:
-        self._call: Call = case.subject if on_device else case.reference
+        self._call = case.subject if on_device else case.reference
         self._case, self._setting, self._on_device = case, setting, on_device
         self._device = backend().device if on_device else CPU
-        self.placed: dict[str, Placed] = {}
-        self.not_placed = "no gradient was sent"
-        self.upstream: dict[str, torch.Tensor] = {}
-        self.gradients: dict[str, torch.Tensor | None] = {}
-        self.leaves = self._copy_inputs()
-        originals = self._call.tensors
-        self.inputs = {
-            name: leaf if originals[name].is_leaf or not leaf.requires_grad else _intermediate(leaf)
-            for name, leaf in self.leaves.items()
+        self._placed: dict[str, Placed] = {}
+        self._sent: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.record, self.outputs = Record(), dict[str, torch.Tensor]()
+        self._leaves = self._copy_inputs()
+        self._inputs = {
+            name: leaf if self._call.tensors[name].is_leaf or not leaf.requires_grad else _intermediate(leaf)
+            for name, leaf in self._leaves.items()
         }
-        function, args, kwargs, self._held = self._bind()
-        self._alive = function, args, kwargs  # a backward hook has only a weak reference to its module
-        watch = self._watch(function, args, kwargs)
-        if setting.restarts_random:
-            case.random_state.restore()
-        setting.start()
-        with self._entered():
-            result = function(*args, **kwargs)
-        self.outputs = tree.leaves(result, "output")
-        self.results = {
-            path: snapshot for path, value in self.outputs.items() if (snapshot := self._snapshot(value)) is not None
-        }
-        keys = {name: storage_key(tensor) for name, tensor in self.inputs.items() if tensor.numel()}
-        self.aliases = {
-            path: [name for name in case.shared if keys.get(name) == key]
-            for path, key in ((path, storage_key(tensor)) for path, tensor in self.output_tensors().items())
-        }
-        successors, others = watch.changes(self.inputs)
-        self.replaced = {name: self.inputs[name] for name in successors}
-        if not case.is_recorded:  # a recording does not replay assignments
-            self.inputs.update(successors)
-        self.leftovers = {
-            place: snapshot for place, value in others.items() if (snapshot := self._snapshot(value)) is not None
-        }
+        self.function, self._args, self._kwargs, self._held = self._bind()
 
-    def output_tensors(self) -> dict[str, torch.Tensor]:
-        return {path: value for path, value in self.outputs.items() if isinstance(value, torch.Tensor)}
-
-    def differentiable(self) -> list[str]:
-        return [path for path, tensor in self.output_tensors().items() if tensor.requires_grad]
-
-    def stored_gradients(self) -> dict[str, torch.Tensor]:
-        """Return what the inputs hold in `.grad`, as a function that runs its own backward pass leaves it."""
-        leaves = {} if self._case.is_test else self.leaves
-        return {name: leaf.grad for name, leaf in leaves.items() if leaf.is_leaf and leaf.grad is not None}
+    def forward(self) -> Any:
+        watch = self._watch()
+        if self._setting.restarts_random:
+            self._case.random_state.restore()
+        self._setting.start()
+        with self.entered():
+            result = self.function(*self._args, **self._kwargs)
+        self._record_outputs(tree.leaves(result, "output"))
+        successors, others = watch.changes(self._inputs)
+        self.record.replaced = {name: self._differs(name) for name in successors}
+        if not self._case.is_recorded:  # a golden does not replay assignments
+            self._inputs.update(successors)
+        self.record.state_changes = self._snapshots(others)
+        return result
 
     def backward(self, upstream: Mapping[str, torch.Tensor]) -> None:
         """Send these gradients into the outputs that take one."""
-        targets = {name: leaf for name, leaf in self.leaves.items() if leaf.requires_grad and leaf.is_leaf}
-        for path in self.differentiable():
-            if path in upstream and targets:
-                self.upstream[path] = self._place_upstream(path, upstream[path])
+        targets = {name: leaf for name, leaf in self._leaves.items() if leaf.requires_grad and leaf.is_leaf}
+        paths = [path for path, output in self.outputs.items() if targets and output.requires_grad and path in upstream]
         gradients: tuple[torch.Tensor | None, ...] = (None,) * len(targets)
-        if self.upstream:
-            outputs = [self.outputs[path] for path in self.upstream]
-            with self._entered():
-                gradients = graph.gradients_of(outputs, list(targets.values()), list(self.upstream.values()))
-        for name, gradient in zip(targets, gradients, strict=True):
-            self.gradients[name] = None if gradient is None else on_host(gradient)
+        if sent := [self._place_upstream(path, upstream[path]) for path in paths]:
+            with self.entered():
+                gradients = graph.gradients_of([self.outputs[path] for path in paths], list(targets.values()), sent)
+        self._sent = {path: (upstream[path], gradient) for path, gradient in zip(paths, sent, strict=True)}
+        self.record.gradients = {
+            name: None if gradient is None else on_host(gradient)
+            for name, gradient in zip(targets, gradients, strict=True)
+        }
+
+    def finish(self, changed: Collection[str] | None = None) -> Record:
+        """Read the inputs back. If it is known which of them change, only those that torch saw written are added."""
+        record, inputs, is_known = self.record, self._inputs, changed is not None
+        record.placed = {name: placed.surroundings_intact() for name, placed in self._placed.items()}
+        for name in () if self._case.is_test else self._case.compared:
+            may_differ = not is_known or inputs[name]._version or name in record.replaced
+            self._note_undefined(AFTER.format(name), inputs[name])
+            if (
+                name in (changed or ())
+                or AFTER.format(name) in record.undefined
+                or (may_differ and self._differs(name))
+            ):
+                record.after[name] = on_host(inputs[name])
+        for name, leaf in () if self._case.is_test else self._leaves.items():
+            if leaf.is_leaf and leaf.grad is not None:
+                record.stored_gradients[name] = on_host(leaf.grad)
+        record.upstream = {
+            path: bool(self._on_device or sent._version) and not same_bits(on_host(sent).to(drawn.dtype), drawn)
+            for path, (drawn, sent) in self._sent.items()
+        }
+        return record
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Put in place what the copy needs while its code runs."""
+        with leaving_no_mode(), contextlib.ExitStack() as stack:
+            stack.enter_context(running_as(on_device=self._on_device))
+            stack.enter_context(holding(self._call.captured, self._held))
+            if self._on_device:
+                stack.enter_context(self._case.port())
+            else:
+                stack.enter_context(refuse_collectives("reference"))
+                stack.enter_context(cpu_autocast(wide=bool(self._setting.dtypes)))
+            stack.enter_context(self._setting.context())
+            yield
+        if self._on_device:
+            backend().synchronize()
+
+    def _note_undefined(self, label: str, tensor: torch.Tensor) -> None:
+        if not self._on_device and (mask := mask_of(tensor)) is not None:
+            self.record.undefined[label] = mask
+
+    def _differs(self, name: str) -> bool:
+        return differs(self._inputs[name], self._sources[name])
 
     def _copy_inputs(self) -> dict[str, torch.Tensor]:
-        case, call = self._case, self._call
-        sources = {name: case.values.get(name, tensor) for name, tensor in call.tensors.items()}
+        case, call, setting = self._case, self._call, self._setting
+        sources = self._sources = {name: case.values.get(name, tensor) for name, tensor in call.tensors.items()}
         for name in case.shared:
             if sources[name].dtype != case.inputs[name].dtype:  # a reference module kept in another precision
                 sources[name] = sources[name].detach().cpu().to(case.inputs[name].dtype)
         homes = {name: source.device if name in call.resident else self._device for name, source in sources.items()}
         copies: dict[str, torch.Tensor] = {}
-        for name, placement in self._setting.placements.items():
-            if name in sources and name not in case.widened:
-                dtype = self._setting.dtypes.get(sources[name].dtype, sources[name].dtype)
-                self.placed[name] = placement(on_host(sources[name]).to(dtype), homes.pop(name))
-                copies[name] = self.placed[name].tensor
-        for name in case.widened & homes.keys():
-            copies[name] = sources[name].to(homes.pop(name), copy=True)
+        for name, placement in setting.placements.items():
+            if name in sources:
+                dtype = setting.dtypes.get(sources[name].dtype, sources[name].dtype)
+                self._placed[name] = placement(on_host(sources[name]).to(dtype), homes.pop(name))
+                copies[name] = self._placed[name].tensor
         for device in set(homes.values()):
             names = [name for name, home in homes.items() if home == device]
-            copied = copy_tensors([sources[name] for name in names], device, self._setting.dtypes)
+            copied = copy_tensors([sources[name] for name in names], device, setting.dtypes)
             copies.update(zip(names, copied, strict=True))
+        for name, copy in copies.items():
+            if setting.perturb and is_dense(copy) and (copy.is_floating_point() or copy.is_complex()):
+                overwrite(copy, setting.perturb(copy, sources[name].dtype, call.tensors[name].requires_grad))
         leaves = {name: dress_like(original, copies[name]) for name, original in call.tensors.items()}
         if not case.gradients and not case.is_test:
             for leaf in leaves.values():
                 leaf.requires_grad_(False)
         return leaves
 
-    def _bind(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any], tuple[Any, ...]]:
+    def _bind(self) -> tuple[Any, tuple[Any, ...], dict[str, Any], tuple[Any, ...]]:
         call, numbers = self._call, self._case.numbers
-        replacements: dict[int, object] = {id(call.tensors[name]): tensor for name, tensor in self.inputs.items()}
+        replacements: dict[int, object] = {id(call.tensors[name]): tensor for name, tensor in self._inputs.items()}
         replacements[id(THIS_SIDE)] = self._device
         held = tuple(slot.get() for slot in call.captured)
         own = () if self._case.is_test else (*call.args, *call.kwargs.values())  # a test's fixtures are not inputs
@@ -214,34 +220,59 @@ class Run:
             kwargs = {key: _with_numbers(value, numbers) for key, value in kwargs.items()}
             for module in tree.modules([function, args, kwargs, held]):
                 vars(module).update({key: _with_numbers(value, numbers) for key, value in vars(module).items()})
+        if self._on_device:
+            for module in tree.outermost_modules([function, args, kwargs, held]):
+                backend().place_module(module)
         return function, args, kwargs, held
 
-    def _watch(self, function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Watch:
+    def _watch(self) -> Watch:
         if self._case.is_test:
             return Watch({}, None)
         given: dict[object, Any] = dict((*enumerate(self._call.args), *self._call.kwargs.items()))
-        copied = {
-            f"argument {key}": value for key, value in (*enumerate(args), *kwargs.items()) if value is not given[key]
-        }
-        return Watch(copied, [function, self._held])
+        own = (*enumerate(self._args), *self._kwargs.items())
+        return Watch(
+            {f"argument {key}": value for key, value in own if value is not given[key]}, [self.function, self._held]
+        )
+
+    def _record_outputs(self, returned: dict[str, Any]) -> None:
+        record = self.record
+        record.types = {path: type(value).__name__ for path, value in returned.items()}
+        record.results = self._snapshots(returned)
+        record.others = {path: value for path, value in returned.items() if path not in record.results}
+        self.outputs = {path: value for path, value in returned.items() if isinstance(value, torch.Tensor)}
+        keys = {name: storage_key(self._inputs[name]) for name in self._case.compared if self._inputs[name].numel()}
+        firsts: dict[object, str] = {}
+        for path, tensor in self.outputs.items():
+            self._note_undefined(path, tensor)
+            key = storage_key(tensor)
+            storage = None if isinstance(key, int) else firsts.setdefault(key, path)
+            record.tensors[path] = Output(
+                tensor.device,
+                tensor.layout,
+                tensor.requires_grad and not tensor.is_nested,
+                tuple(name for name, other in keys.items() if other == key),
+                storage,
+                int(tensor.storage_offset()) * tensor.itemsize if storage else 0,
+            )
+        own = set(map(id, self._leaves.values()))
+        behind = graph.leaves_behind(self.outputs.values())
+        record.outside_leaves = {key: leaf for key, leaf in behind.items() if key not in own}
 
     def _place_upstream(self, path: str, values: torch.Tensor) -> torch.Tensor:
         output = self.outputs[path]
+        if self._setting.perturb:
+            values = self._setting.perturb(values.to(output.dtype), values.dtype, False)
         if placement := self._setting.placements.get(UPSTREAM):
             try:
-                placed = self.placed[f"{UPSTREAM} of {path}"] = placement(values.to(output.dtype), output.device)
+                placed = self._placed[f"{UPSTREAM} of {path}"] = placement(values.to(output.dtype), output.device)
             except NotApplicableError as reason:  # it may suit another output
-                self.not_placed = str(reason)
+                self.record.not_placed = str(reason)
             else:
                 return placed.tensor
         return values.to(output.device, output.dtype, copy=True)
 
-    @contextlib.contextmanager
-    def _entered(self) -> Iterator[None]:
-        with running_as(on_device=self._on_device), holding(self._call.captured, self._held), self._setting.context():
-            yield
-        if self._on_device:
-            backend().synchronize()
+    def _snapshots(self, values: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        return {path: snapshot for path, value in values.items() if (snapshot := self._snapshot(value)) is not None}
 
     def _snapshot(self, value: Any) -> torch.Tensor | None:
         """Copy, because a function may hand out one buffer on every call, and on both sides."""
@@ -250,37 +281,8 @@ class Run:
         if is_numeric_array(value):
             return from_array(value)
         if isinstance(value, float):  # most likely `.item()`, which has only its tensor's precision
-            is_double = any(tensor.dtype == torch.float64 for tensor in self.inputs.values())
+            is_double = any(tensor.dtype == torch.float64 for tensor in self._inputs.values())
             return torch.tensor(value, dtype=torch.float64 if is_double else torch.float32, device=CPU)
         if isinstance(value, complex) or (isinstance(value, int) and abs(value) < 2**63):
             return torch.tensor(value, device=CPU)
         return None
-
-
-def call_on_device(call: Call, *, connected: bool, changed: Collection[str]) -> Any:
-    """Make the call for real. Tensors that are elsewhere are copied; if `connected`, gradients flow back to them.
-
-    Those named in `changed` are then given the values of their copies.
-    """
-    device = backend().device
-    away = [tensor for name, tensor in call.tensors.items() if name not in call.resident and tensor.device != device]
-    parts = call.function, call.args, call.kwargs, [slot.get() for slot in call.captured]
-    moved = {id(each): each.to(device) if connected else dress_like(each, each.detach().to(device)) for each in away}
-    if away:
-        parts = substitute(parts, moved)
-    function, args, kwargs, held = parts
-    with running_as(on_device=True), holding(call.captured, held) if away else contextlib.nullcontext():
-        result = function(*args, **kwargs)
-    for name, tensor in call.tensors.items():
-        if name in changed and id(tensor) in moved and not same_bits(tensor, moved[id(tensor)]):
-            _write_back(tensor, moved[id(tensor)], connected=connected)
-    return result
-
-
-def _write_back(tensor: torch.Tensor, values: torch.Tensor, *, connected: bool) -> None:
-    base = tensor if tensor._base is None else tensor._base
-    tracked = connected and torch.is_grad_enabled() and not (base.is_leaf and base.requires_grad)
-    with torch.inference_mode() if tensor.is_inference() else torch.set_grad_enabled(tracked):
-        if tensor.shape != values.shape:  # an `out=` argument, or `t_()`
-            tensor.data = torch.empty(values.shape, dtype=tensor.dtype, device=tensor.device)
-        tensor.copy_(values.to(tensor.device))

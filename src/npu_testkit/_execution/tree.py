@@ -6,13 +6,14 @@ import functools
 import sys
 import types
 import unittest
-from collections import UserList, deque
+from collections import OrderedDict, UserList, deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from npu_testkit._base.nesting import check_depth
 from npu_testkit._compare import tree as containers
 
 SEQUENCES = (list, tuple, deque, UserList)
@@ -39,6 +40,10 @@ def attributes(value: object) -> dict[str, Any]:
     return {**{name: getattr(value, name) for name in slots if hasattr(value, name)}, **getattr(value, "__dict__", {})}
 
 
+def _is_empty_table(value: object) -> bool:
+    return type(value) in (dict, OrderedDict, set) and not value
+
+
 def _children(value: object) -> list[tuple[str, object]]:
     if isinstance(value, Mapping):
         # An optimizer keys its state by parameter, whose text differs from side to side.
@@ -57,7 +62,7 @@ def _children(value: object) -> list[tuple[str, object]]:
     found = attributes(value)
     if isinstance(value, torch.nn.Module):
         tables = [found.pop(table) for table in _MODULE_TABLES]
-        found = {name: item for table in (*tables, found) for name, item in table.items()}
+        found = {name: item for table in (*tables, found) for name, item in table.items() if not _is_empty_table(item)}
     return [(f".{name}", item) for name, item in found.items()]
 
 
@@ -66,18 +71,18 @@ def registered(module: torch.nn.Module, prefix: str) -> dict[str, torch.Tensor]:
     return {prefix + name: tensor for name, tensor in (*module.named_parameters(), *module.named_buffers())}
 
 
-def walk(
-    value: object, path: str = "", *, into_modules: bool = True, _seen: dict[int, object] | None = None
-) -> Iterator[tuple[str, object]]:
+def walk(value: object, path: str = "", *, into_modules: bool = True) -> Iterator[tuple[str, object]]:
     """Yield each distinct object that a value holds, with its first path. Numbers and strings are left out."""
-    seen = {} if _seen is None else _seen
-    if isinstance(value, (int, float, str, type(None))) or id(value) in seen:
-        return
-    seen[id(value)] = value
-    yield path, value
-    if not isinstance(value, torch.Tensor) and (into_modules or not isinstance(value, torch.nn.Module)):
-        for step, child in _children(value):
-            yield from walk(child, path + step, into_modules=into_modules, _seen=seen)
+    seen: dict[int, object] = {}
+    waiting = [(path, value)]
+    while waiting:
+        path, value = waiting.pop()
+        if isinstance(value, (int, float, str, type(None))) or id(value) in seen:
+            continue
+        seen[id(value)] = value
+        yield path, value
+        if not isinstance(value, torch.Tensor) and (into_modules or not isinstance(value, torch.nn.Module)):
+            waiting += [(path + step, child) for step, child in reversed(_children(value))]
 
 
 def tensors(value: object, path: str = "") -> dict[str, torch.Tensor]:
@@ -107,6 +112,7 @@ def leaves(value: object, path: str = "", _above: tuple[int, ...] = ()) -> dict[
     if isinstance(value, torch.Tensor):
         return {path: value}
     if isinstance(value, (Mapping, *SEQUENCES, types.SimpleNamespace)) or containers.is_record(value):
+        check_depth(len(_above))
         found: dict[str, Any] = {}
         for step, child in _children(value):
             found.update(leaves(child, path + step, (*_above, id(value))))

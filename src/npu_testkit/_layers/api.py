@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,14 +11,16 @@ from torch import nn
 
 from npu_testkit._base import current_run, settings
 from npu_testkit._base.errors import WeakCheckWarning
-from npu_testkit._compare.api import choose_standard
-from npu_testkit._compare.standard import Standard
-from npu_testkit._compare.standards.linear import Default
+from npu_testkit._compare.api import choose_standard, is_strict
+from npu_testkit._compare.standard import Standards
+from npu_testkit._execution.case import Rules
 from npu_testkit._execution.randomness import preserved_random_state
+from npu_testkit._execution.running import optional_run
+from npu_testkit._layers.cases import model_case, with_input_gradient
 from npu_testkit._layers.report import LayerReport
 from npu_testkit._layers.runs import Runs
-from npu_testkit._layers.sides import Side
 from npu_testkit._layers.summary import summarise
+from npu_testkit._verdict.allowances import choose_allowances
 
 
 def compare_layers(
@@ -27,8 +29,10 @@ def compare_layers(
     kwargs: Mapping[str, Any] | None = None,
     *,
     reference: nn.Module | None = None,
-    standard: Standard | None = None,
+    standard: Standards | None = None,
     gradients: bool = True,
+    allowances: str | Iterable[str] = "all",
+    allow_cpu_fallback: bool = False,
 ) -> LayerReport:
     """Run a model forward and backward on the device and on the CPU, and find the first module that is wrong.
 
@@ -42,6 +46,8 @@ def compare_layers(
         reference: Another implementation, with the same module names and weights, for the CPU to run instead.
         standard: A rule from `npu_testkit.standards`, in place of the default.
         gradients: False checks the forward pass alone, without autograd.
+        allowances: "all", or the names of those that may pass a value which misses the standard; `()` for none.
+        allow_cpu_fallback: Accept operators that torch_npu hands to the CPU.
 
     Returns:
         The report. A wrong module does not raise: call its `assert_passed()`.
@@ -64,13 +70,25 @@ def compare_layers(
         raise TypeError(f"kwargs must be a dict from names to values, not {type(kwargs).__name__}")
     if not isinstance(gradients, bool):
         raise TypeError(f"gradients must be True or False, not {gradients!r}")
-    chosen = choose_standard(standard)
-    subject = Side(model, tuple(args), dict(kwargs or {}))
-    other = subject if reference is None else Side(reference, subject.args, subject.kwargs)
-    with preserved_random_state() as random_state:
-        rule = None if isinstance(chosen, Default) else chosen
-        results = Runs(subject, other, rule, random_state, gradients=gradients).perform()
-    report = summarise(results, model, strict=settings.strict())
+    if not isinstance(allow_cpu_fallback, bool):
+        raise TypeError(f"allow_cpu_fallback must be True or False, not {allow_cpu_fallback!r}")
+    rules = Rules(choose_standard(standard), choose_allowances(allowances))
+    arguments = tuple(args), dict(kwargs or {})
+    with preserved_random_state() as random_state, torch.inference_mode(False), torch.set_grad_enabled(gradients):
+        fields: dict[str, Any] = {
+            "random_state": random_state,
+            "seed": settings.seed(),
+            "rules": rules,
+            "gradients": gradients,
+        }
+        models = model, model if reference is None else reference
+        runs = None
+        if gradients and (tracked := with_input_gradient(arguments)):
+            with optional_run():  # the model may not be able to differentiate its input
+                runs = Runs(model_case(*models, *tracked, **fields))
+        runs = runs or Runs(model_case(*models, *arguments, **fields))
+        results = runs.perform(allow_cpu_fallback=allow_cpu_fallback)
+    report = summarise(results, model, strict=is_strict())
     current_run.notify(report)
     if report.passed and report.weaknesses:
         warnings.warn(f"compare_layers passed, but {report.weaknesses[0].text}", WeakCheckWarning, stacklevel=2)

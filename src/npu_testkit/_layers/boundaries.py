@@ -56,15 +56,6 @@ def keep(values: torch.Tensor) -> torch.Tensor:
     return memory.as_strided(values.shape, strides).copy_(values)
 
 
-def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    """Give a tensor other values, unseen by autograd. Its strides, format and aliases stay, as do bugs tied to them."""
-    target = tensor.data
-    for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
-        if stride == 0 and size > 1:
-            target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
-    target.copy_(values.to(tensor.dtype))
-
-
 def gate(tensor: torch.Tensor, handler: GradientHandler) -> torch.Tensor:
     """Return an alias whose gradient passes through `handler` alone, apart from that of the tensor's other uses."""
     anchor = None if tensor.requires_grad else torch.zeros((), device=tensor.device, requires_grad=True)

@@ -12,8 +12,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from npu_testkit._device.selection import backend
-from npu_testkit._execution.bits import on_host
-from npu_testkit._layers.boundaries import overwrite
+from npu_testkit._execution.bits import on_host, overwrite
 
 _DROPOUTS = {
     *(getattr(functional, f"dropout{suffix}") for suffix in ("", "1d", "2d", "3d")),

@@ -15,16 +15,20 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 
-from npu_testkit._device.selection import backend
-from npu_testkit._execution.bits import on_host, same_bits
+from npu_testkit._execution.bits import on_host, overwrite, same_bits
+from npu_testkit._execution.record import Record
+from npu_testkit._execution.running import NEVER_CAUGHT, Run
 from npu_testkit._layers import boundaries
-from npu_testkit._layers.sides import Side
 from npu_testkit._layers.trace import Call, Phase, Role, Trace, Value
-from npu_testkit._layers.walker import UNMATCHED, Tensors, Walker, extras, first_paths
+from npu_testkit._layers.walker import UNMATCHED, Tensors, Walker, first_paths
 
 Look = Callable[[Value, torch.Tensor], None]
 """Is shown the reference's value and this run's, on the CPU. The latter may change afterwards."""
+
+Force = Callable[[Value, torch.Tensor], torch.Tensor]
+"""Is shown the reference's value and this run's tensor. Returns the values to go on with."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,9 @@ class Outcome:
         matched: The reference's calls that this run made too.
         strays: The modules that only this run called, each with its caller.
         altered: Whether any value differed from the reference's by so much as a bit.
-        cut_short: Whether the run ended in an exception.
+        error: The exception in which the run ended.
+        record: The forward pass of the model as a whole.
+        on_cpu: By the path of each result that is on the CPU, the first call that returned it.
     """
 
     matched: dict[Call, None] = field(default_factory=dict)
@@ -54,14 +60,16 @@ class Outcome:
     problems: list[Problem] = field(default_factory=list)
     notes: dict[str, None] = field(default_factory=dict)
     altered: bool = False
-    cut_short: bool = False
+    error: Exception | None = None
+    record: Record | None = None
+    on_cpu: dict[str, Call] = field(default_factory=dict)
 
 
 class Follower(Walker):
     """Follows a trace.
 
     Args:
-        force: Whether to go on with the reference's values, rather than with this run's own.
+        force: Gives the values to go on with; None keeps this run's own.
         share_draws: Whether the reference called any random function.
     """
 
@@ -72,7 +80,7 @@ class Follower(Walker):
         tick: Callable[[], None],
         look: Look,
         *,
-        force: bool,
+        force: Force | None,
         share_draws: bool,
     ) -> None:
         super().__init__(trace, names, tick, recording=False)
@@ -82,18 +90,26 @@ class Follower(Walker):
         self._awaited: dict[Value, None] = {}
         self._order = 0.0
         self._raised_in: dict[int, Call] = {}
+        self._returned_on_cpu: dict[int, Call] = {}
+        self._own: dict[tuple[Call, Role], list[tuple[torch.Tensor, torch.Tensor]]] = {}
+        self._crossing: tuple[Call, Role] | None = None
 
-    def run(self, side: Side, dtype: torch.dtype) -> Outcome:
+    def run(self, run: Run, dtype: torch.dtype, *, backward: bool = True, read_back: bool = False) -> Outcome:
         try:
-            with self._stopping_in(side.model):
-                self._compare_extras(extras(self._forward(side), dtype) | self._other_buffers(side.model))
-                self._backward()
-            backend().synchronize()
+            with self._stopping_in(run.function):
+                self._compare_extras(self._forward(run, dtype) | self._other_buffers(run.function))
+                self._outcome.record = run.finish() if read_back else None
+                if backward:
+                    self._backward(run)
+        except NEVER_CAUGHT:
+            raise
         except Exception as error:
             self._charge(error)
         else:
-            self._report_missing()
-            self._compare_other_gradients(side.model)
+            if backward:
+                self._report_missing()
+                self._compare_other_gradients(run.function)
+        self._own.clear()
         return self._outcome
 
     def _shares_draws(self) -> bool:
@@ -134,8 +150,12 @@ class Follower(Walker):
                 self._outcome.problems.append(Problem(call, "forward", recorded[path].order, path, "it is missing"))
             else:
                 self._outcome.notes[f"{path} of {call.name} is missing on the device, and was not compared"] = None
+        self._open_crossing(call, role)
         for path, tensor in aligned.items():
             self._meet(recorded[path], tensor)
+            if role is Role.OUTPUT and tensor.is_cpu:
+                first = self._returned_on_cpu.setdefault(tensor.data_ptr(), call)
+                self._outcome.on_cpu |= {path: first} if call.parent is None else {}
         if not torch.is_grad_enabled():
             return {}
         # A tensor that is passed twice has one gradient. Where only one side repeats it, the shares do not correspond.
@@ -159,35 +179,57 @@ class Follower(Walker):
             if (path := self._paths[call].get(own)) in after:
                 self._meet(after[path], tensor)
             elif path is not None:  # not put back: the tensor may be the call's output too
-                self._differs(Value(call, Role.CHANGED, path, before[path].tensor, self._order), tensor)
+                with _disable_current_modes():
+                    self._see(Value(call, Role.CHANGED, path, before[path].tensor, self._order), tensor)
         for name, value in self.trace.of(call, Role.BUFFER).items():
             if name in buffers and _alike(buffers[name], value.tensor):
                 self._meet(value, buffers[name])
 
-    def _meet(self, value: Value, tensor: torch.Tensor) -> None:
-        if self._differs(value, tensor) and self._force and tensor.shape == value.tensor.shape:
-            boundaries.overwrite(tensor, value.tensor)
+    def _open_crossing(self, call: Call, role: Role) -> None:
+        """A checkpoint's second forward pass fills the graph of its first, and so belongs to that one's crossing."""
+        earlier = (key for key in reversed(self._own) if (key[0].name, key[1]) == (call.name, role))
+        self._crossing = next(earlier, (call, role)) if call.recomputed else (call, role)
+        if torch.is_grad_enabled():
+            self._own.setdefault(self._crossing, [])
 
-    def _differs(self, value: Value, tensor: torch.Tensor) -> bool:
+    def _restore_own_values(self, crossing: tuple[Call, Role]) -> None:
+        """Undo the forcing, back to this crossing. An operator's backward must see the output that it saved itself."""
+        while crossing in self._own:
+            for tensor, own in reversed(self._own.popitem()[1]):
+                overwrite(tensor, own)
+
+    def _meet(self, value: Value, tensor: torch.Tensor) -> None:
+        with _disable_current_modes():  # the judge's modes are for the model's operators
+            own = self._see(value, tensor)
+            if self._force and own.shape == value.tensor.shape and (forced := self._force(value, tensor)) is not own:
+                if self._crossing in self._own and value.role is not Role.BUFFER:
+                    self._own[self._crossing].append((tensor.data, boundaries.keep(own) if tensor.is_cpu else own))
+                overwrite(tensor, forced)
+
+    def _see(self, value: Value, tensor: torch.Tensor) -> torch.Tensor:
+        """Show a tensor's values, and return them. If they have the reference's bits, they are its very tensor."""
         self._order = value.order
         values = on_host(tensor)
-        same = same_bits(values, value.tensor)
-        self._look(value, value.tensor if same else values)
-        self._outcome.altered |= not same
-        return not same
+        values = value.tensor if same_bits(values, value.tensor) else values
+        self._look(value, values)
+        self._outcome.altered |= values is not value.tensor
+        return values
 
     def _gradient(self, call: Call, role: Role, path: str, gradient: torch.Tensor) -> torch.Tensor | None:
-        value = self.trace.of(call, role).get(path)
-        if value is None:  # the reference has no gradient here, which is to say zeros
-            zeros = torch.zeros(gradient.shape, dtype=gradient.dtype, device="cpu")
-            self._differs(Value(call, role, path, zeros, self._order + 0.5), gradient)
-            return None if self._force else gradient
-        self._awaited.pop(value, None)
-        if not (self._differs(value, gradient) and self._force) or role is Role.PARAMETER_GRADIENT:
-            return gradient
-        forced = torch.empty_like(gradient.to_dense())  # other nodes may hold the gradient itself
-        boundaries.overwrite(forced, value.tensor)
-        return forced
+        with _disable_current_modes():
+            if role is not Role.PARAMETER_GRADIENT:
+                self._restore_own_values((call, Role.INPUT if role is Role.INPUT_GRADIENT else Role.OUTPUT))
+            if (value := self.trace.of(call, role).get(path)) is None:  # the reference has none, which is to say zeros
+                zeros = torch.zeros(gradient.shape, dtype=gradient.dtype, device="cpu")
+                self._see(Value(call, role, path, zeros, self._order + 0.5), gradient)
+                return None if self._force else gradient
+            self._awaited.pop(value, None)
+            own = self._see(value, gradient)
+            if not self._force or role is Role.PARAMETER_GRADIENT or (values := self._force(value, gradient)) is own:
+                return gradient
+            forced = torch.empty_like(gradient.to_dense())  # other nodes may hold the gradient itself
+            overwrite(forced, values)
+            return forced
 
     def _upstream(self, path: str, output: torch.Tensor) -> torch.Tensor | None:
         value = self.trace.of(self.trace.root, Role.UPSTREAM).get(path)
@@ -198,7 +240,7 @@ class Follower(Walker):
         order = max((value.order for value in self.trace.of(root, Role.OUTPUT).values()), default=self._order)
         for path, expected in (self.trace.extras | self.trace.other_buffers).items():
             if path in found:
-                self._differs(Value(root, Role.OUTPUT, path, expected, order), found[path])
+                self._see(Value(root, Role.OUTPUT, path, expected, order), found[path])
             else:
                 self._outcome.notes[f"{path} is missing on the device, and was not compared"] = None
 
@@ -224,7 +266,7 @@ class Follower(Walker):
         self._outcome.problems.append(
             Problem(call or self.trace.root, phase, self.trace.event_count + 1, "the call", text)
         )
-        self._outcome.cut_short = True
+        self._outcome.error = error
 
     def _compare_other_gradients(self, model: nn.Module) -> None:
         """Compare the gradients that arose outside their owners' calls, or in calls that only one side made."""
@@ -252,7 +294,7 @@ class Follower(Walker):
             wanted = expected[name] if name in expected else torch.zeros_like(found[name])
             path = name.removeprefix(f"{user.name}.")
             value = Value(user, Role.PARAMETER_GRADIENT, path, wanted, self.trace.event_count + 1)
-            self._differs(value, found[name] if name in found else torch.zeros_like(wanted))
+            self._see(value, found[name] if name in found else torch.zeros_like(wanted))
 
 
 def _is_machinery(filename: str) -> bool:

@@ -12,11 +12,11 @@ from torch import nn
 from npu_testkit._base import settings
 from npu_testkit._compare.tree import map_leaves
 from npu_testkit._execution.bits import on_host, same_bits
+from npu_testkit._execution.running import Run
 from npu_testkit._execution.upstream import upstream_gradient
 from npu_testkit._layers import boundaries
-from npu_testkit._layers.sides import Side
 from npu_testkit._layers.trace import Call, Role, Trace
-from npu_testkit._layers.walker import Tensors, Walker, extras, first_paths
+from npu_testkit._layers.walker import Tensors, Walker, first_paths
 
 # A gradient as large as its parameter for every step of a long loop would not fit in memory.
 _CALLS_WITH_OWN_GRADIENTS = 4
@@ -29,12 +29,13 @@ class Recorder(Walker):
         self._latest: dict[str, Call] = {}
         self._snapshots: dict[int, torch.Tensor] = {}
 
-    def run(self, side: Side, dtype: torch.dtype) -> Trace:
-        with self._stopping_in(side.model):
-            self.trace.extras = extras(self._forward(side), dtype)
-            self.trace.other_buffers = self._other_buffers(side.model)
-            self._backward()
-        self.trace.other_gradients = self._other_gradients(side.model)
+    def run(self, run: Run, dtype: torch.dtype) -> Trace:
+        with self._stopping_in(run.function):
+            self.trace.extras = self._forward(run, dtype)
+            self.trace.other_buffers = self._other_buffers(run.function)
+            self.trace.record = run.finish()
+            self._backward(run)
+        self.trace.other_gradients = self._other_gradients(run.function)
         return self.trace
 
     def _snapshot(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,7 @@ from typing import Any
 
 from npu_testkit._base.current_run import DeviceInfo
 from npu_testkit._base.errors import MismatchError
+from npu_testkit._base.files import write_atomically
 from npu_testkit._compare.result import Comparison, LeafComparison, Weakness
 from npu_testkit._layers import saved_inputs
 from npu_testkit._layers.rows import Difference, Divergence, LayerRow
@@ -26,6 +27,7 @@ __unittest = True
 _KIND = "layer report"
 _FORMAT_VERSION = 1
 _CELLS = ("output", "input_gradient", "parameter_gradients")
+_ALLOWANCE = ("where", "allowance", "error")
 _OTHERS_NAMED = 3
 
 
@@ -37,7 +39,7 @@ class LayerReport:
         rows: One for each module call, in the order in which the calls began.
         divergences: The calls that are wrong when fed the reference's inputs: in forward order, then in backward order.
         notes: What was not compared, and what else bears on the verdict.
-        weaknesses: The reasons why a pass is hollow.
+        weaknesses: The reasons why the check is weak.
     """
 
     __module__ = "npu_testkit"
@@ -51,6 +53,8 @@ class LayerReport:
     _failure_record: dict[str, Any] | None = field(default=None, compare=False)
     _failure: Comparison | None = field(default=None, compare=False)
     _inputs: LayerInputs | None = field(default=None, compare=False)
+    _allowances: tuple[tuple[str, str, str], ...] = ()
+    _same_operators: bool = False
 
     @property
     def passed(self) -> bool:
@@ -74,7 +78,7 @@ class LayerReport:
     def save_json(self, path: str | os.PathLike[str]) -> None:
         """Write the report, without tensors, for `load_json` or for other tools."""
         header = {"format": f"npu-testkit {_KIND}", "format_version": _FORMAT_VERSION}
-        files.write_atomically(Path(path), json.dumps(header | self._record(), indent=1, allow_nan=False).encode())
+        write_atomically(Path(path), json.dumps(header | self._record(), indent=1, allow_nan=False).encode())
 
     @classmethod
     def load_json(cls, path: str | os.PathLike[str]) -> LayerReport:
@@ -94,6 +98,8 @@ class LayerReport:
                 DeviceInfo(**record["device"]),
                 None if record["limit_used"] is None else float(record["limit_used"]),
                 record["failure"],
+                _allowances=tuple(tuple(map(entry.get, _ALLOWANCE)) for entry in record.get("allowances", ())),
+                _same_operators=record.get("same_operators", False),
             )
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             cause = str(error) if type(error) is ValueError else f"it is damaged ({error})"
@@ -170,6 +176,8 @@ class LayerReport:
             "weaknesses": [weakness._asdict() for weakness in self.weaknesses],
             "rows": [dataclasses.asdict(row, dict_factory=_strict_fields) for row in self.rows],
             "failure": self._failure_record,
+            "allowances": [dict(zip(_ALLOWANCE, entry, strict=True)) for entry in self._allowances],
+            "same_operators": self._same_operators,
         }
 
 

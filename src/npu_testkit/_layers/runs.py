@@ -3,31 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import re
-from collections.abc import Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import cast
 
 import torch
-from torch import nn
 
 from npu_testkit._compare.result import Weakness
-from npu_testkit._compare.standard import Standard
-from npu_testkit._device.backend import OperandBits
 from npu_testkit._device.selection import backend
-from npu_testkit._execution.copying import CPU, WIDER
-from npu_testkit._execution.randomness import RandomState
-from npu_testkit._execution.running import running_as
+from npu_testkit._execution import tree
+from npu_testkit._execution.case import Case
+from npu_testkit._execution.collectives import several_ranks
+from npu_testkit._execution.precision import Dtypes, lacks_kernel, widenings
+from npu_testkit._execution.running import Run, optional_run
+from npu_testkit._execution.setting import Setting
 from npu_testkit._execution.tensor_hooks import unrun_hooks
-from npu_testkit._layers.follower import Follower, Look, Outcome
-from npu_testkit._layers.judge import Judge, Measurement
+from npu_testkit._layers import cases
+from npu_testkit._layers.boundaries import keep
+from npu_testkit._layers.follower import Follower, Force, Look, Outcome, Problem
+from npu_testkit._layers.measurements import Key, Measurement, Measurements
 from npu_testkit._layers.progress import Progress
 from npu_testkit._layers.recorder import Recorder
-from npu_testkit._layers.sides import Dtypes, Side
-from npu_testkit._layers.trace import Role, Trace
-from npu_testkit._verdict.operands import device_precision
-
-_NAMES_IN_A_NOTE = 4
-_NO_KERNEL = re.compile(r"not implemented for|[Uu]nsupported dtype")
+from npu_testkit._layers.trace import Role, Trace, Value
+from npu_testkit._verdict import contract
+from npu_testkit._verdict.weak_checks import ran_same_operators
 
 
 @dataclass(frozen=True)
@@ -37,161 +36,168 @@ class Results:
     measurements: list[Measurement]
     notes: list[str]
     weaknesses: list[Weakness]
+    same_operators: bool
 
 
 class Runs:
-    def __init__(
-        self, subject: Side, reference: Side, standard: Standard | None, random_state: RandomState, *, gradients: bool
-    ) -> None:
-        self._subject, self._reference, self._standard = subject, reference, standard
-        self._random_state, self._gradients = random_state, gradients
-        self._device = backend().device
-        self._dtype = subject.float_dtype()
-        self._autocast = torch.get_autocast_dtype(self._device.type) if _is_autocasting(self._device) else None
-        self._notes: list[str] = []
-        self._weaknesses: list[Weakness] = []
-        self._names = self._common_names()
-        self._progress = Progress(4 * len(list(subject.model.modules())))
-        self._to_native: Dtypes = {reference.float_dtype(): self._dtype}
-        # Without a gradient for the input, part of the first layer's backward would never run.
-        tensors = subject.argument_tensors()
-        tracks = gradients and not any(tensor.requires_grad for tensor in tensors)
-        self._tracked = next((tensor for tensor in tensors if tensor.is_floating_point()), None) if tracks else None
-        self._share_draws = False
+    """Records the reference on construction. It also makes the judge's further runs, each forced to the trace."""
 
-    def perform(self) -> Results:
-        with contextlib.closing(self._progress), torch.inference_mode(False), torch.set_grad_enabled(self._gradients):
-            trace = self._record()
-            same_model = self._subject.model is self._reference.model
-            same_dtypes = same_model and self._autocast is None and self._dtype in self._to_native.values()
-            judge = Judge(self._standard, same_dtypes=same_dtypes, same_effects=same_model)
-            outcome = self._check_device(trace, judge)
-            self._hear_suspects(trace, judge)
-            if outcome.altered:
-                self._follow("drift", trace, self._subject, self._device, {}, judge.look_at_drift, force=False)
-            else:  # nothing was replaced, so the run on its own values would be the same run
-                for measurement in judge.measurements.values():
-                    measurement.drift = 0.0
-        return Results(
-            trace, outcome, list(judge.measurements.values()), [*self._notes, *outcome.notes], self._weaknesses
-        )
+    draws = False  # all runs share them
 
-    def _common_names(self) -> set[str]:
-        """Return the names of the modules and parameters that both sides have."""
-        models = (self._subject.model, self._reference.model)
-        modules = {name for name, _ in models[0].named_modules()} & {name for name, _ in models[1].named_modules()}
-        own, others = (dict(model.named_parameters(remove_duplicate=False)) for model in models)
-        common = {name for name in own.keys() & others.keys() if _correspond(own[name], others[name])}
-        if unpaired := [name for name in own if name not in common and own[name].requires_grad and self._gradients]:
-            text = f"the reference has no parameter like {_some(unpaired)}, so those gradients were not compared"
-            self._weaknesses.append(Weakness("unpaired_parameters", text))
-        if models[0] is not models[1]:
-            pairs = ((name, own[name].detach().cpu(), others[name].detach().cpu()) for name in own if name in common)
-            if unequal := [name for name, ours, theirs in pairs if not torch.equal(ours, theirs.to(ours.dtype))]:
-                self._notes.append(f"These parameters have other values in the reference: {_some(unequal)}")
-        return modules | common
-
-    def _record(self) -> Trace:
-        """Run the reference: at the device's dtype if the CPU can, and with a gradient for the input if it can."""
-        recorder = Recorder(self._names, self._progress.tick)
-        side = self._start("reference", self._reference, CPU, self._to_native)
-        try:
-            with self._cpu_autocast(), running_as(on_device=False):
-                trace = recorder.run(side, self._dtype)
-        except Exception as error:
-            is_narrow = self._dtype.itemsize == 2 and self._dtype in self._to_native.values()
-            if is_narrow and _NO_KERNEL.search(str(error)):
-                self._to_native = dict.fromkeys({*self._to_native, self._dtype}, torch.float32)
-            elif self._tracked is not None:
-                self._tracked = None
-            else:
+    def __init__(self, case: Case) -> None:
+        self._case = case
+        self._model, self._reference = (cast(torch.nn.Module, call.function) for call in (case.subject, case.reference))
+        self._dtype = cases.float_dtype(self._model, tree.tensors((case.subject.args, case.subject.kwargs)).values())
+        self._names = cases.common_names(self._model, self._reference)
+        self._progress = Progress(4 * len(list(self._model.modules())))
+        self._widenings = widenings(case.inputs.values())
+        self._lacking_kernel: Exception | None = None
+        self.dtypes, self.same_code = {tensor.dtype for tensor in case.inputs.values()}, case.is_same_code
+        self.wide: Dtypes = {}
+        with contextlib.closing(self._progress):
+            try:
+                self._record({})
+            except RuntimeError as error:
+                if not (lacks_kernel(error) and self._dtype.itemsize == 2):
+                    raise
+                self._lacking_kernel = error
+                with optional_run():
+                    self._record(self._widenings[0])
+                    return
                 raise
-        else:
-            self._review(trace, recorder.draws.turned_off)
-            return trace
-        del recorder, side
-        return self._record()
 
-    def _review(self, trace: Trace, turned_off: set[str]) -> None:
-        results = [*(value.tensor for value in trace.of(trace.root, Role.OUTPUT).values()), *trace.extras.values()]
+    def _record(self, dtypes: Dtypes) -> None:
+        self._progress.start("reference")
+        recorder = Recorder(self._names, self._progress.tick)
+        self._trace = recorder.run(Run(self._case, Setting(dtypes), on_device=False), self._dtype)
+        self._turned_off = recorder.draws.turned_off
+
+    def perform(self, *, allow_cpu_fallback: bool) -> Results:
+        trace, case = self._trace, self._case
+        results = [*trace.of(trace.root, Role.OUTPUT), *trace.extras]
         if not results:
             raise ValueError("compare_layers has nothing to compare: the model returned no tensor and no number")
-        self._share_draws = bool(trace.draws or turned_off)
-        if trace.draws:
-            self._notes.append("Both sides used the reference's dropout masks and random numbers, not the device's")
-        if turned_off:
-            self._notes.append(f"Randomness inside {_some(sorted(turned_off))} was turned off on both sides")
-        if self._dtype not in self._to_native.values():
-            self._notes.append(f"The CPU cannot run this model in {self._dtype}, so the reference ran in float32")
-        arguments = self._subject.argument_tensors()
-        named = {f"tensor argument {index}": tensor for index, tensor in enumerate(arguments)}
-        if self._gradients and (text := unrun_hooks(named | dict(self._subject.model.named_parameters()))):
-            self._weaknesses.append(Weakness("nothing_compared", text))
-        if self._gradients and not trace.of(trace.root, Role.UPSTREAM):
-            self._notes.append("No output requires a gradient, so only the forward pass was compared")
+        case.rules.standard._check_paths(results)
+        with contextlib.closing(self._progress):
+            seen, outcome, fallbacks = self._check_device()
+            if outcome.error and (less := case.with_less_moved(outcome.error)):
+                self._case = less
+                if not (second := self._check_device())[1].error:
+                    seen, outcome, fallbacks = second
+                else:
+                    self._case = case
+            notes = [*self._notes(), *outcome.notes]
+            self._find_truth(seen)
+            seen.settle(self)
+            measurements = list(seen.by_key.values())
+            if not (outcome.problems or any(measurement.failure for measurement in measurements)):
+                outcome.problems += self._contract_problems(outcome, [] if allow_cpu_fallback else fallbacks)
+            if outcome.altered and not several_ranks():
+                with backend().collect_findings():
+                    self._follow("drift", Setting(), seen.see_drift, None, on_device=True)
+            for measurement in () if outcome.altered else measurements:  # a run on its own values would be the same
+                measurement.drift = 0.0
+        return Results(trace, outcome, measurements, notes, self._weaknesses(), ran_same_operators(self._case))
 
-    def _check_device(self, trace: Trace, judge: Judge) -> Outcome:
+    def on_cpu(self, setting: Setting, wanted: Collection[Key]) -> dict[Key, torch.Tensor] | None:
+        return self._rerun(setting, wanted, on_device=False)
+
+    def on_device(self, setting: Setting, wanted: Collection[Key]) -> dict[Key, torch.Tensor] | None:
+        return None if several_ranks() else self._rerun(setting, wanted, on_device=True)
+
+    def _rerun(self, setting: Setting, wanted: Collection[Key], *, on_device: bool) -> dict[Key, torch.Tensor] | None:
+        found: dict[Key, torch.Tensor] = {}
+
+        def look(value: Value, values: torch.Tensor) -> None:
+            if value.key in wanted:
+                found[value.key] = keep(values)
+
+        backward = any(role.phase == "backward" for _, role, _ in wanted)
+        with optional_run(on_device=on_device):
+            outcome = self._follow(
+                "rounding", setting, look, self._forcing(setting), on_device=on_device, backward=backward
+            )
+            if outcome.error:
+                raise outcome.error
+            return found
+        return None
+
+    def _forcing(self, setting: Setting) -> Force:
+        def force(value: Value, tensor: torch.Tensor) -> torch.Tensor:
+            values = value.tensor
+            if self._lacking_kernel and values.dtype == torch.float32:  # as the device is given them
+                values = values.to(self._dtype)
+            if setting.perturb and values.is_floating_point():
+                return setting.perturb(values.to(tensor.dtype), values.dtype, tensor.requires_grad)
+            return values
+
+        return force
+
+    def _follow(
+        self, label: str, setting: Setting, look: Look, force: Force | None, *, on_device: bool, **options: bool
+    ) -> Outcome:
+        self._progress.start(label)
+        shares = bool(self._trace.draws or self._turned_off)
+        follower = Follower(self._trace, self._names, self._progress.tick, look, force=force, share_draws=shares)
+        return follower.run(Run(self._case, setting, on_device=on_device), self._dtype, **options)
+
+    def _check_device(self) -> tuple[Measurements, Outcome, list[str]]:
+        seen = Measurements(self._case, self._trace, has_native=not self._lacking_kernel)
         with backend().cpu_fallbacks() as fallbacks:
-            outcome = self._follow("device", trace, self._subject, self._device, {}, judge.look_at_device)
-        if fallbacks:
-            text = f"the device handed {_some(sorted(set(fallbacks)))} to the CPU, which was thus compared with itself"
-            self._weaknesses.append(Weakness("cpu_fallback", text))
-        if self._device.type != "cpu" and self._random_state.device_drew():
-            self._notes.append(
+            outcome = self._follow(
+                "device", Setting(), seen.see_device, self._forcing(Setting()), on_device=True, read_back=True
+            )
+        if outcome.error:
+            backend().require_alive(outcome.error)
+        return seen, outcome, fallbacks
+
+    def _find_truth(self, seen: Measurements) -> None:
+        for dtypes in self._widenings:
+            setting = Setting(dtypes)
+            if not self._follow(
+                "higher precision", setting, seen.see_truth, self._forcing(setting), on_device=False
+            ).error:
+                self.wide = dtypes
+                return
+            seen.forget_truth()
+
+    def _contract_problems(self, outcome: Outcome, fallbacks: list[str]) -> list[Problem]:
+        """Hold the model as a whole to what `assert_parity` asks of a function."""
+        case, trace, got = self._case, self._trace, outcome.record
+        assert got is not None
+        problems = [problem for problem in contract.device_problems(case, got) if problem[0] in outcome.on_cpu]
+        problems += contract.effect_problems(case, got, trace.record, trace.record)
+        problems += () if self._lacking_kernel else contract.aliasing_problems(case, got, trace.record)
+        problems += [contract.fallback_problem(sorted(set(fallbacks)))] if fallbacks else []
+        return [
+            Problem(outcome.on_cpu.get(path, trace.root), "forward", 0, path or "the call", text)
+            for path, text in problems
+        ]
+
+    def _notes(self) -> list[str]:
+        notes, trace = [], self._trace
+        if unequal := cases.unequal_parameters(self._model, self._reference, self._names):
+            notes.append(f"These parameters have other values in the reference: {cases.some(unequal)}")
+        if trace.draws:
+            notes.append("Both sides used the reference's dropout masks and random numbers, not the device's")
+        if self._turned_off:
+            notes.append(f"Randomness inside {cases.some(sorted(self._turned_off))} was turned off on both sides")
+        if self._lacking_kernel:
+            notes.append(f"The CPU cannot run this model in {self._dtype}, so the reference ran in float32")
+        if self._case.gradients and not trace.of(trace.root, Role.UPSTREAM):
+            notes.append("No output requires a gradient, so only the forward pass was compared")
+        if backend().device.type != "cpu" and self._case.random_state.device_drew():
+            notes.append(
                 "The device drew random numbers that the reference could not share, so the module that drew them "
                 "differs for that reason alone; try model.eval()"
             )
-        return outcome
+        return notes
 
-    def _hear_suspects(self, trace: Trace, judge: Judge) -> None:
-        """Run the CPU again for what missed the standard: as the device rounds, and then in higher precision."""
-        rounds_operands = backend().operand_bits() != OperandBits() and self._dtype == torch.float32
-        if judge.suspects and judge.uses_baseline and rounds_operands and self._autocast is None:
-            with device_precision():
-                self._follow("baseline", trace, self._reference, CPU, self._to_native, judge.look_at_baseline)
-        if judge.suspects and self._dtype in WIDER and self._dtype in self._to_native.values():
-            wide = WIDER[self._dtype]
-            dtypes = dict.fromkeys({*self._to_native, self._dtype}, wide)
-            if wide == torch.float64:
-                dtypes[torch.complex64] = torch.complex128
-            with torch.autocast("cpu", enabled=False), _default_dtype(wide):
-                self._follow("higher precision", trace, self._reference, CPU, dtypes, judge.look_at_wide)
-        judge.finish()
-
-    def _follow(
-        self, label: str, trace: Trace, side: Side, device: torch.device, dtypes: Dtypes, look: Look, force: bool = True
-    ) -> Outcome:
-        follower = Follower(trace, self._names, self._progress.tick, look, force=force, share_draws=self._share_draws)
-        with running_as(on_device=side is self._subject and device is self._device):
-            return follower.run(self._start(label, side, device, dtypes), self._dtype)
-
-    def _start(self, label: str, side: Side, device: torch.device, dtypes: Dtypes) -> Side:
-        self._progress.start(label)
-        self._random_state.restore()
-        return side.copy(device, dtypes, tracking=self._tracked)
-
-    def _cpu_autocast(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext() if self._autocast is None else torch.autocast("cpu", self._autocast)
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMES_IN_A_NOTE} more" if len(names) > _NAMES_IN_A_NOTE else ""
-    return ", ".join(names[:_NAMES_IN_A_NOTE]) + more
-
-
-def _is_autocasting(device: torch.device) -> bool:
-    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-
-
-def _correspond(own: nn.Parameter, other: nn.Parameter) -> bool:
-    return own.shape == other.shape and own.requires_grad == other.requires_grad
-
-
-@contextlib.contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
+    def _weaknesses(self) -> list[Weakness]:
+        weaknesses, parameters = [], self._model.named_parameters(remove_duplicate=False)
+        if unpaired := [name for name, parameter in parameters if name not in self._names and parameter.requires_grad]:
+            text = f"the reference has no parameter like {cases.some(unpaired)}, so those gradients were not compared"
+            weaknesses.append(Weakness("unpaired_parameters", text))
+        if text := unrun_hooks(self._case.subject.tensors):
+            weaknesses.append(Weakness("nothing_compared", text))
+        return weaknesses if self._case.gradients else []

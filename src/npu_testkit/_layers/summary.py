@@ -9,14 +9,16 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from npu_testkit._compare.api import STRICT_PROBLEM
 from npu_testkit._compare.result import Comparison, LeafComparison, Weakness
 from npu_testkit._device.selection import backend
-from npu_testkit._layers.judge import Measurement
+from npu_testkit._layers.measurements import Measurement
 from npu_testkit._layers.report import LayerReport
 from npu_testkit._layers.rows import Difference, Divergence, LayerRow
 from npu_testkit._layers.runs import Results
 from npu_testkit._layers.saved_inputs import inputs_of
-from npu_testkit._layers.trace import Call, Phase, Role
+from npu_testkit._layers.trace import Call, Phase, Role, Value
+from npu_testkit._verdict.weak_checks import lacks_numbers
 
 _COLUMNS: dict[Phase, str] = {"forward": "output", "backward": "input_gradient"}
 
@@ -38,10 +40,12 @@ def summarise(results: Results, model: nn.Module, *, strict: bool) -> LayerRepor
         numbers[call] = counts[call.name]
         counts[call.name] += 1
 
-    weaknesses = (*results.weaknesses, *_nan_weakness(results))
+    leaves = [(_where(m.value), m.leaf) for m in results.measurements if m.leaf]
+    judged = (Weakness(kind, f"{where}: {text}") for where, leaf in leaves for kind, text in leaf.weaknesses)
+    weaknesses = (*results.weaknesses, *_nan_weakness(results), *judged)
     findings = _findings(results, shown)
     if strict and weaknesses and not findings:
-        problem = f"the pass is hollow, which strict mode refuses: {weaknesses[0].text}"
+        problem = f"{STRICT_PROBLEM}: {weaknesses[0].text}"
         findings = [_Finding(results.trace.root, "forward", 0, LeafComparison("output", False, problem))]
     divergences: dict[tuple[Call, Phase], Divergence] = {}
     for finding in findings:
@@ -66,10 +70,22 @@ def summarise(results: Results, model: nn.Module, *, strict: bool) -> LayerRepor
         tuple(notes),
         weaknesses,
         backend().info,
-        max((m.limit_used for m in results.measurements if m.limit_used is not None), default=None),
+        max((leaf.limit_used for _, leaf in leaves if leaf.limit_used is not None), default=None),
         None if failure is None else failure._record(),
         failure,
         inputs_of(findings[0].call, results.trace) if findings else None,
+        tuple(
+            (where, leaf.allowance, f"{leaf.limit_used or 0:.3g} times the limit")
+            for where, leaf in leaves
+            if leaf.allowance
+        ),
+        results.same_operators,
+    )
+
+
+def _where(value: Value) -> str:
+    return (
+        f"{value.describe()} of {value.call.name or 'the model'}" if value.producer is value.call else value.describe()
     )
 
 
@@ -106,9 +122,12 @@ def _nan_weakness(results: Results) -> Iterator[Weakness]:
     last = max(gradients, key=lambda value: value.order, default=None)
     for value in (*trace.of(trace.root, Role.OUTPUT).values(), *([last] if last else [])):
         if value.tensor.is_floating_point() and value.tensor.numel() and math.isnan(value.tensor.max()):
-            where = f"{value.describe()} of {value.producer.name or 'the model'}"
-            yield Weakness("reference_nan", f"the reference itself has NaN in the {where}, and NaN matches NaN")
+            yield Weakness("reference_nan", f"the reference itself has NaN in the {_where(value)}, and NaN matches NaN")
             return
+        if (text := lacks_numbers(value.tensor)) and any(
+            m.value is value and not m.error for m in results.measurements
+        ):
+            yield Weakness("nothing_compared", f"{_where(value)}: {text}")
 
 
 def _rows(
@@ -131,7 +150,7 @@ def _rows(
             column: Difference(math.inf, None, False) if (call, column) in broken else _cell(measured[call, column])
             for column in (*_COLUMNS.values(), "parameter_gradients")
         }
-        ran_on_both = call in results.outcome.matched or results.outcome.cut_short
+        ran_on_both = call in results.outcome.matched or results.outcome.error is not None
         yield LayerRow(call.name, number, types[call.name], depth, "both" if ran_on_both else "reference", **cells)
         for name in strays[call]:
             yield LayerRow(name, counts[name], types[name], depth + 1, "device")

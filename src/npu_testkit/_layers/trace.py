@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 import torch
 
+from npu_testkit._execution.record import Record
+
 Phase = Literal["forward", "backward"]
 
 
@@ -61,6 +63,10 @@ class Value:
     order: float
 
     @property
+    def key(self) -> tuple[Call, Role, str]:
+        return self.call, self.role, self.path
+
+    @property
     def producer(self) -> Call:
         """The call whose own code computed this value."""
         from_outside = self.role in (Role.INPUT, Role.UPSTREAM)
@@ -82,6 +88,7 @@ class Trace:
         other_buffers: After the forward pass, those of the modules that were never called.
         extras: What the model returned besides ordinary tensors in containers: numbers, the contents of caches.
         draws: Random tensors, by call, function and occurrence.
+        record: The forward pass of the model as a whole.
     """
 
     calls: dict[tuple[int, str, int], Call] = field(default_factory=dict)
@@ -90,6 +97,7 @@ class Trace:
     other_buffers: dict[str, torch.Tensor] = field(default_factory=dict)
     extras: dict[str, torch.Tensor] = field(default_factory=dict)
     draws: dict[tuple[int, str, int], torch.Tensor] = field(default_factory=dict)
+    record: Record = field(default_factory=Record)
     event_count: int = 0
 
     @property

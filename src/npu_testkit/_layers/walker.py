@@ -14,9 +14,9 @@ from torch import nn
 
 from npu_testkit._execution import tree
 from npu_testkit._execution.bits import from_array, is_numeric_array, on_host
+from npu_testkit._execution.running import Run
 from npu_testkit._layers import boundaries
 from npu_testkit._layers.draws import SharedDraws
-from npu_testkit._layers.sides import Side
 from npu_testkit._layers.trace import Call, Role, Trace
 
 Tensors = dict[str, torch.Tensor]
@@ -63,15 +63,19 @@ class Walker(ABC):
     def _upstream(self, path: str, output: torch.Tensor) -> torch.Tensor | None:
         """Return the gradient to send into an output of the model."""
 
-    def _forward(self, side: Side) -> Any:
-        return side.model(*side.args, **side.kwargs)
+    def _forward(self, run: Run, dtype: torch.dtype) -> Tensors:
+        """Return what the model's result holds besides ordinary tensors."""
+        for parameter in run.function.parameters():
+            parameter.grad = None
+        return _extras(run.forward(), dtype)
 
-    def _backward(self) -> None:
+    def _backward(self, run: Run) -> None:
         self._in_backward = True
         pairs = [(output, self._upstream(path, output)) for path, output in self._results.items()]
         self._results = {}
         if driven := [(output, gradient) for output, gradient in pairs if gradient is not None]:
-            torch.autograd.backward([output for output, _ in driven], [gradient for _, gradient in driven])
+            with run.entered():
+                torch.autograd.backward([output for output, _ in driven], [gradient for _, gradient in driven])
 
     @contextlib.contextmanager
     def _stopping_in(self, model: nn.Module) -> Iterator[None]:
@@ -201,7 +205,7 @@ class Walker(ABC):
         return {name: on_host(p.grad) for name, p in parameters if p.grad is not None and name in self._names}
 
 
-def extras(output: object, dtype: torch.dtype) -> Tensors:
+def _extras(output: object, dtype: torch.dtype) -> Tensors:
     """Return copies of what a model's result holds besides ordinary tensors in containers."""
     ordinary = {id(tensor) for tensor in boundaries.find(output, "").values()}
     found = {}

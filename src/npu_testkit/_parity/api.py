@@ -11,12 +11,12 @@ import torch
 
 from npu_testkit._base import settings
 from npu_testkit._compare.api import choose_standard
-from npu_testkit._compare.standard import Standard
-from npu_testkit._compare.standards.linear import Default
-from npu_testkit._execution.case import describe_call
+from npu_testkit._compare.standard import Standards
+from npu_testkit._execution.case import Rules, describe_call
 from npu_testkit._execution.recorded import MARK
 from npu_testkit._parity.engine import Options, check
 from npu_testkit._parity.probes.selection import select
+from npu_testkit._verdict.allowances import choose_allowances
 from npu_testkit._verdict.reference import Reference
 
 __unittest = True
@@ -28,13 +28,14 @@ def assert_parity(
     kwargs: Mapping[str, Any] | None = None,
     *,
     reference: Callable[..., Any] | None = None,
-    standard: Standard | None = None,
+    standard: Standards | None = None,
     probes: str | Iterable[str] = (),
     msg: str | None = None,
     skip_probes: str | Iterable[str] = (),
     gradients: bool = True,
     seed: int | None = None,
     allow_cpu_fallback: bool = False,
+    allowances: str | Iterable[str] = "all",
 ) -> None:
     """Assert that a function or module gives the same results on the device as on the CPU.
 
@@ -55,6 +56,7 @@ def assert_parity(
         gradients: False checks the forward pass alone, without autograd.
         seed: For upstream gradients and probes. The default is the `SEED` variable, or 666.
         allow_cpu_fallback: Accept operators that torch_npu hands to the CPU.
+        allowances: "all", or the names of those that may pass a value which misses the standard; `()` for none.
 
     Raises:
         MismatchError: The sides differ, or only the device raises.
@@ -72,10 +74,12 @@ def assert_parity(
         raise TypeError(f"args must be a tuple of positional arguments, not {type(args).__name__}")
     if kwargs is not None and not (isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs)):
         raise TypeError(f"kwargs must be a dict from names to values, not {kwargs!r}")
-    door = f"assert_parity({_spelling(fn, 'fn')}, args, {'kwargs, ' if kwargs else ''}"
-    door += f"reference={_spelling(reference, 'reference')}, " if reference is not None else ""
-    door += "standard=standard, " * (standard is not None) + "gradients=False, " * (not gradients)
-    options = read_options(door, fn, standard, probes, skip_probes, seed, gradients, allow_cpu_fallback, msg)
+    entry_point = f"assert_parity({_spelling(fn, 'fn')}, args, {'kwargs, ' if kwargs else ''}"
+    entry_point += f"reference={_spelling(reference, 'reference')}, " if reference is not None else ""
+    entry_point += "standard=standard, " * (standard is not None) + "gradients=False, " * (not gradients)
+    options = read_options(
+        entry_point, fn, standard, probes, skip_probes, seed, gradients, allow_cpu_fallback, msg, allowances
+    )
     check_call(fn, reference, tuple(args), dict(kwargs or {}), options)
 
 
@@ -103,7 +107,7 @@ def check_functions(fn: object, reference: object) -> None:
 
 
 def read_options(
-    door: str,
+    entry_point: str,
     fn: object,
     standard: object,
     probes: object,
@@ -112,17 +116,17 @@ def read_options(
     gradients: object,
     allow_cpu_fallback: object,
     msg: str | None,
+    allowances: object,
 ) -> Options:
     if seed is not None and (not isinstance(seed, int) or isinstance(seed, bool)):
         raise TypeError(f"seed must be a whole number, not {seed!r}")
     if not isinstance(gradients, bool) or not isinstance(allow_cpu_fallback, bool):
         raise TypeError("gradients and allow_cpu_fallback must be True or False")
-    chosen = choose_standard(standard)
     return Options(
-        door,
+        entry_point,
         name_of(fn),
         settings.seed() if seed is None else seed,
-        None if isinstance(chosen, Default) else chosen,
+        Rules(choose_standard(standard), choose_allowances(allowances)),
         select(probes, skip_probes),
         gradients,
         allow_cpu_fallback,

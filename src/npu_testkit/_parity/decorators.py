@@ -12,13 +12,14 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
 
-from npu_testkit._compare.standard import Standard
+from npu_testkit._compare.standard import Standards
 from npu_testkit._device.selection import device
 from npu_testkit._execution.case import THIS_SIDE, describe_call
-from npu_testkit._execution.running import call_on_device, running_side
+from npu_testkit._execution.running import running_side
 from npu_testkit._parity import api
 from npu_testkit._parity.engine import check
 from npu_testkit._parity.placed_inputs import DEVICE, with_placed_inputs
+from npu_testkit._parity.real_call import call_on_device
 
 __unittest = True
 
@@ -45,38 +46,41 @@ def dual_execution(
     /,
     *,
     reference: Callable[..., Any] | None = ...,
-    standard: Standard | None = ...,
+    standard: Standards | None = ...,
     probes: str | Iterable[str] = ...,
     msg: str | None = ...,
     skip_probes: str | Iterable[str] = ...,
     gradients: bool = ...,
     seed: int | None = ...,
     allow_cpu_fallback: bool = ...,
+    allowances: str | Iterable[str] = ...,
 ) -> Callable[P, R]: ...
 @overload
 def dual_execution(
     *,
     reference: Callable[..., Any] | None = ...,
-    standard: Standard | None = ...,
+    standard: Standards | None = ...,
     probes: str | Iterable[str] = ...,
     msg: str | None = ...,
     skip_probes: str | Iterable[str] = ...,
     gradients: bool = ...,
     seed: int | None = ...,
     allow_cpu_fallback: bool = ...,
+    allowances: str | Iterable[str] = ...,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 def dual_execution(
     fn: Callable[P, R] | None = None,
     /,
     *,
     reference: Callable[..., Any] | None = None,
-    standard: Standard | None = None,
+    standard: Standards | None = None,
     probes: str | Iterable[str] = (),
     msg: str | None = None,
     skip_probes: str | Iterable[str] = (),
     gradients: bool = True,
     seed: int | None = None,
     allow_cpu_fallback: bool = False,
+    allowances: str | Iterable[str] = "all",
 ) -> Callable[P, R] | Callable[[Callable[P, R]], Callable[P, R]]:
     """Check every call of a function, method or module as `assert_parity` does, with the same options.
 
@@ -92,8 +96,10 @@ def dual_execution(
         if isinstance(fn, (staticmethod, classmethod)):
             return type(fn)(decorate(fn.__func__))
         api.check_functions(fn, reference)
-        door = "@dual_execution(" + "reference=..., " * (reference is not None)
-        options = api.read_options(door, fn, standard, probes, skip_probes, seed, gradients, allow_cpu_fallback, msg)
+        entry_point = "@dual_execution(" + "reference=..., " * (reference is not None)
+        options = api.read_options(
+            entry_point, fn, standard, probes, skip_probes, seed, gradients, allow_cpu_fallback, msg, allowances
+        )
 
         def as_reference(*args: P.args, **kwargs: P.kwargs) -> R:
             if reference is None or id(reference) in _references_in_use.get():
@@ -124,23 +130,25 @@ def dual_test(test: Test, /) -> Callable[..., None]: ...
 @overload
 def dual_test(
     *,
-    standard: Standard | None = ...,
+    standard: Standards | None = ...,
     probes: str | Iterable[str] = ...,
     msg: str | None = ...,
     skip_probes: str | Iterable[str] = ...,
     seed: int | None = ...,
     allow_cpu_fallback: bool = ...,
+    allowances: str | Iterable[str] = ...,
 ) -> Callable[[Test], Callable[..., None]]: ...
 def dual_test(
     test: Test | None = None,
     /,
     *,
-    standard: Standard | None = None,
+    standard: Standards | None = None,
     probes: str | Iterable[str] = (),
     msg: str | None = None,
     skip_probes: str | Iterable[str] = (),
     seed: int | None = None,
     allow_cpu_fallback: bool = False,
+    allowances: str | Iterable[str] = "all",
 ) -> Callable[..., None] | Callable[[Test], Callable[..., None]]:
     """Run a test that has a `device` parameter on the CPU and on the device, and compare what it returns.
 
@@ -162,7 +170,7 @@ def dual_test(
         if DEVICE not in signature.parameters:
             raise TypeError(f"@dual_test needs a parameter named device, and {api.name_of(test)}{signature} has none")
         options = api.read_options(
-            "@dual_test(", test, standard, probes, skip_probes, seed, True, allow_cpu_fallback, msg
+            "@dual_test(", test, standard, probes, skip_probes, seed, True, allow_cpu_fallback, msg, allowances
         )
         shown = signature.replace(parameters=[each for each in signature.parameters.values() if each.name != DEVICE])
         names = list(signature.parameters)

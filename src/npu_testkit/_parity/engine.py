@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,33 +13,30 @@ import torch
 from npu_testkit._base.errors import MismatchError
 from npu_testkit._compare.api import conclude
 from npu_testkit._compare.result import Comparison, LeafComparison
-from npu_testkit._compare.standard import Standard
-from npu_testkit._execution.case import Call, Case, align, describe_call
+from npu_testkit._execution.case import Call, Case, Rules, align, describe_call
 from npu_testkit._execution.randomness import preserved_random_state
-from npu_testkit._execution.running import NEVER_CAUGHT, Setting
+from npu_testkit._execution.running import NEVER_CAUGHT
+from npu_testkit._execution.setting import Setting
 from npu_testkit._parity import explanation
 from npu_testkit._parity.probes.search import Search
 from npu_testkit._parity.probes.selection import Selection
 from npu_testkit._parity.probes.variant import Subject, Variant
 from npu_testkit._verdict import weak_checks
-from npu_testkit._verdict.contract import failure
+from npu_testkit._verdict.contract import failure, fallback_problem
 from npu_testkit._verdict.reference import Reference
 from npu_testkit._verdict.trial import try_on_device
 
 __unittest = True
 
-# How torch refuses lengths and split points that are not on the host.
-_WANTS_HOST = re.compile(r"be on (the )?cpu|be a 1D CPU", re.IGNORECASE)
-
 
 @dataclass(frozen=True)
 class Options:
-    """What a user chose. `door` is how the check was asked for, as the line that reruns a case must spell it."""
+    """What a user chose. `entry_point` is how the check was asked for, as the line that reruns a case must spell it."""
 
-    door: str
+    entry_point: str
     name: str
     seed: int
-    standard: Standard | None = None
+    rules: Rules = dataclasses.field(default_factory=Rules)
     selection: Selection = dataclasses.field(default_factory=Selection)
     gradients: bool = True
     allow_cpu_fallback: bool = False
@@ -65,7 +61,7 @@ def check(
             align(reference, subject),
             random_state,
             options.seed,
-            options.standard,
+            options.rules,
             options.gradients,
             is_test=as_probed is not None,
         )
@@ -108,28 +104,17 @@ def _plain_outcome(reference: Reference, options: Options) -> Search:
     search = Search(Subject(reference, options.selection.companions), options.selection)
     search.run_first()
     search.plain = try_on_device(reference, Setting())
-    if search.plain.error and (subject := _left_in_place(reference.case, search.plain.error)):
-        case = dataclasses.replace(reference.case, subject=subject, reference=align(reference.case.reference, subject))
+    if search.plain.error and (case := reference.case.with_less_moved(search.plain.error)):
         with contextlib.suppress(Exception):
             if not (second := _plain_outcome(Reference(case), options)).plain.error:
                 return second
     return search
 
 
-def _left_in_place(case: Case, error: Exception) -> Call | None:
-    """Return the call with less moved to the device, if the error may be the doing of the move."""
-    call = case.subject
-    lengths = {
-        name for name, tensor in call.tensors.items() if tensor.is_cpu and tensor.dtype in (torch.int32, torch.int64)
-    }
-    if _WANTS_HOST.search(str(error)) and lengths - call.resident:
-        return dataclasses.replace(call, resident=call.resident | lengths)
-    return _uncaptured(call) if call.captured and not case.is_test else None
-
-
 def _examine(reference: Reference, options: Options) -> tuple[Comparison, Exception | None]:
     __tracebackhide__ = True
     weak_checks.refuse_empty_reference(reference, options.name)
+    options.rules.standard._check_paths(reference.expected)
     search = _plain_outcome(reference, options)
     plain, reference = search.plain, search.subject.reference
     title = f"parity of {options.name}"
@@ -141,32 +126,26 @@ def _examine(reference: Reference, options: Options) -> tuple[Comparison, Except
             reference, plain, smaller, options.seed, probing=bool(options.selection.probes)
         )
         return Comparison(plain.leaves, title, notes), plain.error
-    assert plain.run is not None
-    weak_checks.refuse_idle_device(reference, plain.run, options.name)
+    assert plain.record is not None
+    weak_checks.refuse_idle_device(reference.case, plain.record, options.name)
     if plain.fallbacks and not options.allow_cpu_fallback:
-        return Comparison((*plain.leaves, _fallback(plain.fallbacks)), title, (f"seed={options.seed}",)), None
+        return Comparison(
+            (*plain.leaves, failure(fallback_problem(plain.fallbacks))), title, (f"seed={options.seed}",)
+        ), None
     search.run_rest()
     _refuse_unknown_variants(search)
     if search.findings:
         first = search.findings[0]
         smaller = search.shrink(first.variant, first.outcome)
-        notes = explanation.probe_failure(search, smaller, options.door, options.seed)
+        notes = explanation.probe_failure(search, smaller, options.entry_point, options.seed)
         return Comparison(first.outcome.leaves, f"{title}: {explanation.headline(search)}", notes), first.outcome.error
     leaves = (*plain.leaves, *weak_checks.weaknesses(reference, plain), *_idle_probes(search))
     if search.fallbacks and not options.allow_cpu_fallback:
-        leaves += (_fallback(tuple(search.fallbacks)),)
+        leaves += (failure(fallback_problem(list(search.fallbacks))),)
     notes = tuple(explanation.skipped_lines(search))
     for note in notes:
         print(f"npu-testkit: {title}: {note}", file=sys.stderr)
-    return Comparison(leaves, title, notes), None
-
-
-def _fallback(operators: tuple[str, ...]) -> LeafComparison:
-    problem = (
-        f"CPU fallback: torch_npu ran {', '.join(operators)} on the CPU, so the CPU was compared with itself "
-        "(allow_cpu_fallback=True accepts that)"
-    )
-    return failure(("", problem))
+    return Comparison(leaves, title, notes, _same_operators=weak_checks.ran_same_operators(reference.case)), None
 
 
 def _refuse_unknown_variants(search: Search) -> None:

@@ -47,10 +47,6 @@ def plain_failure(
     case, lines = reference.case, []
     if outcome.draws:
         lines.append("the device side draws random numbers, and the reference does not")
-    if not reference.is_repeatable:
-        lines.append(
-            "the reference gives other results on every call: it keeps state, or has a random source of its own"
-        )
     if outcome.fallbacks:
         lines.append(f"CPU fallback: torch_npu ran {', '.join(outcome.fallbacks)} on the CPU")
     if outcome.error and "same device" in str(outcome.error) and case.subject.resident:
@@ -76,7 +72,7 @@ def headline(search: Search) -> str:
     return f"plain input passes; fails only with {first.variant.description}{' or as listed below' if others else ''}"
 
 
-def probe_failure(search: Search, smaller: Case | None, door: str, seed: int) -> tuple[str, ...]:
+def probe_failure(search: Search, smaller: Case | None, entry_point: str, seed: int) -> tuple[str, ...]:
     first, *others = search.findings
     lines = [f"probe: {first.probe}"]
     if others:
@@ -91,9 +87,8 @@ def probe_failure(search: Search, smaller: Case | None, door: str, seed: int) ->
     if first.probe == "values" and backend().saturates():
         lines.append("this device is in saturation mode: it turns an overflow into the largest value, and NaN into 0")
     lines += skipped_lines(search)
-    lines.append(
-        f"rerun just this case: {door}probes=[{json.dumps(variant_name(first.probe, first.variant))}], seed={seed})"
-    )
+    name = json.dumps(variant_name(first.probe, first.variant))
+    lines.append(f"rerun just this case: {entry_point}probes=[{name}], seed={seed})")
     return tuple(lines)
 
 

@@ -13,7 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from npu_testkit._execution.case import Case, align
 from npu_testkit._execution.copying import CPU
-from npu_testkit._execution.running import Run, Setting
+from npu_testkit._execution.running import Run
+from npu_testkit._execution.setting import Setting
 
 DEVICE = "device"
 
@@ -92,7 +93,7 @@ def with_placed_inputs(case: Case) -> Case:
         return tensor.detach().requires_grad_(tensor.requires_grad)  # another object, as in a replay
 
     recording = dataclasses.replace(case.reference, function=functools.partial(_call, call.function, record))
-    Run(dataclasses.replace(case, reference=recording), Setting(), on_device=False)
+    Run(dataclasses.replace(case, reference=recording), Setting(), on_device=False).forward()
     tensors = {f"argument {index}": tensor for index, tensor in enumerate(found)}
     held = {f"fixture {name.removeprefix('argument ')}": tensor for name, tensor in call.tensors.items()}
     subject = dataclasses.replace(

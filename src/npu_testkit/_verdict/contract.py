@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
 from npu_testkit._compare.result import LeafComparison
 from npu_testkit._device.selection import backend
-from npu_testkit._execution.bits import differs, on_host, same_bits
-from npu_testkit._execution.copying import storage_key
-from npu_testkit._execution.running import UPSTREAM, Run
-from npu_testkit._verdict.reference import Reference, after_label, gradient_label, stored_gradient_label
+from npu_testkit._execution.bits import on_host, same_bits
+from npu_testkit._execution.case import Case
+from npu_testkit._execution.precision import autocast_dtype
+from npu_testkit._execution.record import AFTER, GRADIENT, STORED_GRADIENT, Record
+from npu_testkit._execution.setting import UPSTREAM
 
 Problem = tuple[str, str]
 """Where it is, and what is wrong."""
@@ -21,8 +22,11 @@ def failure(problem: Problem) -> LeafComparison:
     return LeafComparison(problem[0], passed=False, problem=problem[1])
 
 
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def fallback_problem(operators: tuple[str, ...] | list[str]) -> Problem:
+    return "", (
+        f"CPU fallback: torch_npu ran {', '.join(operators)} on the CPU, so the CPU was compared with itself "
+        "(allow_cpu_fallback=True accepts that)"
+    )
 
 
 def is_opaque(value: object) -> bool:
@@ -30,143 +34,124 @@ def is_opaque(value: object) -> bool:
     return value is not None and type(value).__eq__ is object.__eq__ and not isinstance(value, (torch.dtype, type))
 
 
-def structure_problems(run: Run, reference: Reference) -> Iterator[Problem]:
+def structure_problems(
+    case: Case, got: Record, wanted: Record, dtype_of: Callable[[str], torch.dtype]
+) -> Iterator[Problem]:
     """Yield what keeps the outputs from being compared by value."""
-    native = reference.native
-    for path in run.outputs.keys() - native.outputs.keys():
-        yield path, f"only the device returns it; the reference returns {', '.join(native.outputs) or 'nothing'}"
-    for path, wanted in native.outputs.items():
-        if path not in run.outputs:
-            yield path, f"only the reference returns it; the device returns {', '.join(run.outputs) or 'nothing'}"
-        elif path in native.results and path in run.results:
-            if problem := _tensor_problem(path, run, reference):
+    for path in got.types.keys() - wanted.types.keys():
+        yield path, f"only the device returns it; the reference returns {', '.join(wanted.types) or 'nothing'}"
+    for path, kind in wanted.types.items():
+        if path not in got.types:
+            yield path, f"only the reference returns it; the device returns {', '.join(got.types) or 'nothing'}"
+        elif (path in got.results) != (path in wanted.results):
+            yield path, f"the device returns {got.types[path]}, and the reference {kind}"
+        elif path in got.results:
+            if problem := form_problem(case, got.results[path], wanted.results[path].shape, dtype_of(path)):
                 yield path, problem
-        elif path in native.results or path in run.results:
-            kinds = type(run.outputs[path]).__name__, type(wanted).__name__
-            yield path, f"the device returns {kinds[0]}, and the reference {kinds[1]}"
-        elif not is_opaque(wanted) and not isinstance(wanted, torch.device) and run.outputs[path] != wanted:
-            yield path, f"the device returns {run.outputs[path]!r}, and the reference {wanted!r}"
+            elif path in got.tensors and path in wanted.tensors:
+                layouts = got.tensors[path].layout, wanted.tensors[path].layout
+                if layouts[0] != layouts[1]:
+                    yield path, f"layouts differ: {layouts[0]} on the device, {layouts[1]} from the reference"
+        elif not (
+            is_opaque(other := wanted.others[path]) or isinstance(other, torch.device) or got.others[path] == other
+        ):
+            yield path, f"the device returns {got.others[path]!r}, and the reference {other!r}"
+    yield from device_problems(case, got)
 
 
-def _tensor_problem(path: str, run: Run, reference: Reference) -> str:
-    got, wanted = run.outputs[path], reference.native.outputs[path]
-    shapes = tuple(run.results[path].shape), tuple(reference.native.results[path].shape)
-    dtypes = run.results[path].dtype, reference.dtype_of(path)
-    if shapes[0] != shapes[1]:
-        return f"shapes differ: {shapes[0]} on the device, {shapes[1]} from the reference"
-    if dtypes[0] != dtypes[1] and not _lacks_double(dtypes, reference):
-        hint = " (if the reference widens on purpose, end it with a cast back)"
-        widens = dtypes[1].is_floating_point and dtypes[1].itemsize > dtypes[0].itemsize
-        return f"dtypes differ: {_name(dtypes[0])} on the device, {_name(dtypes[1])} from the reference" + hint * widens
-    if not isinstance(got, torch.Tensor):
+def form_problem(case: Case, got: torch.Tensor, shape: torch.Size, dtype: torch.dtype) -> str:
+    if got.shape != shape:
+        return f"shapes differ: {tuple(got.shape)} on the device, {tuple(shape)} from the reference"
+    # Ascend answers a cast to float64 with float32, and each device has its own rules for autocast.
+    lacks_double = (got.dtype, dtype) == (torch.float32, torch.float64) and backend().has_formats
+    if (
+        got.dtype == dtype
+        or (lacks_double and all(tensor.dtype != dtype for tensor in case.inputs.values()))
+        or (autocast_dtype() and got.is_floating_point() and dtype.is_floating_point)
+    ):
         return ""
-    if isinstance(wanted, torch.Tensor) and got.layout != wanted.layout:
-        return f"layouts differ: {got.layout} on the device, {wanted.layout} from the reference"
-    stays = any(name in reference.case.subject.resident for name in run.aliases[path])
-    if got.device != backend().device and not reference.case.is_test and not stays:
-        return f"it is on the wrong device: {got.device}, not {backend().device}"
-    return ""
+    hint = " (if the reference widens on purpose, end it with a cast back)"
+    widens = dtype.is_floating_point and dtype.itemsize > got.itemsize
+    return f"dtypes differ: {got.dtype} on the device, {dtype} from the reference".replace("torch.", "") + hint * widens
 
 
-def _lacks_double(dtypes: tuple[torch.dtype, torch.dtype], reference: Reference) -> bool:
-    """Ascend answers a cast to float64 with float32, so only a float64 input can give a float64 result."""
-    given = {tensor.dtype for tensor in reference.case.inputs.values()}
-    return dtypes == (torch.float32, torch.float64) and backend().has_formats and torch.float64 not in given
+def device_problems(case: Case, got: Record) -> Iterator[Problem]:
+    for path, output in () if case.is_test else got.tensors.items():
+        if output.device != backend().device and case.subject.resident.isdisjoint(output.aliases):
+            yield path, f"it is on the wrong device: {output.device}, not {backend().device}"
 
 
-def effect_problems(run: Run, reference: Reference, *, aliasing: bool) -> Iterator[Problem]:
-    """Yield the side effects that only one side has."""
-    case = reference.case
-    for name, placed in run.placed.items():
-        if not placed.surroundings_intact():
-            yield name, "the device wrote outside the view, into memory that belongs to other tensors"
-    if case.is_test:
-        return
-    for name in case.shared:
-        changed = differs(run.inputs[name], case.inputs[name])
-        if (changed and name not in reference.changed) or _spoils_replaced(name, run, reference):
-            yield after_label(name), "the device changed (mutated) this input in place, and the reference does not"
-        elif not changed and name in reference.changed_visibly and not _is_close_call(name, reference):
+def effect_problems(case: Case, got: Record, native: Record, best: Record) -> Iterator[Problem]:
+    """Yield the side effects that only one side has. `best` is the reference's run in higher precision."""
+    for name in (name for name, intact in got.placed.items() if not intact):
+        yield name, "the device wrote outside the view, into memory that belongs to other tensors"
+    for name in case.compared:
+        # The caller may still hold a tensor that both sides replaced.
+        spoils_replaced = got.replaced.get(name) and native.replaced.get(name) is False
+        if spoils_replaced or (name in got.after and name not in native.after and name not in best.after):
+            yield AFTER.format(name), "the device changed (mutated) this input in place, and the reference does not"
+        elif (
+            name not in got.after
+            and AFTER.format(name) not in native.undefined
+            and all(_shows_change(case, name, record) for record in (native, best))
+        ):
             yield (
-                after_label(name),
+                AFTER.format(name),
                 "the reference changes (mutates) this input in place, and the device left it as it was",
             )
-    yield from _leftover_problems(run, reference)
-    for path, gradient in run.upstream.items():
-        if path not in reference.best.upstream:
-            continue
-        before, theirs = reference.upstream[path], reference.best.upstream[path]
-        changed = not same_bits(gradient, before.to(gradient.dtype))
-        if changed == (not theirs._version or same_bits(theirs.to(before.dtype), before)):
+    # The device may keep a workspace in an attribute, and another implementation may have other buffers.
+    for place in native.state_changes.keys() - got.state_changes.keys():
+        if place.startswith("argument") or case.is_same_code:
+            yield AFTER.format(place), "the reference stores a value here, and the device does not"
+    for place in got.state_changes.keys() - native.state_changes.keys():
+        if place.startswith("argument") and "." not in place:
+            yield AFTER.format(place), "the device stores a value here, and the reference does not"
+    for path, changed in got.upstream.items():
+        if changed != best.upstream.get(path, changed):
             side = "the device's" if changed else "only the reference's"
             yield f"{UPSTREAM} of {path}", f"{side} backward changed (mutated) it in place"
-    if aliasing and reference.has_native:
-        for path, names in reference.native.aliases.items():
-            if (found := run.aliases.get(path, names)) != names:
-                yield (
-                    path,
-                    f"aliasing differs: the device's {_sharing(found)}; the reference's {_sharing(names)}",
-                )
-        yield from _overlap_problems(run, reference)
 
 
-def _overlap_problems(run: Run, reference: Reference) -> Iterator[Problem]:
-    """Outputs may be separate parts of one buffer. But a write to one must not change another on the device alone."""
-    outputs, theirs = run.output_tensors(), reference.native.output_tensors()
+def _shows_change(case: Case, name: str, record: Record) -> bool:
+    if name not in record.after:
+        return False
+    before = on_host(case.inputs[name])
+    return not same_bits(record.after[name].to(before.dtype), before, any_nan=True)
+
+
+def aliasing_problems(case: Case, got: Record, wanted: Record) -> Iterator[Problem]:
     firsts: dict[object, str] = {}
-    for path, tensor in outputs.items() if len(outputs) > 1 else ():
-        if path in theirs and not isinstance(key := storage_key(tensor), int):
-            first = firsts.setdefault((key, tensor.storage_offset() * tensor.itemsize), path)
-            if storage_key(theirs[first]) != storage_key(theirs[path]):
-                yield path, f"aliasing differs: the device's shares memory with {first}; the reference's does not"
+    for path, output in () if case.is_test else got.tensors.items():
+        if (theirs := wanted.tensors.get(path)) is None:
+            continue
+        if output.aliases != theirs.aliases:
+            sharing = [
+                f"shares memory with {' and '.join(names)}" if names else "is a new tensor"
+                for names in (output.aliases, theirs.aliases)
+            ]
+            yield path, f"aliasing differs: the device's {sharing[0]}; the reference's {sharing[1]}"
+        # Outputs may be separate parts of one buffer. But a write to one must not change another on the device alone.
+        first = firsts.setdefault((output.storage or path, output.offset), path)
+        if wanted.tensors[first].storage != theirs.storage:
+            yield path, f"aliasing differs: the device's shares memory with {first}; the reference's does not"
 
 
-def _spoils_replaced(name: str, run: Run, reference: Reference) -> bool:
-    """Tell whether only the device wrote to a tensor that both sides then replaced. The caller may still hold it."""
-    ours, theirs, before = run.replaced.get(name), reference.native.replaced.get(name), reference.case.inputs[name]
-    return ours is not None and theirs is not None and differs(ours, before) and not differs(theirs, before)
-
-
-def _leftover_problems(run: Run, reference: Reference) -> Iterator[Problem]:
-    """The device may keep a workspace in an attribute, and another implementation may have other buffers."""
-    case, theirs = reference.case, reference.native.leftovers
-    for place in theirs:
-        is_common = place.startswith("argument") or case.reference.function is case.subject.function
-        if is_common and place not in run.leftovers:
-            yield after_label(place), "the reference stores a value here, and the device does not"
-    for place in run.leftovers:
-        if place not in theirs and place.startswith("argument") and "." not in place:
-            yield after_label(place), "the device stores a value here, and the reference does not"
-
-
-def _is_close_call(name: str, reference: Reference) -> bool:
-    """Tell whether only the CPU's own rounding changed the input: in higher precision it stays as it was."""
-    before = on_host(reference.case.inputs[name])
-    return same_bits(reference.expected[after_label(name)].to(before.dtype), before)
-
-
-def _sharing(names: list[str]) -> str:
-    return f"shares memory with {' and '.join(names)}" if names else "is a new tensor"
-
-
-def gradient_problems(run: Run, reference: Reference) -> Iterator[Problem]:
+def gradient_problems(case: Case, got: Record, wanted: Record) -> Iterator[Problem]:
     """Yield the gradients that only one side has. A gradient of zeros is as good as none."""
-    best = reference.best
-    stored = run.stored_gradients(), best.stored_gradients()
-    for path in best.upstream.keys() - run.upstream.keys():
-        if any(_matters(gradient) for gradient in best.gradients.values()):
+    for path in wanted.upstream.keys() - got.upstream.keys():
+        if any(map(_matters, wanted.gradients.values())):
             yield path, "gradient missing on the device: it does not require grad, and the reference's does"
-    for name in reference.case.shared:
+    for name in case.shared:
         pairs = {
-            gradient_label(name): (run.gradients.get(name), best.gradients.get(name)),
-            stored_gradient_label(name): (stored[0].get(name), stored[1].get(name)),
+            GRADIENT.format(name): (got.gradients.get(name), wanted.gradients.get(name)),
+            STORED_GRADIENT.format(name): (got.stored_gradients.get(name), wanted.stored_gradients.get(name)),
         }
-        for label, (got, wanted) in pairs.items():
-            if got is None and _matters(wanted):
+        for label, (ours, theirs) in pairs.items():
+            if ours is None and _matters(theirs):
                 yield label, "missing on the device (None), but the reference has one"
-            elif wanted is None and _matters(got):
+            elif theirs is None and _matters(ours):
                 yield label, "missing in the reference (None), but the device has one"
 
 
 def _matters(gradient: torch.Tensor | None) -> bool:
-    return gradient is not None and bool((on_host(gradient) != 0).any())
+    return gradient is not None and bool((gradient != 0).any())

@@ -9,35 +9,32 @@ from typing import Any
 
 import torch
 
-from npu_testkit._execution.interception import Interceptor, base_name
-from npu_testkit._execution.running import Run, Setting
+from npu_testkit._base.operators import SAVING_STATISTICS
+from npu_testkit._execution.interception import Interceptor, Proceed, family
+from npu_testkit._execution.record import Record
+from npu_testkit._execution.running import Run
+from npu_testkit._execution.setting import Setting
 from npu_testkit._verdict.reference import Reference
 
-_NORMS = ("native_layer_norm", "native_group_norm", "native_batch_norm", "batch_norm_with_update")
 
-
-class _Statistics(Interceptor):
-    def __init__(self) -> None:
-        super().__init__()
-        self.tensors: list[torch.Tensor] = []
-
-    def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = operator(*args, **kwargs)
-        name = base_name(operator)
-        if name.lstrip("_").startswith(_NORMS) and "backward" not in name:
-            self.tensors += result[1:]
-        return result
-
-
-def conform_statistics(run: Run, reference: Reference) -> None:
+def conform_statistics(record: Record, reference: Reference) -> None:
     """Give the device's saved statistics the CPU's form, where the function returns them as they are."""
     if reference.case.is_recorded or not reference.has_native:
         return
-    found = _Statistics()
-    outputs = Run(reference.case, Setting(context=lambda: found), on_device=False).output_tensors()
-    for path, output in outputs.items():
-        if path in run.results and any(output is tensor for tensor in found.tensors):
+    statistics: list[torch.Tensor] = []
+
+    def collect(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        result, name = proceed(*args, **kwargs), family(operator)
+        statistics.extend(
+            result[1:] if name.lstrip("_").startswith(SAVING_STATISTICS) and "backward" not in name else ()
+        )
+        return result
+
+    run = Run(reference.case, Setting(context=lambda: Interceptor(collect)), on_device=False)
+    run.forward()
+    for path, output in run.outputs.items():
+        if path in record.results and any(output is tensor for tensor in statistics):
             if not output.numel():
-                run.results[path] = output.detach()
-            elif run.results[path].dtype == torch.float32:
-                run.results[path] = run.results[path].to(output.dtype)
+                record.results[path] = output.detach()
+            elif record.results[path].dtype == torch.float32:
+                record.results[path] = record.results[path].to(output.dtype)

@@ -1,28 +1,25 @@
-"""One run on the device, judged against the reference."""
+"""One run of a function on the device, held to the contract and then given to the judge."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-import torch
-
-from npu_testkit._base import current_run
 from npu_testkit._compare.result import LeafComparison
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.bits import same_bits
-from npu_testkit._execution.running import NEVER_CAUGHT, Context, NotApplicableError, Run, Setting
-from npu_testkit._verdict import agreement, contract
-from npu_testkit._verdict.agreement import Leaves
-from npu_testkit._verdict.chains import by_formula
-from npu_testkit._verdict.factors import without_scaled
-from npu_testkit._verdict.reference import Reference, Values, values_of
+from npu_testkit._execution.collectives import several_ranks
+from npu_testkit._execution.record import AFTER, GRADIENT, STORED_GRADIENT, Record, Values
+from npu_testkit._execution.running import NEVER_CAUGHT, Run, optional_run
+from npu_testkit._execution.setting import NotApplicableError, Setting
+from npu_testkit._verdict import contract
+from npu_testkit._verdict.judge import judge as judge_values
+from npu_testkit._verdict.reference import Reference
 from npu_testkit._verdict.saved_statistics import conform_statistics
-from npu_testkit._verdict.ties import IndexRecorder, TieBreaker
+from npu_testkit._verdict.value import Value
 
-_DISTURBED_RUNS = 6
 _ERROR_LENGTH = 600
 
 
@@ -38,7 +35,7 @@ class Outcome:
     """
 
     leaves: tuple[LeafComparison, ...]
-    run: Run | None = None
+    record: Record | None = None
     values: Values = dataclasses.field(default_factory=dict)
     error: Exception | None = None
     fallbacks: tuple[str, ...] = ()
@@ -47,18 +44,6 @@ class Outcome:
     @property
     def passed(self) -> bool:
         return all(leaf.passed for leaf in self.leaves)
-
-
-def run_on_device(reference: Reference, setting: Setting) -> tuple[Run, list[contract.Problem]]:
-    """Run forward and, if the outputs have the right structure, backward."""
-    run = Run(reference.case, setting, on_device=True)
-    if problems := list(contract.structure_problems(run, reference)):
-        conform_statistics(run, reference)
-        problems = list(contract.structure_problems(run, reference))
-    if not problems and reference.backward_applies:
-        # If the reference gives no gradient at all, the device's must still be found, to be reported.
-        run.backward(reference.upstream or reference.upstream_for(run))
-    return run, problems
 
 
 def try_on_device(
@@ -71,75 +56,96 @@ def try_on_device(
     case = reference.case
     try:
         with backend().cpu_fallbacks() as fallbacks:
-            run, problems = run_on_device(reference, setting)
-            actual = {} if problems else values_of(run, reference.changed)
+            record, problems = _run_on_device(reference, setting)
     except (*NEVER_CAUGHT, NotApplicableError):
         raise
     except Exception as error:
+        backend().require_alive(error)
         text = f"the device raised {type(error).__name__}, and the reference did not: {str(error)[:_ERROR_LENGTH]}"
         return Outcome((contract.failure(("", text)),), error=error)
     draws = setting.restarts_random and case.random_state.device_drew()
-    leaves: Leaves = {}
+    actual, leaves = {} if problems else record.values(reference.before), {}
     if not problems:
-        problems += contract.effect_problems(run, reference, aliasing=aliasing)
-        problems += contract.gradient_problems(run, reference)
-        known = accepted or _agreed_unmeasured(reference)
-        same = [label for label, value in actual.items() if label in known and same_bits(value, known[label])]
-        leaves = {label: LeafComparison(label, passed=True) for label in same}
-        if judge:
-            leaves |= agreement.by_standard(
-                {label: actual[label] for label in actual if label not in leaves}, reference
-            )
-        if not (draws and reference.draws):
-            leaves = _with_allowances(leaves, actual, reference, setting)
+        problems += contract.effect_problems(case, record, reference.native, reference.best)
+        if aliasing and reference.has_native:
+            problems += contract.aliasing_problems(case, record, reference.native)
+        problems += contract.gradient_problems(case, record, reference.best)
+        leaves = {label: LeafComparison(label, passed=True) for label in actual if label in (accepted or ())}
+        if judge and not (
+            accepted and all(label in accepted and same_bits(actual[label], accepted[label]) for label in actual)
+        ):
+            # Where each side draws its own random numbers, no allowance can help.
+            rules = dataclasses.replace(case.rules, allowances=frozenset()) if draws and reference.draws else case.rules
+            leaves = judge_values(dict(_values(actual, reference)), _Reruns(reference, setting), rules)
     found = {path: contract.failure((path, problem)) for path, problem in problems}
     every = (*found.values(), *(leaf for label, leaf in leaves.items() if label not in found or not leaf.passed))
-    return Outcome(every, run, actual, fallbacks=tuple(fallbacks), draws=draws)
+    return Outcome(every, record, actual, fallbacks=tuple(fallbacks), draws=draws)
 
 
-def _agreed_unmeasured(reference: Reference) -> Values:
-    """The CPU's own bits pass the default standard by its baseline. Only a report needs to know by how much."""
-    return reference.native.results if reference.case.standard is None and not current_run.observers else {}
+def _run_on_device(reference: Reference, setting: Setting) -> tuple[Record, list[contract.Problem]]:
+    """Run forward and, if the outputs have the right structure, backward."""
+    run = Run(reference.case, setting, on_device=True)
+    run.forward()
+    parts = reference.case, run.record, reference.native, reference.dtype_of
+    if problems := list(contract.structure_problems(*parts)):
+        conform_statistics(run.record, reference)
+        problems = list(contract.structure_problems(*parts))
+    if not problems and reference.backward_applies:
+        # If the reference gives no gradient at all, the device's must still be found, to be reported.
+        run.backward(reference.upstream or reference.upstream_for(run.record))
+    return run.finish(), problems
 
 
-def _with_allowances(leaves: Leaves, actual: Values, reference: Reference, setting: Setting) -> Leaves:
-    if all(leaf.passed for leaf in leaves.values()) or not reference.is_repeatable:
-        return leaves
-    before = leaves
-    leaves = agreement.by_baseline(leaves, actual, reference)
-    if all(leaf.passed for leaf in leaves.values()):
-        return without_scaled(leaves, before, actual, reference)
-    breaker = _tie_breaker(actual, reference, setting)
-    if breaker.changed_any:
+def _values(actual: Values, reference: Reference) -> Iterator[tuple[str, Value]]:
+    case, best = reference.case, reference.best
+    native = reference.native.values(reference.before) if reference.has_native else {}
+    before = {AFTER.format(name): values for name, values in reference.before.items()}
+    gradients = {*map(GRADIENT.format, best.gradients), *map(STORED_GRADIENT.format, best.stored_gradients)}
+    for label, truth in reference.expected.items():
+        if label in actual:
+            facts = native.get(label), before.get(label), label in gradients
+            yield (
+                label,
+                Value(
+                    label,
+                    actual[label],
+                    truth,
+                    *facts,
+                    undefined=case.undefined,
+                    mask=reference.native.undefined.get(label),
+                ),
+            )
 
+
+class _Reruns:
+    """The judge's further runs of a function. They keep the settings of the first ones."""
+
+    def __init__(self, reference: Reference, device_setting: Setting) -> None:
+        self._reference, self._device_setting = reference, device_setting
+        case = reference.case
+        self.dtypes = set() if case.is_test else {tensor.dtype for tensor in case.inputs.values()}
+        self.wide, self.same_code, self.draws = reference.wide, case.is_same_code, reference.draws
+
+    def on_cpu(self, setting: Setting, wanted: Collection[str]) -> Values | None:
+        is_golden = self._reference.case.is_recorded  # which can be neither watched nor perturbed
+        return None if is_golden else self._run(self._reference.setting, setting, wanted, on_device=False)
+
+    def on_device(self, setting: Setting, wanted: Collection[str]) -> Values | None:
+        return None if several_ranks() else self._run(self._device_setting, setting, wanted, on_device=True)
+
+    def _run(self, first: Setting, setting: Setting, wanted: Collection[str], *, on_device: bool) -> Values | None:
         @contextlib.contextmanager
-        def following(context: Context = reference.setting.context) -> Iterator[None]:
-            with context(), breaker:
+        def context() -> Iterator[None]:
+            with first.context(), setting.context():
                 yield
 
-        steered = dataclasses.replace(reference.setting, context=following, start=breaker.restart)
-        reference = Reference(reference.case, steered)
-        leaves = agreement.by_baseline(agreement.by_standard(actual, reference), actual, reference)
-    if reference.case.standard is not None:
-        return leaves
-    leaves = by_formula(leaves, actual, reference, setting)
-    leaves = agreement.by_spread(leaves, actual, reference, chooses_indices=bool(breaker.choices))
-    return without_scaled(leaves, before, actual, reference)
-
-
-def _tie_breaker(actual: Values, reference: Reference, setting: Setting) -> TieBreaker:
-    """Find the choices among tied values that the device made and the reference could have made."""
-    dtypes = [tensor.dtype for tensor in (*reference.case.inputs.values(), *actual.values())]
-    returned = [value for value in actual.values() if value.dtype in (torch.int32, torch.int64)]
-    breaker = TieBreaker(returned, dtypes)
-    reference.rerun(lambda: breaker, wide=True)
-    if any(choice is None for choice in breaker.choices):
-        recorder = IndexRecorder()
-        with contextlib.suppress(Exception):  # without its inner choices, the device just gets no allowance for them
-            run_on_device(reference, dataclasses.replace(setting, context=lambda: recorder))
-        disturbed = [IndexRecorder() for _ in range(_DISTURBED_RUNS)]
-        for index, watcher in enumerate(disturbed):
-            reference.noisy_run(index // 2, (-1) ** index, watcher)
-        breaker = TieBreaker([*returned, *recorder.indices], dtypes, disturbed)
-        reference.rerun(lambda: breaker, wide=True)
-    return breaker
+        reference = self._reference
+        both = dataclasses.replace(first, dtypes=setting.dtypes, context=context, perturb=setting.perturb)
+        with optional_run(on_device=on_device):
+            run = Run(reference.case, both, on_device=on_device)
+            run.forward()
+            if not reference.native.results.keys() >= set(wanted):
+                run.backward(reference.upstream)
+            values = run.finish(reference.changed).values(reference.before)
+            return {label: values[label] for label in wanted if label in values}
+        return None

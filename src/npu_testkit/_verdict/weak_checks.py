@@ -1,4 +1,4 @@
-"""Checks that would pass without proving anything."""
+"""Checks that would pass without proving anything, or less than they seem to."""
 
 from __future__ import annotations
 
@@ -6,16 +6,23 @@ from collections.abc import Iterator
 
 import torch
 
+from npu_testkit._base import current_run
 from npu_testkit._compare.api import evaluate
 from npu_testkit._compare.result import LeafComparison, Weakness
+from npu_testkit._compare.standards.linear import Default
 from npu_testkit._device.selection import backend
-from npu_testkit._execution.graph import leaves_behind
+from npu_testkit._execution.case import Case
+from npu_testkit._execution.collectives import several_ranks
 from npu_testkit._execution.interception import Trace
-from npu_testkit._execution.running import Run, Setting
+from npu_testkit._execution.record import Record
+from npu_testkit._execution.running import Run, optional_run
+from npu_testkit._execution.setting import Setting
 from npu_testkit._execution.tensor_hooks import unrun_hooks
 from npu_testkit._verdict.contract import is_opaque
 from npu_testkit._verdict.reference import Reference
 from npu_testkit._verdict.trial import Outcome
+
+_MOVING = {"aten::_to_copy", "aten::copy_", "aten::detach", "aten::clone", "aten::lift_fresh", "aten::alias"}
 
 
 def refuse_empty_reference(reference: Reference, name: str) -> None:
@@ -26,9 +33,8 @@ def refuse_empty_reference(reference: Reference, name: str) -> None:
             f"{name} returns nothing to compare: return the tensors that must agree"
             + ("" if case.is_test else ", or change an argument in place")
         )
-    outputs = reference.native.output_tensors()
-    strays = [path for path, tensor in outputs.items() if tensor.device.type == device.type != "cpu"]
-    if strays and case.reference.function is case.subject.function:
+    strays = [path for path, output in reference.native.tensors.items() if output.device.type == device.type != "cpu"]
+    if strays and case.is_same_code:
         advice = "use its `device` parameter" if case.is_test else "follow its arguments' device, or give reference="
         raise ValueError(
             f"{name} returns {strays[0]} on {device} on the CPU side too, so the device would be compared with itself; "
@@ -36,17 +42,38 @@ def refuse_empty_reference(reference: Reference, name: str) -> None:
         )
 
 
-def refuse_idle_device(reference: Reference, run: Run, name: str) -> None:
-    """Raise if the device side never used the device."""
-    case, device = reference.case, backend().device
-    handed = [tensor for name, tensor in run.inputs.items() if name not in case.subject.resident and not case.is_test]
-    if any(tensor.device.type == device.type for tensor in (*run.output_tensors().values(), *handed)):
-        return
+def _trace(case: Case, *, on_device: bool) -> Trace:
     trace = Trace()
-    Run(case, Setting(context=lambda: trace), on_device=True)
-    if device.type not in trace.devices:
+    with optional_run(on_device=on_device):
+        Run(case, Setting(context=lambda: trace), on_device=on_device).forward()
+    return trace
+
+
+def refuse_idle_device(case: Case, record: Record, name: str) -> None:
+    """Raise if the device side never used the device."""
+    device = backend().device
+    was_handed = not case.is_test and case.inputs.keys() - case.subject.resident
+    if was_handed or several_ranks() or any(output.device.type == device.type for output in record.tensors.values()):
+        return
+    if device.type not in _trace(case, on_device=True).devices:
         advice = "put its tensors on `device`" if case.is_test else "pass its tensors as arguments"
         raise ValueError(f"{name} ran no operator on {device}, so the CPU would be compared with itself; {advice}")
+
+
+def ran_same_operators(case: Case) -> bool:
+    """Tell a report whether the simulator ran the same stock operators as the CPU, and so tested no kernel."""
+    if not current_run.observers or backend().info.kind != "simulated" or case.is_recorded or several_ranks():
+        return False
+    ours, theirs = (_trace(case, on_device=on_device).operators - _MOVING for on_device in (True, False))
+    return ours == theirs and all(name.startswith("aten::") for name in ours)
+
+
+def lacks_numbers(value: torch.Tensor) -> str:
+    """Return what to say of a result that is all NaN or infinite, which most wrong kernels would give too."""
+    if not value.is_floating_point() or not value.numel() or value[(0,) * value.dim()].double().isfinite():
+        return ""
+    kind = "NaN" if value.isnan().all() else "infinite or NaN"
+    return "" if value.double().isfinite().any() else f"every value is {kind} on both sides, so nothing was compared"
 
 
 def weak_leaf(path: str, kind: str, text: str) -> LeafComparison:
@@ -54,56 +81,53 @@ def weak_leaf(path: str, kind: str, text: str) -> LeafComparison:
 
 
 def weaknesses(reference: Reference, outcome: Outcome) -> Iterator[LeafComparison]:
-    """Yield a leaf for each reason why the pass of the plain input is hollow."""
-    case, run = reference.case, outcome.run
-    assert run is not None
+    """Yield a leaf for each reason why the pass of the plain input is weak."""
+    assert outcome.record is not None
+    for path, text in _left_out(reference, outcome.record):
+        yield weak_leaf(path, "nothing_compared", text)
+    for label, actual in outcome.values.items():
+        standard, expected = reference.case.rules.standard._at(label), reference.expected.get(label)
+        if text := lacks_numbers(actual):
+            yield weak_leaf(label, "nothing_compared", text)
+        elif expected is None or isinstance(standard, Default) or standard._needs_baseline:  # the default refuses zeros
+            continue
+        elif (expected != 0).any() and evaluate(torch.zeros_like(actual), expected, standard=standard).passed:
+            yield weak_leaf(label, "zeros_would_pass", "all zeros would have passed too: the standard is too wide")
+
+
+def _left_out(reference: Reference, record: Record) -> Iterator[tuple[str, str]]:
+    case = reference.case
     inputs = [tensor for tensor in case.inputs.values() if not tensor.is_nested]
-    for label, value in reference.expected.items():
-        if value.numel() and value[(0,) * value.dim()].isnan() and value.isnan().all():
-            yield weak_leaf(label, "nothing_compared", "every value is NaN on both sides, so nothing was compared")
     if not any(value.numel() for value in reference.expected.values()) and all(tensor.numel() for tensor in inputs):
-        yield weak_leaf("", "nothing_compared", "every result is empty, so no value was compared")
-    for path, output in reference.native.outputs.items():
-        if path not in reference.native.results and is_opaque(output):
-            yield weak_leaf(path, "nothing_compared", f"a {type(output).__name__} cannot be compared, and was left out")
-    if unmatched := [name for name, grad in run.gradients.items() if grad is not None and name not in case.shared]:
-        text = f"the reference has no counterpart of {', '.join(unmatched[:4])}, whose gradient was not checked"
-        yield weak_leaf("", "nothing_compared", text)
-    for path in run.differentiable() if reference.upstream else ():
-        if path not in reference.upstream:
-            text = "it requires grad only on the device, so the gradient through it was not checked"
-            yield weak_leaf(path, "nothing_compared", text)
-    for name in run.replaced if case.is_recorded else ():
-        yield weak_leaf(name, "nothing_compared", "a new tensor is assigned to it, which a golden does not record")
-    if reference.backward_applies and (outside := _outside_leaves(reference, run)):
-        text = (
-            f"it uses a tensor of shape {tuple(outside[0].shape)} that requires grad and could not be copied, "
-            "so its gradient was not checked; pass it as an argument"
+        yield "", "every result is empty, so no value was compared"
+    for label, mask in reference.native.undefined.items():
+        if mask.numel() and mask.all():
+            yield label, "the reference marks all of it as undefined, so nothing was compared"
+    if reference.used_device:
+        yield (
+            "",
+            "it computes on the device on the CPU side too; make it follow its arguments' device, or give reference=",
         )
-        yield weak_leaf("", "nothing_compared", text)
+    for path, output in reference.native.others.items():
+        if is_opaque(output):
+            yield path, f"a {type(output).__name__} cannot be compared, and was left out"
+    if unmatched := [name for name, grad in record.gradients.items() if grad is not None and name not in case.shared]:
+        yield "", f"the reference has no counterpart of {', '.join(unmatched[:4])}, whose gradient was not checked"
+    for path, form in record.tensors.items() if reference.upstream else ():
+        if form.differentiable and path not in reference.upstream:
+            yield path, "it requires grad only on the device, so the gradient through it was not checked"
+    for name in record.replaced if case.is_recorded else ():
+        yield name, "a new tensor is assigned to it, which a golden does not record"
+    # Each run has its own inputs, so a leaf that two runs have in common came from somewhere else.
+    outside = [leaf for key, leaf in record.outside_leaves.items() if key in reference.native.outside_leaves]
+    if reference.backward_applies and outside:
+        yield (
+            "",
+            (
+                f"it uses a tensor of shape {tuple(outside[0].shape)} that requires grad and could not be copied, "
+                "so its gradient was not checked; pass it as an argument"
+            ),
+        )
     has_backward = reference.upstream or case.is_test or reference.runs_own_backward
     if case.gradients and has_backward and (text := unrun_hooks(case.subject.tensors)):
-        yield weak_leaf("", "nothing_compared", text)
-    if case.standard is not None:
-        yield from _standard_weaknesses(reference, outcome)
-
-
-def _outside_leaves(reference: Reference, run: Run) -> list[torch.Tensor]:
-    """Each run has its own inputs, so a leaf that two runs have in common came from somewhere else."""
-    ours, theirs = (leaves_behind(each.output_tensors().values()) for each in (run, reference.native))
-    return [leaf for key, leaf in ours.items() if key in theirs]
-
-
-def _standard_weaknesses(reference: Reference, outcome: Outcome) -> Iterator[LeafComparison]:
-    """The default standard needs neither of these: it refuses zeros, and its allowances are part of it."""
-    standard = reference.case.standard
-    for leaf in outcome.leaves:
-        if leaf.by_baseline:
-            text = "it misses the given standard, and passed only because the CPU at the device's precision does too"
-            yield weak_leaf(leaf.path, "loose_tolerance", text)
-        elif (expected := reference.expected.get(leaf.path)) is not None and (expected != 0).any():
-            zeros = torch.zeros_like(outcome.values[leaf.path])
-            if standard and not standard._needs_baseline and evaluate(zeros, expected, standard=standard).passed:
-                yield weak_leaf(
-                    leaf.path, "zeros_would_pass", "all zeros would have passed too: the standard is too wide"
-                )
+        yield "", text

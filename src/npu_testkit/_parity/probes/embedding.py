@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from npu_testkit._execution.bits import on_host, same_bits
-from npu_testkit._execution.running import NotApplicableError, Placed
+from npu_testkit._execution.setting import NotApplicableError, Placed
 
 BAND = 128  # elements: more than a vector unit's block, and a multiple of every alignment
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from npu_testkit._device.selection import backend
-from npu_testkit._execution.running import NotApplicableError, Placed, Placement, Setting
+from npu_testkit._execution.setting import NotApplicableError, Placed, Placement, Setting
 from npu_testkit._layout.blocking import fits
 from npu_testkit._layout.ids import BASE_OF, NZ_BLOCK_WIDTHS, PLAIN, Format
 from npu_testkit._parity.probes.variant import Subject, Variant

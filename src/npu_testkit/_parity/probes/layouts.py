@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from npu_testkit._execution.bits import on_host
-from npu_testkit._execution.running import UPSTREAM, NotApplicableError, Placed, Setting
+from npu_testkit._execution.setting import UPSTREAM, NotApplicableError, Placed, Setting
 from npu_testkit._parity.probes.embedding import embed, row_major
 from npu_testkit._parity.probes.variant import Subject, Variant
 

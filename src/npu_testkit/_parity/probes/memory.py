@@ -11,7 +11,7 @@ import torch
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.copying import is_dense
 from npu_testkit._execution.interception import Interceptor, base_name
-from npu_testkit._execution.running import Placed, Placement, Setting
+from npu_testkit._execution.setting import Placed, Placement, Setting
 from npu_testkit._parity.probes.embedding import BAND, embed, row_major, sentinel
 from npu_testkit._parity.probes.variant import Subject, Variant
 

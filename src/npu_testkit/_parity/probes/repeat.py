@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from npu_testkit._execution.running import Setting
+from npu_testkit._execution.setting import Setting
 from npu_testkit._parity.probes.variant import Subject, Variant
 
 _RUNS = 5

@@ -13,8 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from npu_testkit._execution.bits import on_host
 from npu_testkit._execution.case import Case
 from npu_testkit._execution.copying import is_dense
-from npu_testkit._execution.running import NEVER_CAUGHT, Run, Setting
+from npu_testkit._execution.running import NEVER_CAUGHT, Run
 from npu_testkit._execution.sampling import sample
+from npu_testkit._execution.setting import Setting
 from npu_testkit._execution.upstream import seeded_generator
 from npu_testkit._parity.probes.safety import RefuseUnsafeShapes
 
@@ -87,7 +88,7 @@ def _accepted(case: Case) -> bool:
     try:
         # The CPU's fused attention does not check its shapes, and runs past the end of a tensor that is too short.
         with sdpa_kernel(SDPBackend.MATH):
-            Run(case, Setting(context=RefuseUnsafeShapes), on_device=False)
+            Run(case, Setting(context=RefuseUnsafeShapes), on_device=False).forward()
     except NEVER_CAUGHT:
         if not case.is_recorded:
             raise

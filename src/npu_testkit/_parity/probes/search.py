@@ -12,13 +12,16 @@ from npu_testkit._compare.api import evaluate
 from npu_testkit._compare.standards.linear import Exact
 from npu_testkit._execution.bits import same_bits
 from npu_testkit._execution.case import Case
-from npu_testkit._execution.running import NEVER_CAUGHT, NotApplicableError, Setting
+from npu_testkit._execution.record import Values
+from npu_testkit._execution.running import NEVER_CAUGHT
+from npu_testkit._execution.setting import NotApplicableError, Setting
 from npu_testkit._parity.probes.resizing import resize
 from npu_testkit._parity.probes.safety import RefuseHugeSizes, RefuseUnsafeShapes
 from npu_testkit._parity.probes.selection import Selection
 from npu_testkit._parity.probes.variant import Subject, Variant
 from npu_testkit._verdict.contract import failure
-from npu_testkit._verdict.reference import Reference, Values
+from npu_testkit._verdict.judge import CPU_IS_WRONG, ILL_CONDITIONED
+from npu_testkit._verdict.reference import Reference
 from npu_testkit._verdict.trial import Outcome, try_on_device
 
 _FAILURES_PER_PROBE = 3
@@ -89,7 +92,7 @@ class Search:
         if outcome.passed:
             self.passed.setdefault(probe, []).append(variant.description)
         else:
-            self.findings.append(Finding(probe, variant, dataclasses.replace(outcome, run=None, values={})))
+            self.findings.append(Finding(probe, variant, dataclasses.replace(outcome, record=None, values={})))
 
     def _try(self, variant: Variant) -> Outcome:
         if variant.skipped:
@@ -100,14 +103,17 @@ class Search:
         )
         if variant.bitwise and outcome.values:
             return _compare_bits(outcome, self.plain)
-        if variant.setting.placements and outcome.passed and outcome.run and not outcome.run.placed:
-            raise NotApplicableError(outcome.run.not_placed)
+        if variant.setting.placements and outcome.passed and outcome.record and not outcome.record.placed:
+            raise NotApplicableError(outcome.record.not_placed)
         if variant.strided and not outcome.passed:
             # The reference ran on contiguous tensors. With this layout it may refuse, or copy where it gave a view.
             laid_out = _reference(variant.case, Setting(placements=variant.setting.placements))
             outcome = try_on_device(laid_out, variant.setting)
-        if variant.case.extreme and not outcome.passed and reference.overflows_inside:
-            raise NotApplicableError("the reference itself overflows in the device's dtype")
+        if failures := [leaf for leaf in outcome.leaves if not leaf.passed]:
+            if all(leaf.pattern == ILL_CONDITIONED for leaf in failures):
+                raise NotApplicableError("one rounding of these inputs changes the result grossly")
+        elif any(weakness.kind == CPU_IS_WRONG for leaf in outcome.leaves for weakness in leaf.weaknesses):
+            raise NotApplicableError("the same code fails on the CPU too, in the device's dtype")
         if variant.control and not outcome.passed and not try_on_device(reference, Setting()).passed:
             raise NotApplicableError("these values fail in any layout: they are tied or degenerate")
         return outcome

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.case import Case
-from npu_testkit._execution.running import UPSTREAM, Setting
+from npu_testkit._execution.setting import UPSTREAM, Setting
 from npu_testkit._layout.ids import Format
 from npu_testkit._parity.probes import formats, memory
 from npu_testkit._parity.probes.resizing import Dimension, resize
@@ -59,7 +59,7 @@ def probe(subject: Subject) -> Iterator[Variant]:
         for size in _SIZES:
             case = resize(subject.case, {**_base(subject, dimension), dimension: size})
             if not size:  # the mean of nothing is undefined
-                case = case.with_values({}, free=free_of_nan)
+                case = case.with_values({}, undefined=free_of_nan)
             description = describe_shapes(case, [name for name, _ in dimension.axes]) + (", empty" if not size else "")
             if size != dimension.size:
                 yield Variant(description, case)

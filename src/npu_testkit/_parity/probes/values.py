@@ -11,12 +11,10 @@ import torch
 from npu_testkit._execution.bits import on_host
 from npu_testkit._execution.case import Case
 from npu_testkit._parity.probes.variant import Subject, Variant
-from npu_testkit._verdict.rounding_noise import NOISE, typical_size
+from npu_testkit._verdict.thresholds import ROUNDING
 
 _OFFSETS = {"2^24": 2**24 + 1, "2^31": 2**31 + 1, "2^53": 2**53 + 1}
 _ONE_BY_ONE = 4
-_FLOOR = 8  # roundings
-_SUBNORMAL_FLOOR = 2.0**-20  # 16 of fp16's smallest steps, far below what flushing to zero loses
 _ROOMY = 64  # elements: with this many, the last is special too, since a kernel's tail is separate code
 
 
@@ -45,7 +43,7 @@ def _scaled(case: Case, names: list[str], fp16_peak: float, peak: float, **chang
         largest = float(given.abs().nan_to_num(0, 0, 0).max()) or 1.0
         factor = (fp16_peak if given.dtype == torch.float16 else peak) / largest
         values[name] = (given.double() * factor).to(given.dtype)
-    return case.with_values(values, extreme=True, free=_free_once_overflowed, **changes)
+    return case.with_values(values, extreme=True, undefined=_free_once_overflowed, **changes)
 
 
 def _with_special(tensor: torch.Tensor, special: float) -> torch.Tensor:
@@ -57,32 +55,22 @@ def _with_special(tensor: torch.Tensor, special: float) -> torch.Tensor:
     return values
 
 
-def _floors(subject: Subject, names: list[str]) -> dict[str, float]:
-    """Large inputs saturate softmax, tanh and the like. What is left is judged on the scale of the ordinary results."""
-    noise = max(NOISE[subject.case.inputs[name].dtype] for name in names)
-    results = subject.reference.expected.items()
-    return {label: _FLOOR * noise * typical_size(value) for label, value in results if value.is_floating_point()}
-
-
 def _floats(subject: Subject, names: list[str]) -> Iterator[Variant]:
     case = subject.cheap_case
     groups = {name: [name] for name in names} if len(names) <= _ONE_BY_ONE else {}
     together = {"every float argument": names} if len(names) > 1 else {}
     for target, members in {**groups, **together}.items():
         # exp overflows at 89, a square overflows fp16 at 256, and fp16 ends at 65504. Factors share the scale out.
-        power, floors = 1 / min(len(members), 2), _floors(subject, members)
-        large = 2.0 ** (10 * power)
-        yield Variant(f"large values in {target}", _scaled(case, members, large, large, floors=floors))
-        very_large = _scaled(case, members, 6e4, 2.0**20, floors=floors, gradients=False)
+        large = 2.0 ** (10 / min(len(members), 2))
+        yield Variant(f"large values in {target}", _scaled(case, members, large, large))
+        very_large = _scaled(case, members, 6e4, 2.0**20, gradients=False)
         yield Variant(f"very large values in {target}", very_large)
-        underflows = any(case.inputs[name].dtype == torch.float16 for name in members)
-        floors = dict.fromkeys(floors, _SUBNORMAL_FLOOR) if underflows else {}
-        yield Variant(f"tiny values in {target}", _scaled(case, members, 1 / large, large**-3, floors=floors))
+        yield Variant(f"tiny values in {target}", _scaled(case, members, 1 / large, large**-3))
     for label, (special, free) in _SPECIAL.items():
         for name in names:
             # Where a NaN spreads in a backward pass differs between correct formulas, so these run forward only.
             values = {name: _with_special(case.inputs[name], special)}
-            yield Variant(f"{label} in {name}", case.with_values(values, gradients=False, free=free))
+            yield Variant(f"{label} in {name}", case.with_values(values, gradients=False, undefined=free))
 
 
 def _integers(case: Case, names: list[str]) -> Iterator[Variant]:
@@ -96,5 +84,5 @@ def _integers(case: Case, names: list[str]) -> Iterator[Variant]:
 def probe(subject: Subject) -> Iterator[Variant]:
     case = subject.cheap_case
     names = [name for name in subject.arguments if name in case.shared]
-    yield from _floats(subject, [name for name in names if case.inputs[name].dtype in NOISE])
+    yield from _floats(subject, [name for name in names if case.inputs[name].dtype in ROUNDING])
     yield from _integers(case, [name for name in names if case.inputs[name].dtype in (torch.int32, torch.int64)])

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from npu_testkit._execution.case import Case
 from npu_testkit._execution.copying import is_dense
-from npu_testkit._execution.running import UPSTREAM, Setting
+from npu_testkit._execution.setting import UPSTREAM, Setting
 from npu_testkit._parity.probes.resizing import Dimension, find_dimensions, resize
 from npu_testkit._verdict.reference import Reference
 from npu_testkit._verdict.trial import Outcome, try_on_device

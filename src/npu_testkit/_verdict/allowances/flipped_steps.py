@@ -1,0 +1,64 @@
+"""Rounding may put a value on the other side of a step: ReLU's at 0, a comparison, floor, or a cast to integers.
+
+Only an element within the doubt of the step may flip, and an exact operand has no doubt. Where the device's own operand
+can be seen, the truth is computed again with it. Elsewhere the doubtful elements are flipped in further runs, and a
+result may move as far as it does in those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+
+import torch
+
+from npu_testkit._base.operators import EQUALITIES
+from npu_testkit._verdict import measures
+from npu_testkit._verdict.choices import Choice
+from npu_testkit._verdict.inquiry import Inquiry
+from npu_testkit._verdict.noise import Jitter
+from npu_testkit._verdict.thresholds import FLIP_REACH
+
+
+def apply(inquiry: Inquiry, count: int) -> Iterator[Hashable]:
+    if not inquiry.can_rerun():
+        return
+    steps = (choice for choice in inquiry.choices if not choice.selection)
+    doubts = {step.position: doubt for step in steps if (doubt := inquiry.doubt(step, max(count, 2))) is not None}
+    if doubts and count in (1, 4):
+        inquiry.steer(lambda choice: _device_operand(inquiry, choice, doubts.get(choice.position)), "flipped_steps")
+    # Moving one side of an equality would lose the gradient of a maximum, which is no flip.
+    unseen = {step.position for step in inquiry.choices if step.steered is None and step.name not in EQUALITIES}
+    doubts = {position: doubt for position, doubt in doubts.items() if position in unseen}
+    for attempt in range(count // 2, count) if doubts and inquiry.misses else ():
+        for direction in (1, -1):
+            _flip(inquiry, doubts, Jitter(f"flips {attempt}") if attempt else None, direction)
+        yield from (key for key, miss in inquiry.misses.items() if attempt == count - 1 and miss.fits())
+
+
+def _device_operand(inquiry: Inquiry, choice: Choice, doubt: torch.Tensor | None) -> torch.Tensor | None:
+    own = choice.operand
+    if doubt is None or doubt.shape != own.shape:
+        return None
+    operands = [other.operand.to(own.dtype) for other in inquiry.device_choices if other.is_like(choice)]
+    near = [(operand - own).abs() <= doubt for operand in operands]
+    best = max(range(len(near)), key=lambda index: int(near[index].sum()), default=None)
+    return None if best is None or near[best].double().mean() <= 0.5 else torch.where(near[best], operands[best], own)
+
+
+def _flip(inquiry: Inquiry, doubts: dict[int, torch.Tensor], jitter: Jitter | None, direction: int) -> None:
+    """Push all doubtful operands one way, or each a random way."""
+
+    def push(choice: Choice) -> torch.Tensor:
+        if (doubt := doubts.get(choice.position)) is None or doubt.shape != choice.operand.shape:
+            return choice.decision
+        signs = jitter.signs(doubt.shape) if jitter else 1 - 2 * choice.side
+        return choice.operand + doubt * (signs * direction)
+
+    results = inquiry.run(inquiry.following(push)) or {}
+    for key, miss in inquiry.misses.items():
+        if key in results:
+            low = high = miss.moved_by(results[key])
+            if measures.is_inexact(miss.truth):
+                high = FLIP_REACH * high.abs()
+                low = -high
+            miss.flips = low.minimum(miss.flips[0]), high.maximum(miss.flips[1])

@@ -1,0 +1,94 @@
+"""The error is no larger than the truth's own movement under one rounding. None of these forgives a gross error.
+
+`conditioning` moves the inputs. That does not depend on how the reference is written, and covers long sums, terms that
+cancel, and functions that magnify an error.
+
+`operator_rounding` also moves what the operators of the backward pass read, since every kernel keeps its activations
+in the device's dtype in between. Attention loses most of its accuracy there. If both sides run the same code, it moves
+what those of the forward pass read too, since the device then rounds at those very places.
+
+`cancellation` is for a result that is zero whatever the inputs, such as the sum of a centred tensor. Moving the inputs
+shows nothing then, so all operators are moved, and the truth must be zero to within its own precision.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Iterator
+
+import torch
+
+from npu_testkit._compare.standards.linear import Default, Exact
+from npu_testkit._verdict import measures
+from npu_testkit._verdict.inquiry import Inquiry, Source
+from npu_testkit._verdict.noise import mean_squares
+from npu_testkit._verdict.thresholds import CANCELLED, NOISE_PEAK, rounding
+from npu_testkit._verdict.value import Miss, first_look
+
+
+def _is_open_to_noise(inquiry: Inquiry, key: Hashable) -> bool:
+    """A standard that the user states, or a result that is wider than the inputs, asks for more than rounding gives.
+
+    It is kept unless the CPU at the device's precision misses it too, or the wider result is right from fp32 inputs.
+    """
+    miss = inquiry.misses[key]
+    standard, value = miss.standard, miss.value
+    if not measures.is_inexact(miss.truth) or isinstance(standard, Exact) or standard._needs_baseline:
+        return False
+
+    def meets(result: torch.Tensor) -> bool:
+        return first_look(dataclasses.replace(value, actual=result), miss.truth, standard).passed
+
+    is_wider = inquiry.dtype.itemsize == 2 < value.actual.itemsize and bool(inquiry.wide)
+    if (isinstance(standard, Default) and not is_wider) or (value.cpu is not None and not meets(value.cpu)):
+        return True
+    return isinstance(standard, Default) and key in inquiry.device_in_fp32 and meets(inquiry.device_in_fp32[key])
+
+
+def _noise(
+    inquiry: Inquiry, keys: list[Hashable], source: Source, count: int
+) -> Iterator[tuple[Hashable, list[torch.Tensor], torch.Tensor]]:
+    if (keys := [key for key in keys if _is_open_to_noise(inquiry, key)]) and inquiry.can_rerun():
+        runs = inquiry.perturbed(source, count)
+        for key in keys:
+            if (miss := inquiry.misses.get(key)) and (own := [run[key] for run in runs if key in run]):
+                yield key, own, measures.deviation(mean_squares([miss.moved_by(run) for run in own]), miss.limit)
+
+
+def _is_below(miss: Miss, noise: torch.Tensor, share: float) -> bool:
+    return measures.rms(measures.finite(miss.signal)) <= share * measures.rms(noise)
+
+
+def _within(inquiry: Inquiry, keys: list[Hashable], source: Source, count: int) -> Iterator[Hashable]:
+    cancelled = CANCELLED[2 if inquiry.wide and inquiry.dtype.itemsize == 2 else 4]
+    for key, runs, noise in _noise(inquiry, keys, source, count):
+        miss = inquiry.misses[key]
+        miss.perturbed, miss.noise = runs, noise
+        miss.cancels = (miss.value.is_gradient or not inquiry.wide) and _is_below(miss, noise, cancelled)
+        if miss.fits():
+            yield key
+
+
+def of_inputs(inquiry: Inquiry, count: int) -> Iterator[Hashable]:
+    return _within(inquiry, list(inquiry.misses) if inquiry.wide else [], "inputs", count)
+
+
+def of_operators(inquiry: Inquiry, count: int) -> Iterator[Hashable]:
+    if inquiry.runs.same_code or not inquiry.wide:
+        return _within(inquiry, list(inquiry.misses), "operators", count)
+    gradients = [key for key, miss in inquiry.misses.items() if miss.value.is_gradient]
+    return _within(inquiry, gradients, "backward", count)
+
+
+def of_cancelled_terms(inquiry: Inquiry, count: int) -> Iterator[Hashable]:
+    # The truth's own error is the noise times the ratio of the two precisions.
+    share = NOISE_PEAK * rounding(inquiry.wide.get(inquiry.dtype, torch.int8)) / rounding(inquiry.dtype)
+    near_zero = [key for key, miss in inquiry.misses.items() if share and _is_below(miss, miss.errors, CANCELLED[2])]
+    for key, runs, noise in _noise(inquiry, near_zero, "operators", count):
+        miss = inquiry.misses[key]
+        if miss.matches_cpu and _is_below(miss, noise, CANCELLED[4]):  # the terms cancel inside one operator
+            noise = noise.maximum(measures.finite(miss.errors).abs())
+        if _is_below(miss, noise, share):
+            miss.perturbed, miss.noise, miss.cancels = runs, noise, True
+            if miss.fits():
+                yield key

@@ -1,0 +1,87 @@
+"""Where a function has no derivative, as ReLU at 0 or the maximum of equal values, any subgradient is right.
+
+A gradient may lie between those just beside the input, where the outputs are the same. Tied inputs may share a gradient
+in any way, but the shares must add up: none of it lost, and none counted twice.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Iterator
+
+import torch
+
+from npu_testkit._execution.case import Rules
+from npu_testkit._execution.sampling import typical_size
+from npu_testkit._verdict.inquiry import Inquiry, Results
+from npu_testkit._verdict.measures import errors_of, finite, real
+from npu_testkit._verdict.noise import Jitter
+from npu_testkit._verdict.thresholds import JUMP, ROUNDING, SHARES, SUBGRADIENT_STEP, rounding
+from npu_testkit._verdict.value import first_look
+
+
+def apply(inquiry: Inquiry, count: int) -> Iterator[Hashable]:
+    if not any(miss.value.is_gradient for miss in inquiry.misses.values()) or not inquiry.can_rerun():
+        return
+    for attempt in range(count // 2, count):
+        if attempt and not inquiry.beside_input:  # the first pair of runs met no jump
+            return
+        runs = (_run_beside(inquiry, Jitter(f"subgradient {attempt}"), direction) for direction in (1, -1))
+        inquiry.beside_input += [run for run in runs if run]
+    gradients = {key: value for key, value in inquiry.values.items() if value.is_gradient and value.truth is not None}
+    jumps = {key: _jumps(inquiry, key) for key in gradients}
+    if not any(jump.any() for jump in jumps.values()):
+        inquiry.beside_input.clear()
+        return
+    for key, miss in inquiry.misses.items():
+        if key in jumps and _shares_add_up(inquiry, jumps, miss.value.group):
+            miss.subgradient = finite(miss.errors).clamp(
+                jumps[key].amin(0).clamp(max=0), jumps[key].amax(0).clamp(min=0)
+            )
+            if miss.fits():
+                yield key
+
+
+def _run_beside(inquiry: Inquiry, jitter: Jitter, direction: int) -> Results | None:
+    def perturb(values: torch.Tensor, dtype: torch.dtype, differentiable: bool) -> torch.Tensor:
+        if not (differentiable and rounding(dtype)):
+            return values
+        sizes = finite(torch.where(values == 0, typical_size(values) or 1.0, values.abs()))
+        # Steps of many lengths, so that each of several equal values is the largest in some run.
+        steps = sum(jitter.signs(values.shape) * 2.0**-bit for bit in range(8))
+        return values + sizes * steps * (2 * SUBGRADIENT_STEP * direction)
+
+    results = inquiry.run(inquiry.following(), perturb=perturb, wanted=inquiry.values) or {}
+    for key, moved in results.items():
+        value = inquiry.values[key]
+        if not value.is_gradient and value.truth is not None and moved.is_floating_point():
+            output = dataclasses.replace(value, actual=moved.to(value.actual.dtype), before=None)
+            if not first_look(output, value.truth, Rules().standard).passed:
+                return None
+    return results
+
+
+def _jumps(inquiry: Inquiry, key: Hashable) -> torch.Tensor:
+    """Return, for each run, how far the gradient moved in the elements where it jumped in any."""
+    truth = inquiry.values[key].truth
+    assert truth is not None
+    moves = torch.stack([finite(errors_of(run.get(key, truth), truth)) for run in (*inquiry.beside_input, {})])
+    return moves * (moves.abs() > JUMP * (real(truth).abs() + typical_size(truth))).any(0)
+
+
+def _shares_add_up(inquiry: Inquiry, jumps: dict[Hashable, torch.Tensor], group: Hashable) -> bool:
+    """Tell whether the device's gradients at the jumps have the truth's total, if every run agrees on that."""
+    totals, error, squares, noise = (
+        torch.zeros((), device="cpu"),
+        0.0,
+        0.0,
+        ROUNDING[torch.float16],
+    )  # HF32 has the same
+    for key, moves in jumps.items():
+        value, at_jump = inquiry.values[key], moves.any(0)
+        if value.group == group and value.truth is not None:
+            totals = totals + moves[:, at_jump].sum(1)
+            error += float(finite(errors_of(value.actual, value.truth))[at_jump].sum())
+            squares += float((finite(real(value.truth)) + moves)[:, at_jump].square().sum(1).max())
+            noise = max(noise, rounding(value.actual.dtype))
+    return bool((totals.abs() > JUMP * squares**0.5).any()) or abs(error) <= SHARES * noise * squares**0.5

@@ -1,0 +1,59 @@
+"""Keeping the run in higher precision the same function, where the reference asks about its dtype."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from npu_testkit._base import operators
+from npu_testkit._execution.interception import Proceed, family
+from npu_testkit._execution.precision import Dtypes
+from npu_testkit._verdict.thresholds import ROUNDING
+
+
+def _constant(operator: Any, value: object) -> float | None:
+    is_literal = family(operator) == "lift_fresh" and isinstance(value, torch.Tensor) and value.numel() == 1
+    number = value.item() if is_literal else value  # type: ignore[attr-defined]
+    return number if isinstance(number, float) else None
+
+
+class DtypeUse:
+    """How the reference uses its dtype. `observe` a run at the device's dtype, then `restore` in the wider runs.
+
+    Attributes:
+        is_essential: It reads the bits of floats, or calls an operator that the dtype defines. It has no wider run.
+    """
+
+    def __init__(self, wide: Dtypes) -> None:
+        self.is_essential = False
+        self._constants: set[float] = set()
+        forms = [(torch.finfo(narrow), torch.finfo(wider)) for narrow, wider in wide.items() if narrow in ROUNDING]
+        self._ratios = [
+            (getattr(wider, limit) / getattr(narrow, limit)) ** power
+            for narrow, wider in forms
+            for limit in ("eps", "max", "tiny")
+            for power in (1, 0.5)
+        ]
+
+    def observe(self, operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        name = family(operator)
+        views_bits = name == "view" and isinstance(args[1], torch.dtype) and args[0].is_floating_point()
+        is_defined = name in operators.DEFINED_BY_DTYPE and (name != "nan_to_num" or bool(args[0].isinf().any()))
+        self.is_essential |= views_bits or is_defined
+        self._constants.update(filter(None, (_constant(operator, value) for value in (*args, *kwargs.values()))))
+        return proceed(*args, **kwargs)
+
+    def restore(self, operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Put back each constant that follows `torch.finfo`, such as an epsilon or a mask of the smallest value."""
+
+        def original(value: Any) -> Any:
+            number = _constant(operator, value)
+            if number and number not in self._constants:
+                for known in self._constants:
+                    if any(math.isclose(number, known * ratio, rel_tol=1e-6) for ratio in self._ratios):
+                        return value.fill_(known) if isinstance(value, torch.Tensor) else known
+            return value
+
+        return proceed(*map(original, args), **{key: original(value) for key, value in kwargs.items()})

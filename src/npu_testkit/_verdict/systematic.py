@@ -1,0 +1,80 @@
+"""Rounding scatters results about the truth. An error that many elements share shows far below the limit of one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from npu_testkit._compare.dtypes import Values
+from npu_testkit._compare.limits import typical_magnitudes
+from npu_testkit._verdict import thresholds
+from npu_testkit._verdict.measures import as_rows
+from npu_testkit._verdict.thresholds import FEWEST, MASK, ROUNDING
+
+_SAMPLE, _SIDE = 2**13, 2**7
+_PARTS = 4
+
+
+def _grid(values: torch.Tensor) -> torch.Tensor:
+    """Return evenly spaced rows and columns. The steps are odd, so as not to fall in line with blocks."""
+    rows = as_rows(values)
+    rows = rows[:: len(rows) // max(_SIDE, _SAMPLE // rows.shape[1]) | 1]
+    return rows[:, :: rows.numel() // _SAMPLE | 1].double()
+
+
+def _parts(rows: int, columns: int) -> Iterator[tuple[str, tuple[slice, slice]]]:
+    """A part spans eight lines or more, since one line may share its rounding errors."""
+    whole = slice(None)
+    yield "", (whole, whole)
+    for axis, (name, length) in enumerate((("rows", rows), ("columns", columns))):
+        for part in range(_PARTS if length >= 8 * _PARTS else 0):
+            cut = slice(part * length // _PARTS, (part + 1) * length // _PARTS)
+            yield f" in quarter {part + 1} of the {name}", (whole, cut) if axis else (cut, whole)
+
+
+def common_error(
+    actual: torch.Tensor, truth: torch.Tensor, perturbed: Sequence[torch.Tensor] = ()
+) -> tuple[float, str]:
+    """Return the largest common factor or offset as a multiple of its limit, and in words. Up to 1 is no fault.
+
+    `perturbed` are correct runs, which show what common error rounding causes here.
+    """
+    if actual.dtype not in ROUNDING or actual.numel() < FEWEST:
+        return 0.0, ""
+    noise = max(ROUNDING[actual.dtype], ROUNDING[torch.float16])  # HF32 has the same
+    centre = _grid(truth)
+    wanted, typical = centre.numpy(), typical_magnitudes(centre).numpy()
+    got, *others = (_grid(run).numpy() for run in (actual, *perturbed))
+    sizes, worst = np.abs(wanted), (0.0, "")
+    usable = np.isfinite(got) & (sizes >= torch.finfo(actual.dtype).tiny)
+    kinds = (
+        (wanted, (typical / 2 <= sizes) & (sizes <= MASK * typical), thresholds.COMMON_FACTOR),
+        (sizes + typical, sizes < typical, thresholds.COMMON_OFFSET),
+    )
+    with np.errstate(all="ignore"):
+        for unit, window, roundings in kinds:
+            errors, chosen = (got - wanted) / unit, usable & window
+            if np.count_nonzero(np.abs(errors[chosen]) > roundings * noise) < FEWEST / 2:
+                continue
+            for where, part in _parts(*wanted.shape):
+                if len(np.unique(wanted[part][chosen[part]])) < FEWEST:  # equal values have equal errors
+                    continue
+                shown = [np.median(((run - wanted) / unit)[part][chosen[part]]) for run in others]
+                median, excess = _excess(errors[part][chosen[part]], roundings * noise, np.nan_to_num(shown))
+                if excess > worst[0]:
+                    size = f"{1 + median:.4g} times" if unit is wanted else f"about {median * typical.mean():+.2g} from"
+                    worst = excess, f"the device's values{where} are {size} the reference's"
+    return worst[0], f"{worst[1]}, which rounding does not explain"
+
+
+def _excess(errors: Values, limit: float, shown: Values) -> tuple[float, float]:
+    median = float(np.median(errors))  # unlike a mean, it ignores the few elements behind a flipped step
+    spread = 1.483 * float(np.median(np.abs(errors - median)))  # for normal errors, their standard deviation
+    if len(shown):
+        limit = max(limit, thresholds.NOISE_BIAS * math.sqrt(np.mean(np.square(shown))))
+    chance = thresholds.STANDARD_ERRORS * 1.253 * spread / math.sqrt(len(errors))
+    # Noise that keeps a vector's length turns it, which shortens its projection by about the variance.
+    return median, abs(median) / (math.hypot(limit, chance) + spread**2)
