@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 import npu_testkit as nt
+from npu_testkit import distributed_test
 from npu_testkit._testing.distributed import decorator, launch, registry
-from npu_testkit._testing.distributed.decorator import distributed_test
 
 
 class Failing(nt.TestCase):

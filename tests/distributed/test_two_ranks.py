@@ -1,5 +1,6 @@
 """What needs a second rank. Starting ranks is slow, so one test runs every `check_` function."""
 
+import contextlib
 import copy
 import os
 from datetime import timedelta
@@ -9,9 +10,7 @@ import torch
 import torch.distributed as dist
 
 import npu_testkit as nt
-from npu_testkit._execution.collectives import CollectiveError, refuse_collectives
 from npu_testkit._sim import startup
-from npu_testkit._testing.distributed.decorator import distributed_test
 
 pytestmark = pytest.mark.simulator
 
@@ -191,12 +190,27 @@ def check_data_parallel_training_matches_the_whole_batch(rank, torch_npu):
     torch.testing.assert_close(local[1].running_var.cpu(), whole[1].running_var)
 
 
-def check_the_guard_refuses_before_anything_is_sent(rank, torch_npu):
-    with refuse_collectives("probe"), pytest.raises(CollectiveError, match="cannot be probed"):
-        dist.all_reduce(npu([1]) + 1) if rank else dist.barrier(device_ids=[rank])
+def check_parity(rank, torch_npu):
+    shards = torch.randn(2, 4, 8)
+
+    def summed(shard):
+        dist.all_reduce(total := shard.clone())
+        return total
+
+    def reference(shard):
+        return shard + shards[1 - rank].to(shard.dtype)
+
+    nt.assert_parity(torch.tanh, (shards[rank],))
+    nt.assert_parity(summed, (shards[rank],), reference=reference)
+    with pytest.raises(ValueError, match="must not communicate"):
+        nt.assert_parity(summed, (shards[rank],))
+    # A miss on one rank alone must not make that rank run the collective again.
+    with pytest.raises(nt.MismatchError) if rank else contextlib.nullcontext():
+        nt.assert_parity(lambda x: summed(x) * (1 + rank), (shards[rank].half(),), reference=reference)
+    dist.barrier(device_ids=[rank])
 
 
-@distributed_test(2)
+@nt.distributed_test(2)
 def test_on_two_ranks():
     for name, check in list(globals().items()):
         if name.startswith("check_"):

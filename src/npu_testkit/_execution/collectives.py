@@ -46,8 +46,8 @@ class _Refusal(Interceptor):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if any(kind is not torch.Tensor for kind in types):
-            return NotImplemented  # a subclass such as DTensor goes first, so that its collectives are seen too
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # a wrapper such as DTensor goes first, so that its collectives are seen too
         if func.namespace in _NAMESPACES or any(each.name in _GROUP_NAMES for each in func._schema.arguments):
             raise CollectiveError(self._advice.format(name=func.name()))
         return func(*args, **(kwargs or {}))
