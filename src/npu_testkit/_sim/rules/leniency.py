@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from npu_testkit._base import operators
 from npu_testkit._sim.limits import kinds
 from npu_testkit._sim.rules import precision
 from npu_testkit._sim.signature import Arguments, Signature, Step
@@ -96,7 +97,7 @@ def _half_to_float(signature: Signature, step: Step, arguments: Arguments, error
 
 def _mixed_matrix_dtypes(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
     """A matrix product promotes its operands, and gives its result the first matrix's dtype."""
-    if signature.family not in precision.MATMULS:
+    if signature.family not in operators.MATRIX_PRODUCTS:
         return None
     dtypes = {tensor.dtype for tensor in tensors_in(*arguments.values())}
     if len(dtypes) == 1 or not dtypes <= {torch.float32, *precision.HALVES}:

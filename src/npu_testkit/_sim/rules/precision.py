@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
+from npu_testkit._base import operators
 from npu_testkit._layout.rounding import round_mantissa
 from npu_testkit._sim import state
-from npu_testkit._sim.limits import torch_operators, wheel
+from npu_testkit._sim.limits import kinds, torch_operators, wheel
 from npu_testkit._sim.signature import Arguments, Signature, Step
 from npu_testkit._sim.transfer import map_tensors, tensors_in
 
-HALVES = frozenset({torch.float16, torch.bfloat16})
+HALVES = kinds.HALVES
 
 # After their first result these return statistics, which stay in fp32.
 _STATISTICS_FOLLOW = frozenset(
@@ -30,12 +31,7 @@ _RESULT_DTYPES_FROM = {
     "_weight_norm_interface_backward": ("saved_v", "saved_g"),
     "_scaled_dot_product_flash_attention_for_cpu_backward": ("query", "key", "value"),
 }
-_CONVOLUTIONS = frozenset(
-    """convolution _convolution convolution_backward conv_tbc _conv_depthwise2d _slow_conv2d_forward
-    _slow_conv2d_backward slow_conv3d_forward slow_conv_dilated2d slow_conv_dilated3d slow_conv_transpose2d
-    slow_conv_transpose3d""".split()
-)
-MATMULS = frozenset({"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "_addmm_activation"})
+_MULTIPLIED = operators.CONVOLUTIONS | operators.MATRIX_PRODUCTS
 _FP16_LIMIT = torch.finfo(torch.float16).max
 
 
@@ -132,15 +128,15 @@ def _shorten(tensor: torch.Tensor, convolution: bool) -> torch.Tensor:
 
 
 def uses_cube_unit(signature: Signature) -> bool:
-    return signature.family in _CONVOLUTIONS or signature.family in MATMULS
+    return signature.family in _MULTIPLIED
 
 
 def shorten_matrix_operands(signature: Signature, step: Step) -> Step:
     """Round the fp32 operands of a convolution or matrix product as the cube unit does. Addends stay whole."""
     if not uses_cube_unit(signature):
         return step
-    convolution = signature.family in _CONVOLUTIONS
-    operands = [name for name in signature.inputs if name != "bias"] if convolution else signature.inputs[-2:]
+    convolution = signature.family in operators.CONVOLUTIONS
+    operands = [signature.positional[position] for position in _MULTIPLIED[signature.family]]
 
     def run(arguments: Arguments) -> Any:
         result = step(arguments | {name: _shorten(arguments[name], convolution) for name in operands})
