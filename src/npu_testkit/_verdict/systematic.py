@@ -78,3 +78,34 @@ def _excess(errors: Values, limit: float, shown: Values) -> tuple[float, float]:
     chance = thresholds.STANDARD_ERRORS * 1.253 * spread / math.sqrt(len(errors))
     # Noise that keeps a vector's length turns it, which shortens its projection by about the variance.
     return median, abs(median) / (math.hypot(limit, chance) + spread**2)
+
+
+def common_error_of_change(
+    errors: torch.Tensor, change: torch.Tensor, stored: torch.Tensor, dtype: torch.dtype
+) -> tuple[float, str]:
+    """As `common_error`, for the factor of an update that is only a few steps of the `stored` value.
+
+    A median would not resolve that, so this is a regression. Rounding may lose a small decay in every element, so the
+    stored value is its second variable.
+    """
+    if dtype not in ROUNDING or errors.numel() < FEWEST:
+        return 0.0, ""
+    wrong, moved, kept = (_grid(each).numpy().ravel() for each in (errors, change, stored))
+    sizes = np.abs(kept) + np.abs(moved)
+    # A smaller update is rounded away, or not, by its size.
+    chosen = np.isfinite(wrong + sizes) & (
+        np.abs(moved) > thresholds.CHANGE * ROUNDING[dtype] * (sizes + torch.finfo(dtype).tiny)
+    )
+    if np.count_nonzero(chosen) < FEWEST:
+        return 0.0, ""
+    wrong, moved, kept = (each[chosen] / sizes[chosen] for each in (wrong, moved, kept))
+    if kept.any():
+        wrong, moved = (each - kept * (each @ kept) / (kept @ kept) for each in (wrong, moved))
+    if (length := float(np.linalg.norm(moved))) < ROUNDING[dtype] * math.sqrt(len(moved)):
+        return 0.0, ""
+    factor = float(wrong @ moved) / length**2
+    chance = thresholds.STANDARD_ERRORS * float(np.linalg.norm((wrong - factor * moved) * moved)) / length**2
+    limit = math.hypot(thresholds.CHANGE * max(ROUNDING[dtype], ROUNDING[torch.float16]), chance)
+    return abs(
+        factor
+    ) / limit, f"the device's change is {1 + factor:.4g} times the reference's, which rounding does not explain"

@@ -17,7 +17,7 @@ from npu_testkit._compare.standards.linear import RMS_LIMIT, Default
 from npu_testkit._execution.bits import same_bits
 from npu_testkit._verdict import measures
 from npu_testkit._verdict.measures import finite, real, rms
-from npu_testkit._verdict.systematic import common_error
+from npu_testkit._verdict.systematic import common_error, common_error_of_change
 from npu_testkit._verdict.thresholds import CHANGE, FEWEST, NOISE_PEAK, NOISE_RMS, rounding
 
 _SIDES = Pairing(("device", "reference"))
@@ -75,8 +75,9 @@ def first_look(
     # For wider dtypes the standard itself is far below any common error.
     excess, problem = common_error(actual, expected) if actual.itemsize == 2 else (0.0, "")
     if excess <= 1 and value.before is not None and not same_bits(actual, expected.to(actual.dtype)):
-        excess = Miss(dataclasses.replace(value, truth=expected), standard).excess()
-        problem = f"the change made in place is off by {excess:.3g} times what rounding explains"
+        miss = Miss(dataclasses.replace(value, truth=expected), standard)
+        problem = f"the change made in place is off by {(excess := miss.excess()):.3g} times what rounding explains"
+        excess, problem = max((excess, problem), miss.common_error())
     return leaf if excess <= 1 else dataclasses.replace(leaf, passed=False, problem=problem, limit_used=excess)
 
 
@@ -154,7 +155,10 @@ class Miss:
     def common_error(self) -> tuple[float, str]:
         if not isinstance(self.standard, Default) or self.cancels or not self.truth.is_floating_point():
             return 0.0, ""
-        return common_error(self.value.actual, self.truth + self.subgradient, self.perturbed)
+        found = common_error(self.value.actual, self.truth + self.subgradient, self.perturbed)
+        if self.value.before is None:
+            return found
+        return max(found, common_error_of_change(self.unproved(), self.signal, self.truth, self.value.actual.dtype))
 
     def fits(self, errors: torch.Tensor | None = None) -> bool:
         """Tell whether what was found explains the errors. Noise never explains a gross one, or a common one."""

@@ -1,0 +1,95 @@
+"""Count the false alarms and the missed faults of `assert_parity` on the calibration set. Exits 1 below a target.
+
+Each kernel and each fault is checked in three dtypes, against a naive and a careful reference. Every second kernel is
+held out: thresholds are tuned on the others alone. A fault that only warns counts as missed, a correct kernel that
+warns as a false alarm, and nothing is reclassified.
+
+    python -m checks.calibration [--half tuning] [--seeds 1] [--only router] [--verbose]
+"""
+
+import argparse
+import collections
+import itertools
+import sys
+import warnings
+
+import torch
+
+import npu_testkit as nt
+from checks.calibration import KERNELS
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+HALVES = {"tuning": list(KERNELS)[::2], "held-out": list(KERNELS)[1::2]}
+FALSE_ALARM_TARGET, DETECTION_TARGET, GROSS = 0.005, 0.98, 0.1
+
+
+def objection(function, args, reference):
+    """Return the failure or the warning, or None for a silent pass."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("error", nt.WeakCheckWarning)
+        try:
+            nt.assert_parity(function, args, reference=reference)
+        except (nt.MismatchError, nt.WeakCheckWarning) as error:
+            return error
+    return None
+
+
+def size_of_fault(kernel, fault, args):
+    """Return the largest relative RMS difference from the correct kernel, on the CPU and without this library."""
+
+    def results(function):
+        copies = [arg.detach().clone().requires_grad_(arg.requires_grad) for arg in args]
+        outputs = function(*copies)
+        outputs = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs or ())
+        if outputs and outputs[0].requires_grad:
+            outputs[0].backward(torch.rand(outputs[0].shape, generator=torch.Generator().manual_seed(0)).to(outputs[0]))
+        changes = [copy.double() - arg.double() for copy, arg in zip(copies, args, strict=True)]
+        gradients = [torch.zeros_like(copy) if copy.grad is None else copy.grad for copy in copies]
+        return [each.detach().double() for each in (*outputs, *changes, *gradients)]
+
+    pairs = zip(results(kernel.version(fault)), results(kernel.version()), strict=True)
+    return max(float(((wrong - right).norm() / right.norm()).nan_to_num()) for wrong, right in pairs)
+
+
+def measure(names, seeds, verbose):
+    counts = collections.Counter()
+    for name, (label, dtype), seed in itertools.product(names, DTYPES.items(), seeds):
+        kernel = KERNELS[name]
+        torch.manual_seed(seed)
+        args = kernel.inputs(dtype)
+        for style, fault in itertools.product(("naive", "careful"), (None, *kernel.faults)):
+            error = objection(kernel.version(fault), args, getattr(kernel, style))
+            counts["faults" if fault else "correct"] += 1
+            where = f"{name}, {label}, {style} reference, seed {seed}"
+            if fault is None and error:
+                counts["false alarms"] += 1
+                print(f"false alarm: {where}: {error if verbose else ' | '.join(str(error).splitlines()[:2])}")
+            elif fault and not isinstance(error, nt.MismatchError):
+                size = size_of_fault(kernel, fault, args)
+                counts["missed"] += 1
+                counts["gross and silent"] += size > GROSS and error is None
+                print(f"missed: {fault} ({size:.1%} off) in {where}", flush=True)
+    return counts
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--half", choices=HALVES, default="held-out")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--only", nargs="+", choices=KERNELS)
+    parser.add_argument("--verbose", action="store_true", help="print each false alarm in full")
+    options = parser.parse_args()
+    names = options.only or HALVES[options.half]
+    counts = measure(names, options.seeds, options.verbose)
+    alarms, caught = counts["false alarms"] / counts["correct"], 1 - counts["missed"] / counts["faults"]
+    print(f"{len(names)} of {len(KERNELS)} kernels, with {sum(len(KERNELS[name].faults) for name in names)} faults")
+    print(f"false alarms: {counts['false alarms']} of {counts['correct']} ({alarms:.2%})")
+    print(f"faults caught: {counts['faults'] - counts['missed']} of {counts['faults']} ({caught:.2%})")
+    print(f"silent passes of a gross error: {counts['gross and silent']}")
+    print(f"device: {nt.device()}; torch {torch.__version__}")
+    return 0 if alarms < FALSE_ALARM_TARGET and caught >= DETECTION_TARGET and not counts["gross and silent"] else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
