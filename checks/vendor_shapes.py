@@ -26,15 +26,16 @@ from torch.utils import _python_dispatch as modes
 from torch.utils import _pytree as pytree
 
 import npu_testkit as nt
-from npu_testkit._base import current_run
 from npu_testkit._sim.operators import catalogue
 
 META_FUNCTIONS = "torch_npu/op_plugin/meta/_meta_registrations.py"
-# Where the meta function and the kernel's own source disagree, the stand-in follows the kernel.
+# Differences with a reason. Where the meta function and the kernel's source disagree, the stand-in follows the kernel.
 KNOWN = {
     "npu_cross_entropy_loss": "the kernel gives empty z-loss results unless they are asked for",
     "npu_dropout_with_add_softmax": "the kernel's mask has a bit for each element, not a byte",
     "npu_fusion_attention_grad": "without pse, the kernel gives an empty gradient for it, not None",
+    "npu_incre_flash_attention": "only if key and value differ in shape, which the simulator warns of",
+    "npu_prompt_flash_attention": "the same as for npu_incre_flash_attention",
     "npu_moe_init_routing_v2": "the kernel allocates a scale for each row in static quantisation too",
     "npu_quantize": "without div_mode, the kernel packs int4 into an int32 result",
 }
@@ -96,10 +97,7 @@ class Comparer:
         self.agreed, self.refused, self.differences = collections.Counter(), {}, {}
 
     def __call__(self, operator, /, *args, **kwargs):
-        earlier = len(current_run.findings)
         result = self.call(operator, *args, **kwargs)
-        if any("shape" in finding.limit for finding in current_run.findings[earlier:]):
-            return result  # a card refuses these shapes, so they have no right answer
         name = operator.name
         if operator is catalogue.built_in().get(name) and name in self.functions and "out" not in kwargs:
             with modes._disable_current_modes(), torch.no_grad():

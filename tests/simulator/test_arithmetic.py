@@ -257,3 +257,17 @@ def test_only_matrix_products_heed_cube_math_type():
     torch.npu.conv.allow_hf32 = False
     torch.npu.matmul.cube_math_type = torch.npu.CubeMathType.USE_FP16
     assert convolve_with_one(1 + 2**-12)[0] == 1 + 2**-12
+
+
+def test_foreach_rounds_each_step_in_fp16_only():
+    x, y, z = torch.rand(3, 500).half() + 1
+    on_card = [[tensor.npu()] for tensor in (x, y, z)]
+    assert torch.equal(torch._foreach_sub(*on_card[:2], alpha=5)[0].cpu(), x - y * 5)
+    assert not torch.equal(x - y * 5, (x.float() - y.float() * 5).half())
+    assert torch.equal(torch._foreach_addcmul(*on_card, torch.tensor([3.0]))[0].cpu(), x + y * z * 3)
+    torch._foreach_addcdiv_(*on_card, [3])
+    assert torch.equal(on_card[0][0].cpu(), x + y / z * 3)
+    low = x.bfloat16()
+    assert torch.equal(torch._foreach_sub([low.npu()], [low.npu()], alpha=-5)[0].cpu(), (low.float() * 6).bfloat16())
+    with pytest.raises(RuntimeError, match="same number of tensors"):
+        torch._foreach_sub(on_card[0], on_card[1] * 2)

@@ -56,6 +56,8 @@ WHOLE_ON_A_CARD = {
     "inverse": True,
     "slogdet": True,
     "linalg_cholesky": True,
+    "fft_fftshift": True,
+    "fft_ifftshift": True,
 }
 PARTS_OF_WHOLE = frozenset({"linalg_inv_ex", "_linalg_slogdet", "linalg_cholesky_ex"})
 

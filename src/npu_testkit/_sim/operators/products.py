@@ -59,6 +59,7 @@ def npu_convolution(
     groups: int,
 ) -> Tensor:
     has_rank("input", input, 4, 5)
+    padding = padding[: input.dim() - 2]  # a card reads no further
     return torch.convolution(input, weight, bias, stride, padding, dilation, False, [0], groups)
 
 
@@ -93,6 +94,6 @@ def npu_conv2d_backward(
     output_mask: Sequence[bool],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     grad_input, grad_weight, grad_bias = torch.ops.aten.convolution_backward(
-        grad_output, input, weight, [len(weight)], stride, padding, dilation, False, [0], groups, output_mask
+        grad_output, input, weight, [len(weight)], stride, padding[:2], dilation, False, [0], groups, output_mask
     )
     return grad_input, grad_weight, grad_bias

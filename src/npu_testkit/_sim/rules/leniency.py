@@ -45,14 +45,13 @@ def _int32_classes(signature: Signature, step: Step, arguments: Arguments, error
     return lambda given: step(given | {"self": given["self"].long()}).int()
 
 
-def _integer_histogram(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
-    """Ascend's histc takes integers, and counts in their dtype."""
-    if signature.name != "histc" or arguments["self"].dtype not in kinds.INTEGERS:
+def _integers_as_floats(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
+    """These kernels take integers on Ascend, and answer in their dtype."""
+    if signature.family not in ("histc", "hardsigmoid") or arguments["self"].dtype not in kinds.INTEGERS:
         return None
 
     def run(given: Arguments) -> Any:
-        counts = torch.histc(given["self"].double(), given.get("bins", 100), given.get("min", 0), given.get("max", 0))
-        return _deliver(signature, given, counts)
+        return _deliver(signature, given, step(given | {name: given[name].double() for name in signature.tensors}))
 
     return run
 
@@ -109,7 +108,7 @@ _ADAPTATIONS: tuple[Adaptation, ...] = (
     _half_to_float,
     _int32_indices,
     _int32_classes,
-    _integer_histogram,
+    _integers_as_floats,
     _bool_quotient,
     _renorm_by_count,
     _no_16_bit_kernel,
