@@ -1,14 +1,21 @@
-"""Plant a fault of a few percent in one module of a real model, and see whether compare_layers names it.
+"""Run compare_layers on stock models: clean over several seeds, and then with 2% faults planted in random modules.
 
-Needs transformers, and downloads the weights of distilgpt2 and ResNet-18. Exits with 1 if a clean model reports
-anything, or if fewer than 19 in 20 placements are named correctly in any configuration.
+Needs transformers, and downloads the weights of the pretrained models. Each module is judged on the reference's
+inputs, so several faults are planted in one run. A fault counts if it is named with its phase, and any other
+divergence counts against. Exits with 1 if a clean model reports anything, or if fewer than 19 in 20 are named.
+
+    python checks/layer_faults.py [--only llama t5] [--dtypes bfloat16] [--seeds 5] [--placements 20] [--together 10]
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
+import copy
 import random
 import sys
+import time
+import warnings
 
 import safetensors.torch
 import torch
@@ -19,7 +26,7 @@ from torch import nn
 import npu_testkit as nt
 
 TARGET = 19 / 20
-TEXT = "A person porting a model sees a wrong loss, and needs to know the layer."
+TEXT = "A person porting a model sees a wrong loss, and needs to know which layer is the first to go wrong."
 
 
 class BasicBlock(nn.Module):
@@ -50,14 +57,70 @@ def resnet18():
         model.add_module(f"layer{number}", blocks)
     model.avgpool, model.flatten, model.fc = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)
     model.load_state_dict(safetensors.torch.load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
-    return model.train(), torch.randn(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+    return model.train(), lambda: {"input": torch.randn(2, 3, 64, 64)}
 
 
-def distilgpt2():
-    """Return the model in training mode, so with dropout, and a sentence."""
-    name = "distilbert/distilgpt2"
+def words(name):
+    """Return a function that gives a sentence's tokens, from a random start."""
     tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
-    return transformers.AutoModelForCausalLM.from_pretrained(name).train(), tokens
+    return lambda: tokens.roll(-int(torch.randint(tokens.shape[1], ())), 1)
+
+
+def with_labels(draw):
+    return lambda: dict.fromkeys(("input_ids", "labels"), draw())
+
+
+def random_tokens():
+    return torch.randint(1000, (1, 32))
+
+
+def pretrained_decoder(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name).train(), with_labels(words(name))
+
+
+def llama():
+    sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 12, "num_attention_heads": 8}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=1000, **sizes)), with_labels(random_tokens)
+
+
+def mixture_of_experts():
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 4, "num_attention_heads": 8}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(vocab_size=1000, **sizes))
+    return model, with_labels(random_tokens)
+
+
+def t5():
+    name = "google-t5/t5-small"
+    return transformers.T5ForConditionalGeneration.from_pretrained(name).train(), with_labels(words(name))
+
+
+def whisper():
+    """The pretrained weights, with the encoder's window cut from 30 seconds to 1.3."""
+    model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny").train()
+    table = model.model.encoder.embed_positions
+    model.config.max_source_positions = table.num_embeddings = 64
+    table.weight.data = table.weight.data[:64].clone()
+    tokens = words("openai/whisper-tiny")
+    return model, lambda: {"input_features": torch.randn(1, 80, 128) / 2, "labels": tokens()}
+
+
+def vit():
+    """The first six layers of the pretrained model, on images of 96 by 96 pixels."""
+    model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224", num_hidden_layers=6)
+    options = {"labels": torch.tensor([7]), "interpolate_pos_encoding": True}
+    return model.train(), lambda: {"pixel_values": torch.rand(1, 3, 96, 96) * 2 - 1, **options}
+
+
+MODELS = {
+    "llama": llama,
+    "smollm2": lambda: pretrained_decoder("HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "experts": mixture_of_experts,
+    "t5": t5,
+    "whisper": whisper,
+    "vit": vit,
+    "distilgpt2": lambda: pretrained_decoder("distilbert/distilgpt2"),
+    "resnet18": resnet18,
+}
 
 
 class Scale(torch.autograd.Function):
@@ -87,47 +150,69 @@ def plant(module, phase, factor):
     return module.register_forward_hook(spoil)
 
 
-def check(build, dtype, placements, seed):
-    model, inputs = build()
-    model, inputs = model.to(dtype), inputs.to(dtype) if inputs.is_floating_point() else inputs
-    label = f"{build.__name__} {str(dtype).removeprefix('torch.')}"
-    clean = nt.compare_layers(model, (inputs,))
-    if not clean.passed:
-        print(clean)
-    names = list(dict.fromkeys(row.name for row in clean.rows))
-    choices = random.Random(f"{seed} {label}")
-    right = 0
-    for _ in range(placements):
-        name, phase = choices.choice(names), choices.choice(["forward", "backward"])
-        factor = 1 + choices.choice([-1, 1]) * choices.uniform(0.02, 0.05)
-        with plant(model.get_submodule(name), phase, factor):
-            found = nt.compare_layers(model, (inputs,)).first_divergence
-        if found is not None and (found.name, found.phase) == (name, phase):
-            right += 1
-        else:
-            print(f"  planted {factor:.3f} in {name!r}, {phase}; found {found}")
-    print(f"{label:<22} clean: {'passes' if clean.passed else 'FALSE ALARM'}   named: {right}/{placements}", flush=True)
-    return clean.passed and right >= TARGET * placements
+def cast(inputs, dtype):
+    return {key: x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x for key, x in inputs.items()}
 
 
-CONFIGURATIONS = {
-    "distilgpt2-fp32": (distilgpt2, torch.float32),
-    "distilgpt2-bf16": (distilgpt2, torch.bfloat16),
-    "resnet18-fp32": (resnet18, torch.float32),
-    "resnet18-fp16": (resnet18, torch.float16),
-}
+def step_seconds(model, inputs, device):
+    """Return the CPU time of a forward and a backward pass, with the model in place."""
+    model = copy.deepcopy(model).to(device)
+    inputs = {key: x.to(device) if torch.is_tensor(x) else x for key, x in inputs.items()}
+    start = time.process_time()
+    output = model(**inputs)
+    (output.sum() if torch.is_tensor(output) else output.loss).backward()
+    return time.process_time() - start
+
+
+def check(name, dtype, options):
+    silent, seconds = 0, []
+    for seed in range(options.seeds):
+        torch.manual_seed(seed)
+        model, draw = MODELS[name]()
+        model, inputs = model.to(dtype), cast(draw(), dtype)
+        start = time.process_time()
+        clean = nt.compare_layers(model, (), inputs)
+        seconds.append(time.process_time() - start)
+        silent += clean.passed and not clean.weaknesses
+        for text in (*(f"{each}: {each.detail}" for each in clean.divergences[:3]), *clean.weaknesses[:3]):
+            print(f"  seed {seed}: {text}")
+    ratio = sum(seconds) / len(seconds) / sum(step_seconds(model, inputs, side) for side in ("cpu", nt.device()))
+    places = {(row.name, "forward") for row in clean.rows if row.output}
+    places |= {(row.name, "backward") for row in clean.rows if row.input_gradient or row.parameter_gradients}
+    choices = random.Random(f"{name} {dtype}")
+    chosen, named = choices.sample(sorted(places), options.placements), 0
+    for start in range(0, len(chosen), options.together):
+        planted = set(chosen[start : start + options.together])
+        with contextlib.ExitStack() as hooks:
+            for module, phase in sorted(planted):
+                hooks.enter_context(plant(model.get_submodule(module), phase, choices.choice([0.98, 1.02])))
+            found = {(each.name, each.phase) for each in nt.compare_layers(model, (), inputs).divergences}
+        named += len(planted & found) - len(found - planted)
+        if planted != found:
+            print(f"  missed {sorted(planted - found)}; also named {sorted(found - planted)}")
+    print(
+        f"{name:<11}{str(dtype).removeprefix('torch.'):<9} silent: {silent}/{options.seeds}   "
+        f"named: {named}/{len(chosen)}   time: {ratio:.1f} times a CPU step plus a device step",
+        flush=True,
+    )
+    return silent == options.seeds and named >= TARGET * len(chosen)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=CONFIGURATIONS, default=list(CONFIGURATIONS))
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16"])
+    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--placements", type=int, default=20)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--together", type=int, default=10, help="how many faults one run has")
     options = parser.parse_args()
     if nt.device().type == "cpu":
         sys.exit("The faults are planted off the CPU: choose another device.")
-    torch.manual_seed(options.seed)
-    results = [check(*CONFIGURATIONS[name], options.placements, options.seed) for name in options.only]
+    warnings.simplefilter("ignore", nt.WeakCheckWarning)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    results = [check(name, getattr(torch, dtype), options) for name in options.only for dtype in options.dtypes]
+    print(f"device: {nt.device()}; torch {torch.__version__}; transformers {transformers.__version__}")
     sys.exit(0 if all(results) else 1)
 
 

@@ -29,7 +29,6 @@ Source = Literal["inputs", "backward", "operators"]
 """What a perturbed run moves. Each includes those before it."""
 
 _SAMPLE = 2**13
-_CANNOT_RERUN = "the reference cannot be run with its operators watched, as a @golden function cannot"
 
 
 class Runs(Protocol):
@@ -127,14 +126,14 @@ class Inquiry:
 
     def can_rerun(self) -> bool:
         """Make the first further run of the truth, which finds its choices."""
-        if self._dtype_use and not self._is_surveyed:
+        if not self._is_surveyed:
             self._is_surveyed = True
-            if (results := self._survey(lambda _: None)) is None:
-                self.obstacle = _CANNOT_RERUN
-            else:
-                self._set_truth(
-                    results, "" if self.wide else "same_as_cpu", every=bool(self._truth_rules or not self.wide)
-                )
+            is_same_run = bool(self.wide and not self._truth_rules)
+            if is_same_run or self._dtype_use:
+                results = self._survey(lambda _: None)
+                self._require_repeat(results, {key: value.truth for key, value in self.values.items() if is_same_run})
+                if results and not self.obstacle:
+                    self._set_truth(results, "" if self.wide else "same_as_cpu", every=not is_same_run)
         return not self.obstacle
 
     def steer(self, decide: Decide, name: str) -> None:
@@ -226,22 +225,24 @@ class Inquiry:
 
         return self.run(*rules, perturb=perturb if self.wide else None)
 
+    def _require_repeat(self, again: Results | None, first: Mapping[Any, torch.Tensor | None]) -> None:
+        """If the reference keeps state, its drift would pass for rounding."""
+        if again is None:
+            self.obstacle = "the reference cannot be run with its operators watched, as a @golden function cannot"
+        for key, got in (again or {}).items():
+            value = self.values[key]
+            if first.get(key) is None or value.is_gradient:
+                continue
+            if not first_look(Value("", got.to(value.actual.dtype), None), first[key], Rules().standard).passed:
+                self.obstacle = "the reference gives other results on every call: it keeps state, or draws at random"
+
     @cached_property
     def _dtype_use(self) -> DtypeUse | None:
-        """Run the reference's forward pass again. If it keeps state, its drift would pass for rounding."""
         use = DtypeUse(self.wide)
-        known = {
+        first = {
             key: value.cpu for key, value in self.values.items() if value.cpu is not None and not value.is_gradient
         }
-        again = self.run(use.observe, wide=False, wanted=known) if known else {}
-        if again is None:
-            self.obstacle = _CANNOT_RERUN
-        elif not all(
-            first_look(Value("", got, None), known[key], Rules().standard).passed for key, got in again.items()
-        ):
-            self.obstacle = (
-                "the reference gives other results on every call: it keeps state, or has its own random source"
-            )
+        self._require_repeat(self.run(use.observe, wide=False, wanted=first) if first else {}, first)
         return None if self.obstacle else use
 
     def _keep_the_function(self) -> None:

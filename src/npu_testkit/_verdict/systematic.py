@@ -45,10 +45,13 @@ def common_error(
     if actual.dtype not in ROUNDING or actual.numel() < FEWEST:
         return 0.0, ""
     noise = max(ROUNDING[actual.dtype], ROUNDING[torch.float16])  # HF32 has the same
-    centre = _grid(truth)
-    wanted, typical = centre.numpy(), typical_magnitudes(centre).numpy()
-    got, *others = (_grid(run).numpy() for run in (actual, *perturbed))
-    sizes, worst = np.abs(wanted), (0.0, "")
+    centre, got = _grid(truth), _grid(actual).numpy()
+    wanted, worst = centre.numpy(), (0.0, "")
+    sizes = np.abs(wanted)
+    with np.errstate(all="ignore"):
+        if np.count_nonzero(np.abs(got - wanted) > noise * sizes) < FEWEST / 2:  # it was rounded once
+            return worst
+    typical, others = typical_magnitudes(centre).numpy(), [_grid(run).numpy() for run in perturbed]
     usable = np.isfinite(got) & (sizes >= torch.finfo(actual.dtype).tiny)
     kinds = (
         (wanted, (typical / 2 <= sizes) & (sizes <= MASK * typical), thresholds.COMMON_FACTOR),
@@ -57,10 +60,11 @@ def common_error(
     with np.errstate(all="ignore"):
         for unit, window, roundings in kinds:
             errors, chosen = (got - wanted) / unit, usable & window
-            if np.count_nonzero(np.abs(errors[chosen]) > roundings * noise) < FEWEST / 2:
-                continue
+            sides = (np.sign(errors) * (np.abs(errors) > roundings * noise)) * chosen
             for where, part in _parts(*wanted.shape):
-                if len(np.unique(wanted[part][chosen[part]])) < FEWEST:  # equal values have equal errors
+                # A median beyond the limit needs half of the errors there. Equal values have equal errors.
+                beyond = max(np.count_nonzero(sides[part] > 0), np.count_nonzero(sides[part] < 0))
+                if 2 * beyond < np.count_nonzero(chosen[part]) or len(np.unique(wanted[part][chosen[part]])) < FEWEST:
                     continue
                 shown = [np.median(((run - wanted) / unit)[part][chosen[part]]) for run in others]
                 median, excess = _excess(errors[part][chosen[part]], roundings * noise, np.nan_to_num(shown))
