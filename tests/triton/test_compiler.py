@@ -161,7 +161,7 @@ def test_the_tuner_takes_the_first_configuration_that_fits_and_the_dialect_compi
 
     @triton.autotune([triton.Config({"BLOCK": block}) for block in (2**17, 64)], [])
     @triton.jit
-    def doubled(x, n, BLOCK: tl.constexpr, DTYPE: tl.constexpr = tl.float32):
+    def doubled(x: torch.Tensor, n, BLOCK: tl.constexpr, DTYPE: tl.constexpr = tl.float32):
         kernels.add(x, x, x, n, BLOCK)
         head = extract_slice(tl.load(x + tl.arange(0, 16)), (0,), (8,), (1,))
         tl.store(x + tl.arange(0, 8), tl.extra.cann.libdevice.relu(head.to(DTYPE)) * FACTOR)

@@ -37,9 +37,11 @@ _ENUMS = {
 
 
 def install() -> None:
-    for kind in (triton.JITFunction, InterpretedFunction):
-        kind.run, kind.__call__ = _untraced(launch.run), launch.call_from_kernel
-        kind.__getitem__ = triton.KernelInterface.__getitem__
+    triton.JITFunction.run = run = _untraced(launch.run)
+    triton.JITFunction.__call__ = InterpretedFunction.__call__ = launch.call_from_kernel
+    # A property, because older releases set `run` on each instance.
+    InterpretedFunction.run = property(lambda kernel: functools.partial(run, kernel), lambda kernel, value: None)
+    InterpretedFunction.__getitem__ = triton.KernelInterface.__getitem__
     triton.runtime.Autotuner.run = _untraced(tuning.run)
     triton.autotune = triton.runtime.autotune = tuning.with_huawei_arguments(triton.autotune)
     triton.Config.__init__ = tuning.with_launch_options(triton.Config.__init__)

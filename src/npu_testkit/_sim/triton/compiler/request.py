@@ -113,8 +113,7 @@ class _Functions:
             while _is_namespace(value) and members and hasattr(value, members[0]):
                 path.append(members.pop(0))
                 value = getattr(value, path[-1])
-            if not _is_namespace(value):
-                found[".".join(path)] = self.value(value)
+            found[".".join(path)] = ["namespace"] if _is_namespace(value) else self.value(value)
         return found
 
 

@@ -35,7 +35,8 @@ _VARIABLES = ("TRITON_ALL_BLOCKS_PARALLEL", "TRITON_ALLOW_NON_CONSTEXPR_GLOBALS"
 _MEMORIES = {"ub": "Unified Buffer", "cbuf": "L1 buffer", "cc": "L0C buffer", "ca": "L0A buffer", "cb": "L0B buffer"}
 _OVERFLOW = re.compile(r"(\w+) overflow, requires (\d+) bits while (\d+) bits available")
 _LAST_STAGE = "External hivmc run fails"  # it comes with CANN, and runs after memory has been planned
-_TOO_OLD = re.compile(r"has no attribute|unexpected keyword argument|No module named")
+# A name that only later releases have, or a class of the user's, which is sent as a module of its members.
+_UNKNOWN_TO_IT = re.compile(r"has no attribute|unexpected keyword argument|'module' object")
 _FRONT_END = ("CompilationError", "CompileTimeAssertionFailure")
 _BITS_PER_KIB = 8192
 
@@ -154,7 +155,7 @@ def _read(answer: dict[str, Any]) -> Verdict:
         return Verdict("refused", reason)
     if not kinds or _LAST_STAGE in text:
         return Verdict("fits")
-    if kinds[0] in _FRONT_END and "UnsupportedLanguageConstruct" not in kinds and not _TOO_OLD.search(text):
+    if kinds[0] in _FRONT_END and "UnsupportedLanguageConstruct" not in kinds and not _UNKNOWN_TO_IT.search(text):
         return Verdict("refused", _front_end_reason(text, answer["errors"][-1][1]))
     return Verdict("inconclusive", _gist(text))
 

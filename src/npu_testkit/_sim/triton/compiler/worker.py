@@ -45,6 +45,8 @@ def _make(functions: list[Any], kind: str, *parts: Any) -> Any:
     match kind:
         case "literal":
             return parts[0]
+        case "namespace":
+            return ModuleType("namespace")
         case "function":
             return functions[parts[0]]
         case "constexpr":
@@ -69,7 +71,7 @@ class _Pointer:
 def _fill(namespace: dict[str, Any], path: str, value: Any) -> None:
     *parents, name = path.split(".")
     for parent in parents:
-        namespace = vars(namespace.setdefault(parent, ModuleType(parent)))
+        namespace = vars(namespace[parent])
     namespace[name] = value
 
 
