@@ -159,3 +159,12 @@ def test_tensors_share_memory(torch_npu):
     received += 10
     assert received.device == original.device
     assert original.tolist() == weak.tolist() == [0, 1, 12, 13, 14, 15]
+
+
+def test_dropout_layers(torch_npu):
+    layers, x = torch_npu.contrib.module, torch.ones(64, 3).npu()
+    assert layers.npu_modules.DropoutWithByteMask(0.75)(x).cpu().unique().tolist() == [0, 4]
+    drop_path = layers.NpuDropPath(0.5)
+    assert drop_path(x) is drop_path(x) is x
+    drop_path.enable_droppath_ensemble(drop_path)
+    assert drop_path(x).sum(1).cpu().unique().tolist() == [0, 6]

@@ -13,7 +13,7 @@ from npu_testkit._sim import format_api, stand_ins, state
 from npu_testkit._sim.distributed import group, torch_npu_api
 from npu_testkit._sim.distributed import operators as operators  # they list themselves as stand-ins
 from npu_testkit._sim.npu import allocator, amp, cards, config, graphs, memory, random, streams, tensor_types, utils
-from npu_testkit._sim.package import missing, mstx, optim, profiler, sharing, torchair
+from npu_testkit._sim.package import contrib, missing, mstx, optim, profiler, sharing, torchair
 
 
 def _exports(*pieces: ModuleType) -> dict[str, Any]:
@@ -54,7 +54,11 @@ def build() -> dict[str, ModuleType]:
             "_weak_ref_tensor": sharing.weak_ref_tensor,
         },
         "torch_npu._C._distributed_c10d": {"ProcessGroupHCCL": group.ProcessGroupHCCL},
-        "torch_npu.contrib": {},
+        "torch_npu.contrib": {"NpuDropPath": contrib.NpuDropPath},
+        "torch_npu.contrib.function": {},
+        "torch_npu.contrib.function.npu_functional": {"dropout_with_byte_mask": contrib.dropout_with_byte_mask},
+        "torch_npu.contrib.module": {"NpuDropPath": contrib.NpuDropPath},
+        "torch_npu.contrib.module.npu_modules": {"DropoutWithByteMask": contrib.DropoutWithByteMask},
         "torch_npu.distributed": _exports(torch_npu_api),
         "torch_npu.distributed.distributed_c10d": _exports(torch_npu_api),
         "torch_npu.multiprocessing": {},

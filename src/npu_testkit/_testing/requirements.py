@@ -22,7 +22,7 @@ def requires_npu(count: Any = 1, chip: str | Iterable[str] | None = None, hardwa
     The device is asked when the test runs. One that cannot be started is an error, never a skip.
 
     Args:
-        count: How many cards must be visible. The simulator has one.
+        count: How many cards must be visible. The simulator has one, unless `NPU_TESTKIT_DEVICE_COUNT` gives it more.
         chip: A family ("910B", "A2"), one model ("Ascend910B3"), or a list of which any will do.
         hardware: Skip on the simulator too.
 

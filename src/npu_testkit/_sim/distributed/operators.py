@@ -55,7 +55,8 @@ def _summed(group: ProcessGroupHCCL, name: str, part: Tensor, reduce_op: str) ->
     unmodelled=optional_tensors(
         "antiquant_scale antiquant_offset dequant_scale pertoken_scale comm_quant_scale_1 comm_quant_scale_2"
     )
-    + "int antiquant_group_size=0"
+    + "int antiquant_group_size=0, int[]? group_sizes=None, int? y_dtype=None, int? x1_dtype=None, int? x2_dtype=None, "
+    + "int? dequant_scale_dtype=None, int? pertoken_scale_dtype=None, int comm_quant_mode=0"
 )
 def npu_mm_all_reduce_base(
     x1: Tensor,
@@ -75,7 +76,7 @@ def npu_mm_all_reduce_base(
 
 @operator(unmodelled=_SCALES)
 def npu_mm_reduce_scatter_base(
-    input: Tensor,
+    self: Tensor,
     x2: Tensor,
     hcom: str,
     world_size: int,
@@ -86,15 +87,15 @@ def npu_mm_reduce_scatter_base(
     comm_mode: str | None = None,
 ) -> Tensor:
     group = _group(hcom, world_size)
-    has_rank("input", input, 2)
-    require(len(input) % world_size == 0, f"{len(input)} rows cannot be divided among {world_size} ranks")
-    total = _summed(group, "npu_mm_reduce_scatter_base", _product(input, x2, bias).to(input.dtype), reduce_op)
+    has_rank("self", self, 2)
+    require(len(self) % world_size == 0, f"{len(self)} rows cannot be divided among {world_size} ranks")
+    total = _summed(group, "npu_mm_reduce_scatter_base", _product(self, x2, bias).to(self.dtype), reduce_op)
     return total.chunk(world_size)[group.rank()]
 
 
 @operator(unmodelled=f"{_SCALES}, int gather_index=0")
 def npu_all_gather_base_mm(
-    input: Tensor,
+    self: Tensor,
     x2: Tensor,
     hcom: str,
     world_size: int,
@@ -104,9 +105,9 @@ def npu_all_gather_base_mm(
     comm_turn: int = 0,
     comm_mode: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    has_rank("input", input, 2)
-    gathered = torch.cat(_from_all(_group(hcom, world_size), "npu_all_gather_base_mm", input))
-    return _product(gathered, x2, bias).to(input.dtype), gathered if gather_output else input.new_empty(0)
+    has_rank("self", self, 2)
+    gathered = torch.cat(_from_all(_group(hcom, world_size), "npu_all_gather_base_mm", self))
+    return _product(gathered, x2, bias).to(self.dtype), gathered if gather_output else self.new_empty(0)
 
 
 def _expert_group(name: str, size: int, rank: int, experts: int, expert_ids: Tensor) -> ProcessGroupHCCL:
