@@ -31,11 +31,11 @@ STANDARD_ERRORS = 5.0
 CHANGE = 4.0
 """In roundings of the stored value: an update stores it up to three times, and rounds a constant."""
 
-NOISE_PEAK = 6.0
-"""In standard deviations of the noise: the largest of 500 million normal errors."""
-
 NOISE_RMS = 2.0
 """A perturbed input stands for one or two roundings. A kernel that rounds four times as often errs twice as much."""
+
+NOISE_PEAK = 8.0
+"""In standard deviations of the noise: four of such a kernel's. The standard's own limit comes on top."""
 
 NOISE_BIAS = 3.0
 """In standard deviations of the common errors of perturbed runs. One perturbed scalar then gives 1.5 roundings."""

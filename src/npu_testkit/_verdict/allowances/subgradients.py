@@ -6,18 +6,15 @@ in any way, but the shares must add up: none of it lost, and none counted twice.
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Hashable, Iterator
 
 import torch
 
-from npu_testkit._execution.case import Rules
 from npu_testkit._execution.sampling import typical_size
 from npu_testkit._verdict.inquiry import Inquiry, Results
 from npu_testkit._verdict.measures import errors_of, finite, real
 from npu_testkit._verdict.noise import Jitter
 from npu_testkit._verdict.thresholds import JUMP, ROUNDING, SHARES, SUBGRADIENT_STEP, rounding
-from npu_testkit._verdict.value import first_look
 
 
 def apply(inquiry: Inquiry, count: int) -> Iterator[Hashable]:
@@ -54,11 +51,17 @@ def _run_beside(inquiry: Inquiry, jitter: Jitter, direction: int) -> Results | N
     results = inquiry.run(inquiry.following(), perturb=perturb, wanted=inquiry.values) or {}
     for key, moved in results.items():
         value = inquiry.values[key]
-        if not value.is_gradient and value.truth is not None and moved.is_floating_point():
-            output = dataclasses.replace(value, actual=moved.to(value.actual.dtype), before=None)
-            if not first_look(output, value.truth, Rules().standard).passed:
-                return None
+        if (
+            not value.is_gradient
+            and value.truth is not None
+            and _has_jumped(errors_of(moved, value.truth), value.truth).any()
+        ):
+            return None
     return results
+
+
+def _has_jumped(moves: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+    return moves.abs() > JUMP * (real(truth).abs() + (typical_size(truth) or 1.0))
 
 
 def _jumps(inquiry: Inquiry, key: Hashable) -> torch.Tensor:
@@ -66,7 +69,7 @@ def _jumps(inquiry: Inquiry, key: Hashable) -> torch.Tensor:
     truth = inquiry.values[key].truth
     assert truth is not None
     moves = torch.stack([finite(errors_of(run.get(key, truth), truth)) for run in (*inquiry.beside_input, {})])
-    return moves * (moves.abs() > JUMP * (real(truth).abs() + typical_size(truth))).any(0)
+    return moves * _has_jumped(moves, truth).any(0)
 
 
 def _shares_add_up(inquiry: Inquiry, jumps: dict[Hashable, torch.Tensor], group: Hashable) -> bool:
