@@ -91,8 +91,16 @@ def test_a_warmed_up_kernel_can_be_launched():
     kernel[1, 1, 1](out, out, out, 10)
     kernel[1, 1, 1](out, out, out, 10, 16)
     assert out[0] == 4
-    with pytest.raises(AttributeError, match=r"no binary.*`asm`"):
-        _ = kernel.asm
+    with pytest.raises(AttributeError, match=r"no binary.*`n_regs`"):
+        _ = kernel.n_regs
+
+
+def test_only_the_first_stage_can_be_read():
+    stages = add[(1,)](ones(), ones(), ones(), 10, 16).asm
+    assert "arith.addf" in stages["ttir"]
+    assert "tensor<16xf32>" in stages["ttir"]
+    with pytest.raises(KeyError, match="no 'npubin'"):
+        stages["npubin"]
 
 
 def test_a_graph_replays_a_launch():

@@ -21,7 +21,7 @@ from npu_testkit._sim import queue
 from npu_testkit._sim.transfer import tensors_in
 from npu_testkit._sim.triton import addresses, program, rewriting, switches
 from npu_testkit._sim.triton.builder import builder, to_tensor
-from npu_testkit._sim.triton.compiler import verdict
+from npu_testkit._sim.triton.compiler import request, verdict
 from npu_testkit._sim.triton.language import sub_cores
 from npu_testkit._sim.triton.values import TORCH_DTYPES, Value, dtype_for, plain, tensor_of
 
@@ -44,12 +44,25 @@ _SWITCH_PREFIXES = ("enable_", "disable_")  # each release of Huawei's compiler 
 _one_at_a_time = threading.RLock()
 
 
+class _Stages(dict[str, str]):
+    """`kernel.asm`. Only the first stage can be had without a card, and it is made when it is asked for."""
+
+    def __init__(self, make_ttir: Callable[[], str]) -> None:
+        self._make_ttir = make_ttir
+
+    def __missing__(self, stage: str) -> str:
+        if stage != "ttir":
+            raise KeyError(f"The simulator makes no binary, so a kernel's `asm` has only 'ttir', and no {stage!r}")
+        return self.setdefault(stage, self._make_ttir())
+
+
 class InterpretedKernel:
     """What a launch or a warm-up returns in place of a compiled kernel. It can be launched again, as that can."""
 
     def __init__(self, kernel: JITFunction, arguments: Mapping[str, Any], options: Mapping[str, Any]) -> None:
         constants = {param.name: arguments[param.name] for param in kernel.params if param.is_constexpr}
         self.name, self._kernel, self._fixed = kernel.__name__, kernel, constants | dict(options)
+        self.asm = _Stages(functools.partial(verdict.ttir, kernel, request.without_tensors(arguments), options))
 
     def _init_handles(self) -> None:
         """There is no binary to load."""

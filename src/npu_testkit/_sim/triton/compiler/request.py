@@ -10,6 +10,7 @@ import ast
 import functools
 import inspect
 from collections.abc import Mapping
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -26,6 +27,25 @@ _IMPORTABLE = ("triton", "math", "builtins")
 
 class UndescribableError(Exception):
     """The kernel uses a value that cannot be sent to another process."""
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """What the compiler sees of a tensor."""
+
+    dtype: object
+    misalignment: int
+
+    def data_ptr(self) -> int:
+        return self.misalignment
+
+
+def without_tensors(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return arguments that can be described later, and keep no memory alive until then."""
+    return {
+        name: Pointer(value.dtype, value.data_ptr() % _ALIGNMENT) if hasattr(value, "data_ptr") else value
+        for name, value in arguments.items()
+    }
 
 
 def describe(kernel: JITFunction, arguments: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,6 +116,7 @@ class _Functions:
             self._numbers[id(function)] = len(self.described)
             entry = {"name": function.__name__, "source": function.src, "not_specialized": function.do_not_specialize}
             self.described.append(entry)
+            entry["annotations"] = {param.name: param.annotation for param in function.params if param.annotation}
             entry["globals"] = self._globals(function)
             annotations = function.fn.__globals__.get("__annotations__", {})
             entry["constants"] = [name for name in entry["globals"] if "constexpr" in str(annotations.get(name))]

@@ -80,6 +80,15 @@ def require_fit(kernel: JITFunction, arguments: Mapping[str, Any], options: Mapp
     )
 
 
+def ttir(kernel: JITFunction, arguments: Mapping[str, Any], options: Mapping[str, Any]) -> str:
+    """Return the first stage's output, from the Triton that is installed."""
+    launch = request.describe(kernel, arguments, options) | {"chip": state.chip.name, "only_ttir": True}
+    answer = json.loads(_ask(json.dumps(launch)))
+    if "ttir" not in answer:
+        raise RuntimeError(f"The installed Triton makes no TTIR for {kernel.__name__}: {answer['errors'][-1][1]}")
+    return str(answer["ttir"])
+
+
 def _wanted() -> bool:
     if not settings.read(settings.TRITON_COMPILE_VARIABLE):
         return _compiler() is not None
@@ -122,11 +131,12 @@ def _verdict(launch: str) -> Verdict:
 
 
 def _ask(launch: str) -> str:
-    binaries = Path(str(importlib.metadata.distribution("ascendnpu-ir").locate_file("ascendnpuir/bin")))
+    package = importlib.util.find_spec("ascendnpuir")
+    binaries = [str(Path(package.origin).with_name("bin"))] if package and package.origin else []
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "answer.json")
         variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-        variables |= {"PATH": f"{binaries}{os.pathsep}{os.environ.get('PATH', '')}", "TRITON_CACHE_DIR": folder}
+        variables |= {"PATH": os.pathsep.join([*binaries, *os.get_exec_path()]), "TRITON_CACHE_DIR": folder}
         subprocess.run(
             [sys.executable, _WORKER, answer],
             input=launch,

@@ -27,7 +27,7 @@ _DIALECT = "triton.language.extra.cann"
 
 def _dialect_member(name: str) -> Any:
     """Later releases moved these names to `extra.cann`."""
-    for home in (tl.extra.ascend.libdevice, tl, tl.math):
+    for home in (getattr(getattr(tl.extra, "ascend", None), "libdevice", None), tl, tl.math):
         if hasattr(home, name):
             return getattr(home, name)
     raise AttributeError(f"module {_DIALECT!r} has no attribute {name!r}")
@@ -85,6 +85,7 @@ def _functions(entries: list[dict[str, Any]]) -> list[Any]:
         source, filename, defined = entry["source"], f"{entry['name']}_{number}.py", dict[str, Any]()
         linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
         exec(compile(source, filename, "exec", __future__.annotations.compiler_flag), namespace, defined)
+        defined[entry["name"]].__annotations__ = entry["annotations"]
         functions[number] = triton.JITFunction(defined[entry["name"]], do_not_specialize=entry["not_specialized"])
         namespaces.append(namespace)
     for entry, namespace in zip(entries, namespaces, strict=True):  # again, now that every function exists
@@ -94,26 +95,49 @@ def _functions(entries: list[dict[str, Any]]) -> list[Any]:
 
 
 def _stand_in_for_card(chip: str) -> None:
-    target = GPUTarget("npu", chip, 0)
+    huawei = triton.backends.backends.get("ascend")
+    target = GPUTarget("npu", chip, 0) if huawei else GPUTarget("cuda", 80, 32)  # stock Triton is asked only for TTIR
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target
         )
     )
-    backend = triton.backends.backends["ascend"].compiler
-    backend.add_stages.__globals__["NPUUtils"] = lambda: SimpleNamespace(get_arch=lambda: chip)
+    if huawei:
+        huawei.compiler.add_stages.__globals__["NPUUtils"] = lambda: SimpleNamespace(get_arch=lambda: chip)
     sys.modules["triton.compiler.compiler"].triton_key = str  # type: ignore[attr-defined]  # it hashes 130 MB
+
+
+class _FirstStageDone(BaseException):
+    """Carries the TTIR past the compiler's own error handling."""
+
+
+def _stop_after_first_stage(backend: Any) -> None:
+    add_stages = backend.add_stages
+
+    def stop(first_stage: Any, *args: Any) -> None:
+        raise _FirstStageDone(str(first_stage(*args)))
+
+    def add_and_stop(self: Any, stages: dict[str, Any], *args: Any) -> None:
+        add_stages(self, stages, *args)
+        stages["ttir"] = functools.partial(stop, stages["ttir"])
+
+    backend.add_stages = add_and_stop
 
 
 def _compile(request: dict[str, Any]) -> dict[str, Any]:
     _stand_in_for_card(request["chip"])
     _add_dialect()
-    known = vars(triton.compiler.make_backend(triton.runtime.driver.active.get_current_target()).parse_options({}))
+    backend = triton.compiler.make_backend(triton.runtime.driver.active.get_current_target())
+    if request.get("only_ttir"):
+        _stop_after_first_stage(type(backend))
+    known = vars(backend.parse_options({}))
     given = request["arguments"] | {name: value for name, value in request["options"].items() if name in known}
     errors: list[BaseException] = []
     try:
         functions = _functions(request["functions"])
         functions[0].run(grid=None, warmup=True, **{name: _make(functions, *value) for name, value in given.items()})
+    except _FirstStageDone as done:
+        return {"ttir": done.args[0]}
     except Exception as error:
         errors.append(error)
         while cause := errors[-1].__cause__ or errors[-1].__context__:
