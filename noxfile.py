@@ -3,19 +3,23 @@
 import os
 import shutil
 import tempfile
+import zipfile
 from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["tests", "lint"]
+nox.options.sessions = ["tests", "lint", "docs"]
 nox.options.reuse_venv = "yes"
+nox.options.error_on_missing_interpreters = True
 
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
-TORCH = "torch==2.13.0"
-EXTRAS = "[pytest,golden,report,xml]"
+TORCH_VERSION = "2.13.0"
+TORCH = f"torch=={TORCH_VERSION}"
+EXTRAS = ("pytest", "golden", "report", "xml")
 PYTEST = ("pytest", "-n", "2")
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+CONDA = {"venv_backend": "micromamba|mamba|conda", "venv_params": ["-c", "conda-forge"]}
 
 
 def group(name):
@@ -23,15 +27,33 @@ def group(name):
 
 
 def install(session, *packages, torch=TORCH, extras=EXTRAS):
-    # Alone and first, so that no other package's range brings in another torch.
-    session.install(torch)
-    session.install("-e", f".{extras}", *packages)
+    # Most modules of these packages are never imported. Python compiles the others on first use, and must keep them.
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""
+    if torch:
+        # Alone and first, so that no other package's range brings in another torch.
+        session.install("--no-compile", torch)
+    session.install("--no-compile", "-e", f".[{','.join(extras)}]" if extras else ".", *packages)
+
+
+def install_triton_ascend(session):
+    install(session, extras=("pytest",))
+    # A CUDA build of torch brings stock Triton, which has the same folder.
+    session.run("python", "-m", "pip", "uninstall", "--quiet", "--yes", "triton", silent=True)
+    session.install("--no-compile", *PROJECT["project"]["optional-dependencies"]["triton-ascend"])
+
+
+def check(session, script, *packages):
+    install(session, *packages)
+    session.run("python", f"checks/{script}.py", *session.posargs)
+
+
+# What every change must pass.
 
 
 @nox.session
 def example(session):
     """Show one check passing and one planted fault explained."""
-    install(session, extras="")
+    install(session, extras=())
     session.run("python", "examples/first_check.py")
 
 
@@ -45,20 +67,26 @@ def tests(session):
 @nox.session(python="3.11")
 def triton_ascend(session):
     """Run the Triton tests on Huawei's build and its compiler. It installs as `triton`, so it needs its own venv."""
-    session.install("--no-compile", TORCH)
-    session.install("--no-compile", "-e", ".[pytest,triton-ascend]")
+    install_triton_ascend(session)
     session.run("pytest", "tests/triton", *session.posargs, env=ONE_THREAD)
+    session.run("python", "examples/triton_softmax.py", env=ONE_THREAD)
 
 
 @nox.session
 def lint(session):
     """Run ruff on everything, strict mypy on the source, and the import-direction check."""
-    session.install("--no-compile", TORCH)
-    session.install("--no-compile", "-e", f".{EXTRAS}", *group("lint"))
+    install(session, *group("lint"))
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
     session.run("lint-imports")
+
+
+@nox.session
+def docs(session):
+    """Build the manual into site/, failing on any warning. With `-- serve`, show it while you edit."""
+    session.install("--no-compile", *group("docs"))
+    session.run("mkdocs", *(session.posargs or ["build"]), "--strict", env={"NO_MKDOCS_2_WARNING": "1"})
 
 
 @nox.session
@@ -68,56 +96,38 @@ def coverage(session):
     session.run(*PYTEST, "--cov", "--cov-fail-under=95", env=ONE_THREAD)
 
 
-@nox.session
-def bench(session):
-    """Measure speed and memory against peers. Name topics to run only those: compare, simulator, parity, layers."""
-    install(session)
-    for topic in session.posargs or sorted(path.stem for path in ROOT.glob("benchmarks/[!_]*.py")):
-        session.run("python", f"benchmarks/{topic}.py")
+# The suite under other conditions.
 
 
 @nox.session
-@nox.parametrize("check", [nox.param(name, id=name) for name in ("simulator", "parity")])
-def opinfo(session, check):
-    """Hold the simulator, or the parity engine's verdicts, against PyTorch's OpInfo database."""
-    install(session, "scipy")
-    session.run("python", f"checks/opinfo_{check}.py", *session.posargs)
+def formats_off(session):
+    """Run the test suite on a simulated A3, which starts with internal formats off."""
+    install(session, *group("test"))
+    session.run(*PYTEST, *session.posargs, env={**ONE_THREAD, "NPU_TESTKIT_CHIP": "A3"})
 
 
-@nox.session
-def models(session):
-    """Generate with distilgpt2 and train it on the simulator."""
-    install(session, "transformers")
-    session.run("python", "checks/language_model.py")
+def oldest_versions():
+    """Pin each dependency but torch to the lower bound that pyproject.toml declares."""
+    project = PROJECT["project"]
+    declared = [*project["dependencies"], *(line for name in EXTRAS for line in project["optional-dependencies"][name])]
+    return [line.replace(">=", "==") for line in declared if not line.startswith("torch")]
 
 
-@nox.session
-def layers(session):
-    """Plant faults in distilgpt2 and ResNet-18, and count how often compare_layers names them."""
-    install(session, "transformers")
-    session.run("python", "checks/layer_faults.py", *session.posargs)
-
-
-@nox.session
-def wheels(session):
-    """Check what the adapter calls against the oldest and newest torch_npu wheels, without installing them."""
-    install(session)
-    session.run("python", "checks/torch_npu_wheels.py", *session.posargs)
-
-
-@nox.session
-def no_runtime(session):
-    """Install torch_npu without Ascend's runtime, and check the error and the way out."""
-    install(session, "torch-npu==2.13.0", extras="[pytest]")
-    session.run("python", "checks/broken_torch_npu.py")
+@nox.session(python="3.11")
+def oldest(session):
+    """Run the test suite on the oldest declared version of each dependency. torch has sessions of its own."""
+    # transformers would raise several of the bounds, so the few tests that need it are skipped.
+    tools = [line for line in group("test") if not line.startswith(("transformers", "triton"))]
+    install(session, *oldest_versions(), "triton==3.2.0; sys_platform == 'linux'", *tools)
+    session.run(*PYTEST, *session.posargs, env=ONE_THREAD)
 
 
 def conda_torch(session, version):
     session.conda_install(f"pytorch-cpu={version}", "pip", channel="conda-forge")
-    session.install("-e", f".{EXTRAS}", *group("test"))
+    install(session, *group("test"), torch=None)
 
 
-@nox.session(python="3.10", venv_backend="micromamba|mamba|conda", venv_params=["-c", "conda-forge"])
+@nox.session(python="3.10", **CONDA)
 def torch_oldest(session):
     """On torch 2.6, comparing works and the simulator refuses clearly."""
     conda_torch(session, "2.6")
@@ -128,23 +138,115 @@ def torch_oldest(session):
         session.error(f"the simulator did not refuse clearly:\n{doctor}")
 
 
-@nox.session(python="3.12", venv_backend="micromamba|mamba|conda", venv_params=["-c", "conda-forge"])
+@nox.session(python="3.12", **CONDA)
 def torch_2_10(session):
     """Run the test suite on the oldest torch that has the simulator."""
     conda_torch(session, "2.10")
     session.run(*PYTEST, *session.posargs, env=ONE_THREAD)
 
 
-@nox.session(
-    python=nox.project.python_versions(PROJECT)[-1],
-    venv_backend="micromamba|mamba|conda",
-    venv_params=["-c", "conda-forge"],
-)
+@nox.session(python=nox.project.python_versions(PROJECT)[-1], **CONDA)
 def torch_newest(session):
     """Run the test suite on the newest Python and PyPI's newest torch: on Linux a CUDA build of several GB."""
     session.install("--upgrade", "torch")
-    install(session, *group("test"), torch="torch")
+    # That torch brings the Triton that it needs.
+    install(session, *(line for line in group("test") if not line.startswith("triton")), torch=None)
     session.run(*PYTEST, *session.posargs, env=ONE_THREAD)
+
+
+# Measurements. docs/measurements.md gives their results.
+
+
+@nox.session
+def bench(session):
+    """Measure speed and memory against peers. Name files of benchmarks/ to run only those: `-- compare parity`."""
+    install(session, extras=(*EXTRAS, "triton"))
+    for topic in session.posargs or sorted(path.stem for path in ROOT.glob("benchmarks/[!_]*.py")):
+        session.run("python", f"benchmarks/{topic}.py")
+
+
+@nox.session
+def calibration(session):
+    """Count false alarms and missed faults on the calibration set of kernels."""
+    install(session)
+    session.run("python", "-m", "checks.calibration", *session.posargs)
+
+
+@nox.session
+@nox.parametrize("subject", [nox.param(name, id=name) for name in ("simulator", "parity")])
+def opinfo(session, subject):
+    """Check the simulator, or the verdicts of assert_parity, on PyTorch's OpInfo database."""
+    check(session, f"opinfo_{subject}", "scipy")
+
+
+@nox.session
+def outside(session):
+    """Run a folder of someone else's tests, unchanged, and print the pass rate and the skips: `-- FOLDER`."""
+    if not session.posargs:
+        session.error("name the folder of tests: python tasks.py outside -- FOLDER")
+    install(session, "scipy", extras=(*EXTRAS, "triton"))
+    session.run("python", "checks/outside_suite.py", *session.posargs)
+
+
+@nox.session
+def models(session):
+    """Train and generate with Hugging Face models on the simulator."""
+    check(session, "language_model", "transformers")
+
+
+@nox.session
+def layers(session):
+    """Run compare_layers on stock models, clean and with planted faults."""
+    check(session, "layer_faults", "transformers")
+
+
+@nox.session
+def distributed(session):
+    """Train on two simulated ranks, and compare the losses with those of one rank."""
+    check(session, "distributed_training", "transformers", "accelerate")
+
+
+@nox.session
+def interrupts(session):
+    """Interrupt a training loop at random moments; the process must never abort."""
+    check(session, "interrupts")
+
+
+@nox.session(python="3.11")
+def triton_operators(session):
+    """Run the Triton operators of three Ascend projects, given a folder with their checkouts: `-- FOLDER`."""
+    install_triton_ascend(session)
+    session.run("python", "checks/triton_operators.py", *session.posargs)
+
+
+# Checks against torch_npu's wheels.
+
+
+@nox.session
+def wheels(session):
+    """Check what the adapter calls against the oldest and newest torch_npu wheels, without installing them."""
+    check(session, "torch_npu_wheels")
+
+
+@nox.session
+@nox.parametrize("script", [nox.param(name, id=name) for name in ("card_tables", "vendor_shapes")])
+def wheel_facts(session, script):
+    """Check the table of kernels (`-- --write` regenerates it), or the stand-ins' shapes, against the wheel."""
+    install(session, "pyyaml", *group("test"))
+    folder = Path(session.create_tmp())
+    session.run("pip", "download", "--quiet", "--no-deps", "--dest", str(folder), f"torch-npu=={TORCH_VERSION}")
+    wheel = next(folder.glob(f"torch_npu-{TORCH_VERSION}*.whl"))
+    session.run("python", f"checks/{script}.py", str(wheel), *session.posargs)
+
+
+@nox.session
+def no_runtime(session):
+    """Install torch_npu without Ascend's runtime, and check the error and the advice that it gives."""
+    install(session, f"torch-npu=={TORCH_VERSION}", extras=("pytest",))
+    session.run("python", "checks/broken_torch_npu.py")
+
+
+# Releasing.
 
 
 @nox.session
@@ -154,6 +256,10 @@ def build(session):
     shutil.rmtree(ROOT / "dist", ignore_errors=True)
     session.run("python", "-m", "build")
     session.run("twine", "check", "--strict", *map(str, ROOT.glob("dist/*")))
+    tracked = session.run("git", "-C", "src", "ls-files", silent=True, external=True).splitlines()
+    with zipfile.ZipFile(next(ROOT.glob("dist/*.whl"))) as wheel:
+        if missing := sorted(set(tracked) - set(wheel.namelist())):
+            session.error(f"the wheel lacks {', '.join(missing)}")
 
 
 @nox.session(reuse_venv=False, requires=["build"])

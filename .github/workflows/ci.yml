@@ -18,7 +18,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, coverage, example, downstream]
+        session: [lint, docs, coverage, triton_ascend, example, downstream]
     steps:
       - uses: actions/checkout@v4
         with:
@@ -34,7 +34,21 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [torch_oldest, torch_2_10, torch_newest, wheels, no_runtime, opinfo, models, layers]
+        session:
+          - oldest
+          - torch_oldest
+          - torch_2_10
+          - torch_newest
+          - formats_off
+          - wheels
+          - wheel_facts
+          - no_runtime
+          - calibration
+          - opinfo
+          - models
+          - layers
+          - distributed
+          - interrupts
     steps:
       - uses: actions/checkout@v4
         with:
