@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import importlib.util
 import re
 from pathlib import Path
 
@@ -8,7 +9,8 @@ import pytest
 from tests.processes import run_python
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+ROOT_PAGES = ("README", "README.zh-CN", "CHANGELOG", "CONTRIBUTING")
+PAGES = [*(ROOT / f"{name}.md" for name in ROOT_PAGES), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def examples(page):
@@ -19,12 +21,26 @@ def examples(page):
 def test_examples_run(tmp_path):
     """Each page becomes a test file, so that the tests which its examples define are run too."""
     pages = [page for page in PAGES if examples(page)]
+    if importlib.util.find_spec("triton") is None:
+        pages.remove(ROOT / "docs/triton.md")
     for page in pages:
         source = "\n\n".join([*examples(page), "def test_page_was_imported(): pass\n"])
-        (tmp_path / f"test_{page.stem.replace('-', '_').lower()}.py").write_text(source, encoding="utf-8")
+        name = re.sub(r"\W", "_", page.stem.lower())
+        (tmp_path / f"test_{name}.py").write_text(source, encoding="utf-8")
     done = run_python("-m", "pytest", "-v", "-p", "no:randomly", "-p", "no:cacheprovider", cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("test_page_was_imported PASSED") == len(pages) > 10
+
+
+def test_the_translated_readme_has_the_same_code_links_and_figures():
+    def facts(name):
+        text = (ROOT / name).read_text(encoding="utf-8")
+        blocks = re.findall(r"^```.*?^```", text, re.M | re.S)
+        code = [re.sub(r" *# .*", "", block) for block in blocks]
+        links = set(re.findall(r"\]\((?!README)([^)]+)\)", text))
+        return code, links, set(re.findall(r"[0-9]+(?:[.,][0-9]+)*", text))
+
+    assert facts("README.zh-CN.md") == facts("README.md")
 
 
 def anchors(page):
