@@ -20,14 +20,17 @@ __all__ = [
     "MismatchError",
     "PortabilityWarning",
     "TestCase",
+    "TrainingReport",
     "UnsupportedError",
     "WeakCheckWarning",
     "assert_close",
+    "assert_operator_parity",
     "assert_parity",
     "capture_gradients",
     "cases",
     "compare",
     "compare_layers",
+    "compare_training",
     "compat",
     "create_common_tensor",
     "device",
@@ -36,6 +39,7 @@ __all__ = [
     "dual_test",
     "formats",
     "golden",
+    "record_layers",
     "requires_npu",
     "run_tests",
     "sim",
@@ -50,8 +54,9 @@ if _typing.TYPE_CHECKING:
     from npu_testkit._device.selection import device
     from npu_testkit._execution.undefined import undefined
     from npu_testkit._golden.api import golden
-    from npu_testkit._layers.api import compare_layers
+    from npu_testkit._layers.api import compare_layers, record_layers
     from npu_testkit._layers.report import LayerReport
+    from npu_testkit._operators.api import assert_operator_parity
     from npu_testkit._parity.api import assert_parity
     from npu_testkit._parity.decorators import dual_execution, dual_test
     from npu_testkit._testing.cases import cases
@@ -61,18 +66,23 @@ if _typing.TYPE_CHECKING:
     from npu_testkit._testing.main import run_tests
     from npu_testkit._testing.requirements import requires_npu
     from npu_testkit._testing.testcase import TestCase
+    from npu_testkit._training.api import compare_training
+    from npu_testkit._training.report import TrainingReport
 else:
     _HOMES = {
         "Comparison": "_compare.result",
         "GradientRecorder": "_testing.gradients",
         "LayerReport": "_layers.report",
         "TestCase": "_testing.testcase",
+        "TrainingReport": "_training.report",
         "assert_close": "_compare.api",
+        "assert_operator_parity": "_operators.api",
         "assert_parity": "_parity.api",
         "capture_gradients": "_testing.gradients",
         "cases": "_testing.cases",
         "compare": "_compare.api",
         "compare_layers": "_layers.api",
+        "compare_training": "_training.api",
         "create_common_tensor": "_testing.inputs",
         "device": "_device.selection",
         "distributed_test": "_testing.distributed.decorator",
@@ -80,6 +90,7 @@ else:
         "dual_execution": "_parity.decorators",
         "dual_test": "_parity.decorators",
         "golden": "_golden.api",
+        "record_layers": "_layers.api",
         "requires_npu": "_testing.requirements",
         "run_tests": "_testing.main",
     }

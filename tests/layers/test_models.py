@@ -244,7 +244,7 @@ def test_the_callers_context(context):
     ("misuse", "error", "text"),
     [
         (lambda: nt.compare_layers(torch.sin), TypeError, "assert_parity"),
-        (lambda: nt.compare_layers(mlp(), reference="mlp"), TypeError, "reference must be"),
+        (lambda: nt.compare_layers(mlp(), reference=mlp), TypeError, "reference must be"),
         (lambda: nt.compare_layers(mlp(), {"x": 1}), TypeError, "args must be"),
         (lambda: nt.compare_layers(mlp(), (), [1]), TypeError, "kwargs must be"),
         (lambda: nt.compare_layers(mlp(), gradients="no"), TypeError, "gradients"),

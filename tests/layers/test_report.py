@@ -114,4 +114,4 @@ def test_progress_shows_on_long_runs_in_a_terminal(monkeypatch, is_terminal, del
     monkeypatch.setattr(progress, "_REFRESH_SECONDS", 0)
     failing()
     text = stream.getvalue()
-    assert ("% device" in text and text.endswith(" \r")) if shown else not text
+    assert ("compare_layers: device" in text and text.endswith(" \r")) if shown else not text

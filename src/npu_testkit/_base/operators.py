@@ -55,3 +55,9 @@ EXACT = frozenset("_to_copy _unsafe_view cat clone copy fill index_select masked
 
 WRITTEN_UNDECLARED = frozenset({"running_mean", "running_var"})
 """Arguments that some operators write to, although their schemas do not say so."""
+
+SAVING_IN_OWN_FORM = (
+    *("native_batch_norm", "batch_norm_with_update", "batch_norm_no_update", "log_sigmoid_forward", "embedding_bag"),
+    *("ctc_loss", "nll_loss", "multilabel_margin_loss_forward", "npu_fusion_attention"),
+)
+"""How the names begin of the operators whose results after the first mean what each device's backward pass needs."""

@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Iterable
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from npu_testkit._execution import tree
-from npu_testkit._execution.case import Case, align, describe_call
+from npu_testkit._execution.case import Call, Case, align, describe_call
 from npu_testkit._execution.copying import substitute
+from npu_testkit._layers.trace import Role, Trace
 
-_NAMES_IN_A_NOTE = 4
+
+def require_results(trace: Trace, complaint: str) -> list[str]:
+    """Return the paths of what the model returned."""
+    if not (paths := [*trace.of(trace.root, Role.OUTPUT), *trace.extras]):
+        raise ValueError(f"{complaint}: the model returned no tensor and no number")
+    return paths
 
 
-def some(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMES_IN_A_NOTE} more" if len(names) > _NAMES_IN_A_NOTE else ""
-    return ", ".join(names[:_NAMES_IN_A_NOTE]) + more
+def dtype_of(call: Call) -> torch.dtype:
+    return float_dtype(cast(nn.Module, call.function), tree.tensors((call.args, call.kwargs)).values())
 
 
 def float_dtype(model: nn.Module, arguments: Iterable[torch.Tensor]) -> torch.dtype:
@@ -80,7 +85,7 @@ def common_names(model: nn.Module, reference: nn.Module) -> set[str]:
     return modules | {name for name, *_ in set.intersection(*forms)}
 
 
-def unequal_parameters(model: nn.Module, reference: nn.Module, names: set[str]) -> list[str]:
+def unequal_parameters(model: nn.Module, reference: nn.Module, names: Collection[str]) -> list[str]:
     others = dict(reference.named_parameters(remove_duplicate=False))
     return [
         name

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.bits import on_host, overwrite
+from npu_testkit._layers.trace import Source, load
 
 _DROPOUTS = {
     *(getattr(functional, f"dropout{suffix}") for suffix in ("", "1d", "2d", "3d")),
@@ -36,18 +37,21 @@ _RANDOM = {*_DROPOUTS, *_ALPHA_DROPOUTS, *_SAMPLERS, *_FUSED, *_RECURRENT, funct
 
 
 class SharedDraws(TorchFunctionMode):
-    """Records each draw in `draws`, or replays it from there.
+    """Records each draw in `draws`, through `store`. Without that, replays it from there.
 
     Attributes:
         turned_off: The functions whose drawing could only be turned off.
     """
 
     def __init__(
-        self, draws: dict[tuple[int, str, int], torch.Tensor], place: Callable[[], int], *, recording: bool
+        self,
+        draws: dict[tuple[int, str, int], Source],
+        place: Callable[[], int],
+        store: Callable[[torch.Tensor], Source] | None = None,
     ) -> None:
         super().__init__()
         self.turned_off: set[str] = set()
-        self._draws, self._place, self._recording = draws, place, recording
+        self._draws, self._place, self._store = draws, place, store
         self._counts: Counter[tuple[int, str]] = Counter()
 
     def __torch_function__(
@@ -68,12 +72,14 @@ class SharedDraws(TorchFunctionMode):
         place = self._place()
         key = (place, kind, self._counts[place, kind])
         self._counts[place, kind] += 1
-        if self._recording:
-            self._draws[key] = draw()
-        return self._draws.get(key)
+        if self._store is None:
+            return load(self._draws[key]) if key in self._draws else None
+        drawn = draw()
+        self._draws[key] = self._store(drawn)
+        return drawn
 
     def _sample(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
-        state = None if self._recording else backend().rng_state()
+        state = None if self._store else backend().rng_state()
         result: torch.Tensor = func(*args, **kwargs)
         drawn = self._shared("sample", lambda: on_host(result, copy=True))
         if state is not None and drawn is not None and drawn.shape == result.shape:

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -19,10 +19,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from npu_testkit._execution.bits import on_host, overwrite, same_bits
 from npu_testkit._execution.record import Record
-from npu_testkit._execution.running import NEVER_CAUGHT, Run
+from npu_testkit._execution.running import NEVER_CAUGHT
 from npu_testkit._layers import boundaries
-from npu_testkit._layers.trace import Call, Phase, Role, Trace, Value
-from npu_testkit._layers.walker import UNMATCHED, Tensors, Walker, first_paths
+from npu_testkit._layers.outline import Outliner
+from npu_testkit._layers.trace import Call, Phase, Role, Source, Trace, Value, load
+from npu_testkit._layers.walker import UNMATCHED, ModelRun, Tensors, Walker, first_paths
+
+T = TypeVar("T")
 
 Look = Callable[[Value, torch.Tensor], None]
 """Is shown the reference's value and this run's, on the CPU. The latter may change afterwards."""
@@ -53,6 +56,7 @@ class Outcome:
         error: The exception in which the run ended.
         record: The forward pass of the model as a whole.
         on_cpu: By the path of each result that is on the CPU, the first call that returned it.
+        outlines: Of each call's `args` and `kwargs`, under `Role.INPUT`, and of its result.
     """
 
     matched: dict[Call, None] = field(default_factory=dict)
@@ -63,6 +67,7 @@ class Outcome:
     error: Exception | None = None
     record: Record | None = None
     on_cpu: dict[str, Call] = field(default_factory=dict)
+    outlines: dict[tuple[Call, Role], Any] = field(default_factory=dict)
 
 
 class Follower(Walker):
@@ -70,7 +75,7 @@ class Follower(Walker):
 
     Args:
         force: Gives the values to go on with; None keeps this run's own.
-        share_draws: Whether the reference called any random function.
+        store: Keeps this run's own values from the forward pass to the backward pass.
     """
 
     def __init__(
@@ -81,23 +86,26 @@ class Follower(Walker):
         look: Look,
         *,
         force: Force | None,
-        share_draws: bool,
+        store: Callable[[torch.Tensor], Source] | None = None,
     ) -> None:
-        super().__init__(trace, names, tick, recording=False)
-        self._look, self._force, self._share_draws = look, force, share_draws
+        super().__init__(trace, names, tick)
+        self._look, self._force, self._store = look, force, store
+        self._outliner: Outliner | None = None
         self._outcome = Outcome()
         self._paths: dict[Call, dict[str, str]] = {}
         self._awaited: dict[Value, None] = {}
         self._order = 0.0
         self._raised_in: dict[int, Call] = {}
         self._returned_on_cpu: dict[int, Call] = {}
-        self._own: dict[tuple[Call, Role], list[tuple[torch.Tensor, torch.Tensor]]] = {}
+        self._own: dict[tuple[Call, Role], list[tuple[torch.Tensor, Source]]] = {}
         self._crossing: tuple[Call, Role] | None = None
 
-    def run(self, run: Run, dtype: torch.dtype, *, backward: bool = True, read_back: bool = False) -> Outcome:
+    def run(self, run: ModelRun, dtype: torch.dtype, *, backward: bool = True, read_back: bool = False) -> Outcome:
+        """With `read_back`, the outcome gets its `record` and its `outlines`."""
+        self._outliner = Outliner() if read_back else None
         try:
             with self._stopping_in(run.function):
-                self._compare_extras(self._forward(run, dtype) | self._other_buffers(run.function))
+                self._compare_extras(self._forward(run, dtype) | _as_buffers(self._other_buffers(run.function)))
                 self._outcome.record = run.finish() if read_back else None
                 if backward:
                     self._backward(run)
@@ -110,10 +118,12 @@ class Follower(Walker):
                 self._report_missing()
                 self._compare_other_gradients(run.function)
         self._own.clear()
+        if self._outliner:
+            self._outliner.drop_state()
         return self._outcome
 
     def _shares_draws(self) -> bool:
-        return self._share_draws
+        return bool(self.trace.draws or self.trace.turned_off)
 
     @contextlib.contextmanager
     def _inside(self, call: Call | None) -> Iterator[None]:
@@ -126,13 +136,13 @@ class Follower(Walker):
                 raise
             self._raised_in.clear()
 
-    def _begin(self, key: tuple[int, str, int], module: nn.Module, inputs: Tensors, arguments: Any) -> Call | None:
+    def _begin(self, key: tuple[int, str, int], module: nn.Module, inputs: Tensors) -> Call | None:
         call = self.trace.calls.get(key)
         if call is not None:
             recorded = self.trace.of(call, Role.INPUT)
             paths = _align(inputs, recorded)
             # Inputs of another shape or kind mean that the caller uses the module in another way.
-            if call.parent is None or all(_alike(inputs[own], recorded[path].tensor) for own, path in paths.items()):
+            if call.parent is None or all(_alike(inputs[own], recorded[path].source) for own, path in paths.items()):
                 self._paths[call] = paths
                 self._outcome.matched[call] = None
                 self._awaited |= dict.fromkeys(self.trace.of(call, Role.PARAMETER_GRADIENT).values())
@@ -141,7 +151,7 @@ class Follower(Walker):
             self._outcome.strays.append((caller, key[1]))
         return None
 
-    def _cross(self, call: Call, role: Role, tensors: Tensors) -> Tensors:
+    def _cross(self, call: Call, role: Role, tensors: Tensors, whole: Any) -> Tensors:
         recorded = self.trace.of(call, role)
         paths = self._paths[call] if role is Role.INPUT else _align(tensors, recorded)
         aligned = {path: tensors[own] for own, path in paths.items()}
@@ -150,6 +160,8 @@ class Follower(Walker):
                 self._outcome.problems.append(Problem(call, "forward", recorded[path].order, path, "it is missing"))
             else:
                 self._outcome.notes[f"{path} of {call.name} is missing on the device, and was not compared"] = None
+        if self._outliner:
+            self._outcome.outlines[call, role] = self._outliner.outline(whole, aligned)
         self._open_crossing(call, role)
         for path, tensor in aligned.items():
             self._meet(recorded[path], tensor)
@@ -165,7 +177,7 @@ class Follower(Walker):
         wanted = {
             path: tensor
             for path, tensor in aligned.items()
-            if path in call.differentiable and path not in unlike and _alike(tensor, recorded[path].tensor)
+            if path in call.differentiable and path not in unlike and _alike(tensor, recorded[path].source)
         }
         gradients = self.trace.of(call, Role.INPUT_GRADIENT if role is Role.INPUT else Role.UPSTREAM)
         self._awaited |= dict.fromkeys(gradients[path] for path in wanted if path in gradients)
@@ -180,9 +192,9 @@ class Follower(Walker):
                 self._meet(after[path], tensor)
             elif path is not None:  # not put back: the tensor may be the call's output too
                 with _disable_current_modes():
-                    self._see(Value(call, Role.CHANGED, path, before[path].tensor, self._order), tensor)
+                    self._see(Value(call, Role.CHANGED, path, before[path].source, self._order), tensor)
         for name, value in self.trace.of(call, Role.BUFFER).items():
-            if name in buffers and _alike(buffers[name], value.tensor):
+            if name in buffers and _alike(buffers[name], value.source):
                 self._meet(value, buffers[name])
 
     def _open_crossing(self, call: Call, role: Role) -> None:
@@ -196,23 +208,24 @@ class Follower(Walker):
         """Undo the forcing, back to this crossing. An operator's backward must see the output that it saved itself."""
         while crossing in self._own:
             for tensor, own in reversed(self._own.popitem()[1]):
-                overwrite(tensor, own)
+                overwrite(tensor, load(own))
 
     def _meet(self, value: Value, tensor: torch.Tensor) -> None:
         with _disable_current_modes():  # the judge's modes are for the model's operators
-            own = self._see(value, tensor)
-            if self._force and own.shape == value.tensor.shape and (forced := self._force(value, tensor)) is not own:
+            expected, own = value.tensor, self._see(value, tensor)
+            if self._force and own.shape == expected.shape and (forced := self._force(value, tensor)) is not own:
                 if self._crossing in self._own and value.role is not Role.BUFFER:
-                    self._own[self._crossing].append((tensor.data, boundaries.keep(own) if tensor.is_cpu else own))
+                    kept = self._store(own) if self._store else boundaries.keep(own) if tensor.is_cpu else own
+                    self._own[self._crossing].append((tensor.data, kept))
                 overwrite(tensor, forced)
 
     def _see(self, value: Value, tensor: torch.Tensor) -> torch.Tensor:
         """Show a tensor's values, and return them. If they have the reference's bits, they are its very tensor."""
         self._order = value.order
-        values = on_host(tensor)
-        values = value.tensor if same_bits(values, value.tensor) else values
+        values, expected = on_host(tensor), value.tensor
+        values = expected if same_bits(values, expected) else values
         self._look(value, values)
-        self._outcome.altered |= values is not value.tensor
+        self._outcome.altered |= values is not expected
         return values
 
     def _gradient(self, call: Call, role: Role, path: str, gradient: torch.Tensor) -> torch.Tensor | None:
@@ -224,7 +237,7 @@ class Follower(Walker):
                 self._see(Value(call, role, path, zeros, self._order + 0.5), gradient)
                 return None if self._force else gradient
             self._awaited.pop(value, None)
-            own = self._see(value, gradient)
+            _held, own = value.tensor, self._see(value, gradient)  # so that a stored tensor is read once
             if not self._force or role is Role.PARAMETER_GRADIENT or (values := self._force(value, gradient)) is own:
                 return gradient
             forced = torch.empty_like(gradient.to_dense())  # other nodes may hold the gradient itself
@@ -238,7 +251,7 @@ class Follower(Walker):
     def _compare_extras(self, found: Tensors) -> None:
         root = self.trace.root
         order = max((value.order for value in self.trace.of(root, Role.OUTPUT).values()), default=self._order)
-        for path, expected in (self.trace.extras | self.trace.other_buffers).items():
+        for path, expected in (self.trace.extras | _as_buffers(self.trace.other_buffers)).items():
             if path in found:
                 self._see(Value(root, Role.OUTPUT, path, expected, order), found[path])
             else:
@@ -283,7 +296,7 @@ class Follower(Walker):
                 continue
             for path, value in self.trace.of(call, Role.PARAMETER_GRADIENT).items():
                 name = first_names[id(parameters[f"{call.name}.{path}".lstrip(".")])]
-                expected[name] = expected[name] + value.tensor if name in expected else value.tensor
+                expected[name] = load(expected[name]) + value.tensor if name in expected else value.source
         found = self._other_gradients(model)
         substitutes = {caller.name for caller, _ in self._outcome.strays}
         for name in {**expected, **found}:
@@ -294,7 +307,11 @@ class Follower(Walker):
             wanted = expected[name] if name in expected else torch.zeros_like(found[name])
             path = name.removeprefix(f"{user.name}.")
             value = Value(user, Role.PARAMETER_GRADIENT, path, wanted, self.trace.event_count + 1)
-            self._see(value, found[name] if name in found else torch.zeros_like(wanted))
+            self._see(value, found[name] if name in found else torch.zeros_like(value.tensor))
+
+
+def _as_buffers(named: Mapping[str, T]) -> dict[str, T]:
+    return {f"buffer {name}": each for name, each in named.items()}
 
 
 def _is_machinery(filename: str) -> bool:
@@ -318,12 +335,12 @@ def _align(tensors: Tensors, recorded: dict[str, Value]) -> dict[str, str]:
     others = [path for path in recorded if path not in tensors]
     paths = {path: path for path in tensors if path in recorded}
     rest = dict(zip(own, others, strict=False))
-    if len(own) == len(others) and all(_alike(tensors[path], recorded[other].tensor) for path, other in rest.items()):
+    if len(own) == len(others) and all(_alike(tensors[path], recorded[other].source) for path, other in rest.items()):
         paths |= rest
     return paths
 
 
-def _alike(tensor: torch.Tensor, recorded: torch.Tensor) -> bool:
+def _alike(tensor: torch.Tensor, recorded: Source) -> bool:
     def kind(dtype: torch.dtype) -> tuple[bool, bool, bool]:
         return dtype.is_floating_point, dtype.is_complex, dtype == torch.bool
 

@@ -11,13 +11,11 @@ import torch
 from npu_testkit._compare.result import LeafComparison
 from npu_testkit._execution.case import Case
 from npu_testkit._layers.boundaries import keep
-from npu_testkit._layers.measures import relative_error
-from npu_testkit._layers.trace import Call, Role, Trace, Value
+from npu_testkit._layers.trace import Key, Role, Trace, Value
 from npu_testkit._verdict import contract, judge
 from npu_testkit._verdict import value as judged
+from npu_testkit._verdict.distance import relative_error
 from npu_testkit._verdict.inquiry import Runs, needs_inquiry
-
-Key = tuple[Call, Role, str]
 
 
 @dataclass
@@ -32,6 +30,23 @@ class Measurement:
     @property
     def failure(self) -> LeafComparison | None:
         return None if self.leaf is None or self.leaf.passed else self.leaf
+
+
+def judged_value(
+    value: Value,
+    actual: torch.Tensor,
+    truth: torch.Tensor | None,
+    cpu: torch.Tensor | None,
+    before: torch.Tensor | None,
+) -> judged.Value:
+    # A standard for `output[0]` is meant for the model's.
+    label = value.describe() if value.call.parent is None else f"{value.call.name}: {value.describe()}"
+    return judged.Value(label, actual, truth, cpu, before, value.role.phase == "backward", value.producer)
+
+
+def see_drift(measurements: dict[Key, Measurement], value: Value, actual: torch.Tensor) -> None:
+    if (measurement := measurements.get(value.key)) and actual.shape == value.source.shape:
+        measurement.drift = 0.0 if actual is value.tensor else relative_error(actual, value.tensor)
 
 
 class Measurements:
@@ -72,10 +87,6 @@ class Measurements:
         for key in self._actual:
             self.by_key[key].leaf = None
 
-    def see_drift(self, value: Value, actual: torch.Tensor) -> None:
-        if (measurement := self.by_key.get(value.key)) and actual.shape == value.tensor.shape:
-            measurement.drift = 0.0 if actual is value.tensor else relative_error(actual, value.tensor)
-
     def settle(self, runs: Runs) -> None:
         for key in self._actual:
             if (measurement := self.by_key[key]).leaf is None:  # no run in higher precision came by
@@ -90,11 +101,8 @@ class Measurements:
 
     def _judged(self, key: Key, truth: torch.Tensor | None) -> judged.Value:
         value = self.by_key[key].value
-        # A standard for `output[0]` is meant for the model's.
-        label = value.describe() if value.call.parent is None else f"{value.call.name}: {value.describe()}"
         cpu = value.tensor if self._has_native else None
-        is_gradient = value.role.phase == "backward"
-        return judged.Value(label, self._actual[key], truth, cpu, self._before(value), is_gradient, value.producer)
+        return judged_value(value, self._actual[key], truth, cpu, self._before(value))
 
     def _before(self, value: Value) -> torch.Tensor | None:
         if value.role is Role.CHANGED:

@@ -2,38 +2,41 @@
 
 from __future__ import annotations
 
-import shutil
 import sys
-import time
+from typing import Any
+
+from tqdm import tqdm
 
 _DELAY_SECONDS = 2.0
 _REFRESH_SECONDS = 0.1
-_CELLS = 24
+
+
+class _Bar(tqdm):  # type: ignore[misc, type-arg, unused-ignore]
+    monitor_interval = 0  # no thread, which would make a later fork unsafe
 
 
 class Progress:
-    """Counts the steps of one run after another. Each run is taken to be as long as the one before."""
+    """Counts the steps of one run after another. Unless it is told, it takes each run to be as long as the first."""
 
-    def __init__(self, expected_steps: int) -> None:
-        self._stream = sys.stderr if sys.stderr is not None and sys.stderr.isatty() else None
-        self._next_drawing = time.monotonic() + _DELAY_SECONDS
-        self._total, self._done, self._label, self._width = max(expected_steps, 1), 0, "", 0
+    def __init__(self, title: str, expected_steps: int, *, shown: bool = True) -> None:
+        self._title, self._expected, self._runs = title, expected_steps, 0
+        is_terminal = shown and sys.stderr is not None and sys.stderr.isatty()
+        options = {"leave": False, "delay": _DELAY_SECONDS, "mininterval": _REFRESH_SECONDS, "miniters": 1}
+        self._bar: Any = _Bar(desc=title, total=expected_steps, unit="", **options) if is_terminal else None
 
-    def start(self, label: str) -> None:
-        self._total, self._done, self._label = self._done or self._total, 0, label
+    def start(self, label: str, steps: int | None = None) -> None:
+        if (bar := self._bar) is not None:
+            self._expected = bar.n if self._runs == 1 else self._expected
+            self._runs += 1
+            # Not `reset`, which draws at once and so ignores the delay.
+            bar.n, bar.last_print_n, bar.total = 0, 0, steps or self._expected
+            bar.set_description_str(f"{self._title}: {label}", refresh=False)
 
     def tick(self) -> None:
-        self._done += 1
-        if self._stream is not None and time.monotonic() >= self._next_drawing:
-            self._next_drawing = time.monotonic() + _REFRESH_SECONDS
-            share = min(self._done / self._total, 0.99)
-            line = f"compare_layers [{'#' * round(share * _CELLS):<{_CELLS}}] {share:4.0%} {self._label}"
-            self._draw(line[: shutil.get_terminal_size().columns - 1])
+        if (bar := self._bar) is not None:
+            bar.total = max(bar.total, bar.n + 1)
+            bar.update()
 
     def close(self) -> None:
-        if self._width:
-            self._draw("")
-
-    def _draw(self, line: str) -> None:
-        print(f"\r{line:<{self._width}}\r", end="", file=self._stream, flush=True)
-        self._width = len(line)
+        if self._bar is not None:
+            self._bar.close()

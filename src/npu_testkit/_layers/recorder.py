@@ -10,43 +10,45 @@ import torch
 from torch import nn
 
 from npu_testkit._base import settings
-from npu_testkit._compare.tree import map_leaves
 from npu_testkit._execution.bits import on_host, same_bits
-from npu_testkit._execution.running import Run
 from npu_testkit._execution.upstream import upstream_gradient
 from npu_testkit._layers import boundaries
-from npu_testkit._layers.trace import Call, Role, Trace
-from npu_testkit._layers.walker import Tensors, Walker, first_paths
+from npu_testkit._layers.trace import Call, Role, Source, Trace
+from npu_testkit._layers.walker import ModelRun, Tensors, Walker, first_paths
 
 # A gradient as large as its parameter for every step of a long loop would not fit in memory.
 _CALLS_WITH_OWN_GRADIENTS = 4
 
 
 class Recorder(Walker):
-    def __init__(self, names: Collection[str], tick: Callable[[], None]) -> None:
-        super().__init__(Trace(), names, tick, recording=True)
+    """`store` keeps the values of a CPU tensor that may change afterwards. By default they stay in memory."""
+
+    def __init__(
+        self, names: Collection[str], tick: Callable[[], None], store: Callable[[torch.Tensor], Source] | None = None
+    ) -> None:
+        self._store = store or _Copies().add
+        super().__init__(Trace(), names, tick, self._store)
         self._counts: Counter[tuple[str, bool]] = Counter()
         self._latest: dict[str, Call] = {}
-        self._snapshots: dict[int, torch.Tensor] = {}
 
-    def run(self, run: Run, dtype: torch.dtype) -> Trace:
+    def run(self, run: ModelRun, dtype: torch.dtype) -> Trace:
+        trace = self.trace
         with self._stopping_in(run.function):
-            self.trace.extras = self._forward(run, dtype)
-            self.trace.other_buffers = self._other_buffers(run.function)
-            self.trace.record = run.finish()
+            trace.extras = self._stored(self._forward(run, dtype))
+            trace.other_buffers = self._stored(self._other_buffers(run.function))
+            trace.record = run.finish()
             self._backward(run)
-        self.trace.other_gradients = self._other_gradients(run.function)
-        return self.trace
+        trace.other_gradients = self._stored(self._other_gradients(run.function))
+        trace.dtype, trace.turned_off = dtype, self.draws.turned_off
+        return trace
 
-    def _snapshot(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Return a copy. One module's output is the next one's input, and is kept once."""
-        values = on_host(tensor)
-        earlier = self._snapshots.get(values.data_ptr())
-        if earlier is None or earlier.stride() != values.stride() or not same_bits(earlier, values):
-            earlier = self._snapshots[values.data_ptr()] = boundaries.keep(values)
-        return earlier
+    def _stored(self, tensors: Tensors) -> dict[str, Source]:
+        return {name: self._store(tensor) for name, tensor in tensors.items()}
 
-    def _begin(self, key: tuple[int, str, int], module: nn.Module, inputs: Tensors, arguments: Any) -> Call:
+    def _snapshot(self, tensor: torch.Tensor) -> Source:
+        return self._store(on_host(tensor))
+
+    def _begin(self, key: tuple[int, str, int], module: nn.Module, inputs: Tensors) -> Call:
         name = key[1]
         parent = self._stack[-1] if self._stack else None
         if parent is None and self.trace.calls:  # recomputed for a checkpoint, on behalf of its first caller
@@ -57,11 +59,9 @@ class Recorder(Walker):
         self._latest.setdefault(name, call)
         for path, tensor in inputs.items():
             self.trace.add(call, Role.INPUT, path, self._snapshot(tensor))
-        recorded = {id(inputs[path]): value.tensor for path, value in self.trace.of(call, Role.INPUT).items()}
-        call.arguments = map_leaves(lambda _, leaf: recorded.get(id(leaf), _light(leaf)), arguments)
         return call
 
-    def _cross(self, call: Call, role: Role, tensors: Tensors) -> Tensors:
+    def _cross(self, call: Call, role: Role, tensors: Tensors, whole: Any) -> Tensors:
         if role is Role.OUTPUT:
             for path, tensor in tensors.items():
                 self.trace.add(call, role, path, self._snapshot(tensor))
@@ -77,21 +77,21 @@ class Recorder(Walker):
                 self.trace.add(call, role, path, self._snapshot(tensor))
 
     def _gradient(self, call: Call, role: Role, path: str, gradient: torch.Tensor) -> torch.Tensor:
-        kept = on_host(gradient) if role is Role.PARAMETER_GRADIENT else self._snapshot(gradient)
-        self.trace.add(call, role, path, kept)
+        self.trace.add(call, role, path, self._snapshot(gradient))
         return gradient
 
     def _upstream(self, path: str, output: torch.Tensor) -> torch.Tensor:
         return upstream_gradient(output.shape, output.dtype, settings.seed(), path).to(output.device)
 
 
-class Unsaved:
-    """Stands for an argument that is neither a tensor nor plain data, such as a cache."""
+class _Copies:
+    """One module's output is the next one's input, and is kept once."""
 
-    def __init__(self, value: object) -> None:
-        self.kind = type(value).__name__
+    def __init__(self) -> None:
+        self._by_address: dict[int, torch.Tensor] = {}
 
-
-def _light(leaf: object) -> object:
-    plain = (int, float, complex, str, bytes, slice, torch.dtype, torch.Size, type(None))
-    return leaf if type(leaf) in plain else Unsaved(leaf)
+    def add(self, values: torch.Tensor) -> torch.Tensor:
+        earlier = self._by_address.get(values.data_ptr())
+        if earlier is None or earlier.stride() != values.stride() or not same_bits(earlier, values):
+            earlier = self._by_address[values.data_ptr()] = boundaries.keep(values)
+        return earlier

@@ -19,6 +19,7 @@ from npu_testkit._layers import saved_inputs
 from npu_testkit._layers.rows import Difference, Divergence, LayerRow
 from npu_testkit._layers.saved_inputs import LayerInputs
 from npu_testkit._layers.table import table
+from npu_testkit._operators.report import OperatorReport, WrongOperator
 from npu_testkit._report import page
 from npu_testkit._storage import files
 
@@ -40,6 +41,8 @@ class LayerReport:
         divergences: The calls that are wrong when fed the reference's inputs: in forward order, then in backward order.
         notes: What was not compared, and what else bears on the verdict.
         weaknesses: The reasons why the check is weak.
+        differences: How weights, inputs, structure, switches and versions differ from those of a recording.
+        operator: The first wrong operator inside the first divergence, if there is one.
     """
 
     __module__ = "npu_testkit"
@@ -55,6 +58,9 @@ class LayerReport:
     _inputs: LayerInputs | None = field(default=None, compare=False)
     _allowances: tuple[tuple[str, str, str], ...] = ()
     _same_operators: bool = False
+    differences: tuple[str, ...] = ()
+    operator: WrongOperator | None = None
+    _operators: OperatorReport | None = field(default=None, compare=False)
 
     @property
     def passed(self) -> bool:
@@ -100,6 +106,8 @@ class LayerReport:
                 record["failure"],
                 _allowances=tuple(tuple(map(entry.get, _ALLOWANCE)) for entry in record.get("allowances", ())),
                 _same_operators=record.get("same_operators", False),
+                differences=tuple(record.get("differences", ())),
+                operator=WrongOperator(**record["operator"]) if record.get("operator") else None,
             )
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             cause = str(error) if type(error) is ValueError else f"it is damaged ({error})"
@@ -119,6 +127,19 @@ class LayerReport:
             cause = "no module is wrong" if self.passed else "a report that was read from JSON holds no tensors"
             raise ValueError(f"There are no inputs to save: {cause}")
         saved_inputs.save(self._inputs, Path(path))
+
+    def save_reproducer(self, folder: str | os.PathLike[str]) -> Path:
+        """Write a script that shows the fault of `operator` with torch alone, and return its path.
+
+        It needs the `golden` extra.
+
+        Raises:
+            ValueError: No operator is wrong, or the report was read from JSON.
+        """
+        if self._operators is None:
+            cause = "a report that was read from JSON holds no tensors" if self.operator else "no operator is wrong"
+            raise ValueError(f"There is nothing to reproduce: {cause}")
+        return self._operators.save_reproducer(folder)
 
     @staticmethod
     def load_inputs(path: str | os.PathLike[str]) -> LayerInputs:
@@ -144,9 +165,14 @@ class LayerReport:
         return f"no divergence in {sum(row.ran_on == 'both' for row in self.rows)} module call(s)"
 
     def _verdict(self) -> list[str]:
-        lines = [f"compare_layers: {self._headline()}"]
+        lines = ["The run differs from the recording:", *(f"  {line}" for line in self.differences)] * bool(
+            self.differences
+        )
+        lines.append(f"compare_layers: {self._headline()}")
         if self.divergences:
             lines.append(textwrap.indent(self.divergences[0].detail, "  "))
+        if self.operator:
+            lines += self.operator._lines()
         if others := self.divergences[1:]:
             named = "; ".join(f"{other.name or 'the model itself'}, {other.phase}" for other in others[:_OTHERS_NAMED])
             more = f"; and {len(others) - _OTHERS_NAMED} more" if len(others) > _OTHERS_NAMED else ""
@@ -178,6 +204,8 @@ class LayerReport:
             "failure": self._failure_record,
             "allowances": [dict(zip(_ALLOWANCE, entry, strict=True)) for entry in self._allowances],
             "same_operators": self._same_operators,
+            "differences": list(self.differences),
+            "operator": self.operator and dataclasses.asdict(self.operator),
         }
 
 

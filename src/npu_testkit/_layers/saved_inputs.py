@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from npu_testkit._compare.tree import map_leaves
-from npu_testkit._layers.recorder import Unsaved
+from npu_testkit._layers.outline import Other, Slot
 from npu_testkit._layers.trace import Call, Role, Trace
 from npu_testkit._storage import files, trees
 
@@ -35,20 +35,21 @@ class LayerInputs:
     omitted: tuple[str, ...]
 
 
-def inputs_of(call: Call, trace: Trace) -> LayerInputs:
+def inputs_of(call: Call, trace: Trace, outline: Any) -> LayerInputs:
+    """`outline` is that of the call's arguments on the device."""
     omitted = []
     copies: dict[str, torch.Tensor] = {}
 
     def restore(path: str, leaf: object) -> object:
-        if isinstance(leaf, Unsaved):
+        if isinstance(leaf, Other):
             omitted.append(f"{path} ({leaf.kind})")
             return None
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
-        first = call.repeats[path]
-        return copies.setdefault(first, leaf.detach().requires_grad_(first in call.differentiable))
+        if not isinstance(leaf, Slot):
+            return leaf.cpu() if isinstance(leaf, torch.Tensor) else leaf
+        values = trace.of(call, Role.INPUT)[leaf.path].tensor
+        return copies.setdefault(leaf.path, values.detach().requires_grad_(leaf.path in call.differentiable))
 
-    args, kwargs = (map_leaves(restore, part, "input") for part in call.arguments)
+    args, kwargs = (map_leaves(restore, part, "input") for part in outline)
     upstream = {path: value.tensor for path, value in trace.of(call, Role.UPSTREAM).items()}
     return LayerInputs(call.name, args, kwargs, upstream, tuple(omitted))
 

@@ -31,7 +31,8 @@ class _Finding:
     leaf: LeafComparison
 
 
-def summarise(results: Results, model: nn.Module, *, strict: bool) -> LayerReport:
+def summarise(results: Results, model: nn.Module, *, strict: bool) -> tuple[LayerReport, Call | None]:
+    """Return the report, and the call that is wrong first."""
     types = {name: type(module).__name__ for name, module in model.named_modules()}
     shown = _shown_calls(results)
     counts: Counter[str] = Counter()
@@ -44,6 +45,7 @@ def summarise(results: Results, model: nn.Module, *, strict: bool) -> LayerRepor
     judged = (Weakness(kind, f"{where}: {text}") for where, leaf in leaves for kind, text in leaf.weaknesses)
     weaknesses = (*results.weaknesses, *_nan_weakness(results), *judged)
     findings = _findings(results, shown)
+    blamed = findings[0].call if findings else None
     if strict and weaknesses and not findings:
         problem = f"{STRICT_PROBLEM}: {weaknesses[0].text}"
         findings = [_Finding(results.trace.root, "forward", 0, LeafComparison("output", False, problem))]
@@ -64,7 +66,8 @@ def summarise(results: Results, model: nn.Module, *, strict: bool) -> LayerRepor
             f"The sides took different paths: {len(one_sided)} call(s) ran on one side only, first {first.name} on the "
             f"{first.ran_on}. Each was checked as part of its caller"
         )
-    return LayerReport(
+    outline = results.outcome.outlines.get((findings[0].call, Role.INPUT)) if findings else None
+    report = LayerReport(
         rows,
         tuple(divergences.values()),
         tuple(notes),
@@ -73,7 +76,7 @@ def summarise(results: Results, model: nn.Module, *, strict: bool) -> LayerRepor
         max((leaf.limit_used for _, leaf in leaves if leaf.limit_used is not None), default=None),
         None if failure is None else failure._record(),
         failure,
-        inputs_of(findings[0].call, results.trace) if findings else None,
+        inputs_of(findings[0].call, results.trace, outline) if outline else None,
         tuple(
             (where, leaf.allowance, f"{leaf.limit_used or 0:.3g} times the limit")
             for where, leaf in leaves
@@ -81,6 +84,7 @@ def summarise(results: Results, model: nn.Module, *, strict: bool) -> LayerRepor
         ),
         results.same_operators,
     )
+    return report, blamed
 
 
 def _where(value: Value) -> str:
@@ -121,12 +125,11 @@ def _nan_weakness(results: Results) -> Iterator[Weakness]:
     gradients = (m.value for m in results.measurements if m.value.role.phase == "backward")
     last = max(gradients, key=lambda value: value.order, default=None)
     for value in (*trace.of(trace.root, Role.OUTPUT).values(), *([last] if last else [])):
-        if value.tensor.is_floating_point() and value.tensor.numel() and math.isnan(value.tensor.max()):
+        tensor = value.tensor
+        if tensor.is_floating_point() and tensor.numel() and math.isnan(tensor.max()):
             yield Weakness("reference_nan", f"the reference itself has NaN in the {_where(value)}, and NaN matches NaN")
             return
-        if (text := lacks_numbers(value.tensor)) and any(
-            m.value is value and not m.error for m in results.measurements
-        ):
+        if (text := lacks_numbers(tensor)) and any(m.value is value and not m.error for m in results.measurements):
             yield Weakness("nothing_compared", f"{_where(value)}: {text}")
 
 

@@ -17,11 +17,15 @@ def table(rows: Sequence[LayerRow], first: Divergence | None, *, around: int | N
     if around is not None and marked is not None:
         start, end = max(marked - around, 0), min(marked + around + 1, end)
     grid = [_HEADINGS, *(_cells(rows[index], is_first=index == marked) for index in range(start, end))]
-    widths = [max(len(line[column]) for line in grid) for column in range(len(_HEADINGS))]
-    lines = ["  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip() for line in grid]
+    lines = aligned(grid)
     if (start, end) != (0, len(rows)):
         lines.append(f"(rows {start + 1} to {end} of {len(rows)}; print the report to see all)")
     return "\n".join([*lines, _LEGEND])
+
+
+def aligned(grid: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip() for line in grid]
 
 
 def _cells(row: LayerRow, *, is_first: bool) -> tuple[str, ...]:
@@ -34,8 +38,8 @@ def _cells(row: LayerRow, *, is_first: bool) -> tuple[str, ...]:
 def _figures(cell: Difference | None) -> tuple[str, str]:
     if cell is None:
         return "-", "-"
-    return _number(cell.error) + ("" if cell.passed else " *"), "-" if cell.drift is None else _number(cell.drift)
+    return number(cell.error) + ("" if cell.passed else " *"), "-" if cell.drift is None else number(cell.drift)
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return f"{value:.1e}" if value else "0"

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import enum
+import weakref
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
 from npu_testkit._execution.record import Record
+from npu_testkit._storage.shards import StoredTensor
 
 Phase = Literal["forward", "backward"]
+Source = torch.Tensor | StoredTensor
+"""Values on the CPU, in memory or in a file."""
+
+
+def load(source: Source) -> torch.Tensor:
+    return source if isinstance(source, torch.Tensor) else source.load()
 
 
 class Role(enum.Enum):
@@ -37,7 +45,6 @@ class Call:
         key: The caller's key, the module's name, and how often that caller had called it before.
         recomputed: Whether gradient checkpointing made this call, during backward.
         own_gradients: Whether its share of its parameters' gradients is kept apart.
-        arguments: Its `args` and `kwargs`, holding the recorded inputs.
         repeats: For a tensor that appears twice among its inputs or outputs, the first path by each path.
         differentiable: The paths of the inputs and outputs that required a gradient.
     """
@@ -47,9 +54,11 @@ class Call:
     parent: Call | None
     recomputed: bool
     own_gradients: bool = True
-    arguments: Any = None
     repeats: dict[str, str] = field(default_factory=dict)
     differentiable: set[str] = field(default_factory=set)
+
+
+Key = tuple[Call, Role, str]
 
 
 @dataclass(eq=False)
@@ -59,11 +68,22 @@ class Value:
     call: Call
     role: Role
     path: str
-    tensor: torch.Tensor
+    source: Source
     order: float
+    _loaded: weakref.ref[torch.Tensor] | None = field(default=None, init=False, repr=False)
 
     @property
-    def key(self) -> tuple[Call, Role, str]:
+    def tensor(self) -> torch.Tensor:
+        """The same object for as long as anyone holds it."""
+        if isinstance(self.source, torch.Tensor):
+            return self.source
+        if self._loaded is None or (tensor := self._loaded()) is None:
+            tensor = self.source.load()
+            self._loaded = weakref.ref(tensor)
+        return tensor
+
+    @property
+    def key(self) -> Key:
         return self.call, self.role, self.path
 
     @property
@@ -85,18 +105,22 @@ class Trace:
         calls: In the order in which they began, by the caller's key, the module's name and the occurrence.
         values: By call and role, then by path.
         other_gradients: By parameter name, the part of its gradient that is in no call's `PARAMETER_GRADIENT`.
-        other_buffers: After the forward pass, those of the modules that were never called.
+        other_buffers: By name, after the forward pass, those of the modules that were never called.
         extras: What the model returned besides ordinary tensors in containers: numbers, the contents of caches.
         draws: Random tensors, by call, function and occurrence.
+        turned_off: The functions whose drawing could only be turned off.
+        dtype: That of most of the reference's weights.
         record: The forward pass of the model as a whole.
     """
 
     calls: dict[tuple[int, str, int], Call] = field(default_factory=dict)
     values: dict[tuple[Call, Role], dict[str, Value]] = field(default_factory=dict)
-    other_gradients: dict[str, torch.Tensor] = field(default_factory=dict)
-    other_buffers: dict[str, torch.Tensor] = field(default_factory=dict)
-    extras: dict[str, torch.Tensor] = field(default_factory=dict)
-    draws: dict[tuple[int, str, int], torch.Tensor] = field(default_factory=dict)
+    other_gradients: dict[str, Source] = field(default_factory=dict)
+    other_buffers: dict[str, Source] = field(default_factory=dict)
+    extras: dict[str, Source] = field(default_factory=dict)
+    draws: dict[tuple[int, str, int], Source] = field(default_factory=dict)
+    turned_off: set[str] = field(default_factory=set)
+    dtype: torch.dtype = torch.float32
     record: Record = field(default_factory=Record)
     event_count: int = 0
 
@@ -107,6 +131,6 @@ class Trace:
     def of(self, call: Call, role: Role) -> dict[str, Value]:
         return self.values.get((call, role), {})
 
-    def add(self, call: Call, role: Role, path: str, tensor: torch.Tensor) -> None:
+    def add(self, call: Call, role: Role, path: str, source: Source) -> None:
         self.event_count += 1
-        self.values.setdefault((call, role), {})[path] = Value(call, role, path, tensor, self.event_count)
+        self.values.setdefault((call, role), {})[path] = Value(call, role, path, source, self.event_count)

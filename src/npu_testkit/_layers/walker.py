@@ -7,22 +7,32 @@ import functools
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
 from npu_testkit._execution import tree
 from npu_testkit._execution.bits import from_array, is_numeric_array, on_host
-from npu_testkit._execution.running import Run
+from npu_testkit._execution.record import Record
 from npu_testkit._layers import boundaries
 from npu_testkit._layers.draws import SharedDraws
-from npu_testkit._layers.trace import Call, Role, Trace
+from npu_testkit._layers.trace import Call, Role, Source, Trace
 
 Tensors = dict[str, torch.Tensor]
 
 NO_CALLER = -1
 UNMATCHED = -2
+
+
+class ModelRun(Protocol):
+    """A copy of a model and its arguments, such as the engine's `Run`."""
+
+    function: Any
+
+    def forward(self) -> Any: ...
+    def finish(self) -> Record: ...
+    def entered(self) -> contextlib.AbstractContextManager[None]: ...
 
 
 class Walker(ABC):
@@ -32,11 +42,18 @@ class Walker(ABC):
         trace: The reference's run, to be written or followed.
         names: The modules to stop at. The code of any other counts as its caller's.
         tick: Called at each module call and each gradient.
+        store: Keeps each random draw. Without it, those of the trace are used.
     """
 
-    def __init__(self, trace: Trace, names: Collection[str], tick: Callable[[], None], *, recording: bool) -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        names: Collection[str],
+        tick: Callable[[], None],
+        store: Callable[[torch.Tensor], Source] | None = None,
+    ) -> None:
         self.trace = trace
-        self.draws = SharedDraws(trace.draws, self._caller_key, recording=recording)
+        self.draws = SharedDraws(trace.draws, self._caller_key, store)
         self._names, self._tick = names, tick
         self._stack: list[Call | None] = []
         self._occurrences: Counter[tuple[int, str]] = Counter()
@@ -44,12 +61,12 @@ class Walker(ABC):
         self._results: Tensors = {}
 
     @abstractmethod
-    def _begin(self, key: tuple[int, str, int], module: nn.Module, inputs: Tensors, arguments: Any) -> Call | None:
+    def _begin(self, key: tuple[int, str, int], module: nn.Module, inputs: Tensors) -> Call | None:
         """Return the call that is starting, or None to let it run unobserved."""
 
     @abstractmethod
-    def _cross(self, call: Call, role: Role, tensors: Tensors) -> dict[str, torch.Tensor]:
-        """Handle a call's inputs or outputs. Return those whose gradients are wanted, by the trace's paths."""
+    def _cross(self, call: Call, role: Role, tensors: Tensors, whole: Any) -> Tensors:
+        """Handle the tensors in a call's arguments or result. Return those whose gradients are wanted, by path."""
 
     @abstractmethod
     def _after(self, call: Call, changed: Tensors, buffers: Tensors) -> None:
@@ -63,13 +80,13 @@ class Walker(ABC):
     def _upstream(self, path: str, output: torch.Tensor) -> torch.Tensor | None:
         """Return the gradient to send into an output of the model."""
 
-    def _forward(self, run: Run, dtype: torch.dtype) -> Tensors:
+    def _forward(self, run: ModelRun, dtype: torch.dtype) -> Tensors:
         """Return what the model's result holds besides ordinary tensors."""
         for parameter in run.function.parameters():
             parameter.grad = None
         return _extras(run.forward(), dtype)
 
-    def _backward(self, run: Run) -> None:
+    def _backward(self, run: ModelRun) -> None:
         self._in_backward = True
         pairs = [(output, self._upstream(path, output)) for path, output in self._results.items()]
         self._results = {}
@@ -104,15 +121,18 @@ class Walker(ABC):
         key = (caller, name, self._occurrences[caller, name])
         self._occurrences[caller, name] += 1
         inputs = boundaries.find(args, "input") | boundaries.find(kwargs, "input")
-        call = self._begin(key, module, inputs, (args, kwargs))
+        call = self._begin(key, module, inputs)
         sharing = self.draws if not self._stack and self._shares_draws() else contextlib.nullcontext()
         if call is not None:
             return self._observe(call, module, args, kwargs, inputs, sharing)
         with self._inside(None), sharing:
-            return module._call_impl(*args, **kwargs)
+            return self._execute(None, module, args, kwargs)
+
+    def _execute(self, call: Call | None, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return module._call_impl(*args, **kwargs)
 
     def _observe(self, call: Call, module: nn.Module, args: Any, kwargs: Any, inputs: Tensors, sharing: Any) -> Any:
-        wanted = self._cross(call, Role.INPUT, inputs)
+        wanted = self._cross(call, Role.INPUT, inputs, (args, kwargs))
         aliases = self._gates(call, Role.INPUT_GRADIENT, wanted)
         originals = {id(aliases[id(tensor)]): tensor for tensor in wanted.values() if id(tensor) in aliases}
         given = {path: aliases.get(id(tensor), tensor) for path, tensor in inputs.items()}
@@ -120,11 +140,11 @@ class Walker(ABC):
         if aliases:
             args, kwargs = boundaries.replace((args, kwargs), aliases)
         with self._inside(call), self._own_parameters(call, module), sharing:
-            output = module._call_impl(*args, **kwargs)
+            output = self._execute(call, module, args, kwargs)
 
         outputs = boundaries.find(output, "output")
         changed = {path: tensor for path, tensor in given.items() if tensor._version != versions[path]}
-        results = self._cross(call, Role.OUTPUT, outputs)
+        results = self._cross(call, Role.OUTPUT, outputs, output)
         buffers = {name: buffer for name, buffer in module._buffers.items() if boundaries.is_ordinary(buffer)}
         self._after(call, changed, buffers)
         gated = self._gates(call, Role.UPSTREAM, results)
@@ -193,7 +213,7 @@ class Walker(ABC):
         """Return the buffers of the modules that the reference never calls: other code may update them."""
         called = {call.name for call in self.trace.calls.values()}
         return {
-            f"buffer {name}.{key}": on_host(buffer, copy=True)
+            f"{name}.{key}": on_host(buffer, copy=True)
             for name, module in model.named_modules()
             if name in self._names and name not in called
             for key, buffer in module._buffers.items()

@@ -22,38 +22,30 @@ import torch
 
 from npu_testkit._base.files import write_atomically
 from npu_testkit._storage import shards
-from npu_testkit._storage.files import check_format, naming, raw_bytes
+from npu_testkit._storage.files import check_format, naming
 from npu_testkit._storage.shards import ShardWriter, StoredTensor
 
 INDEX = "npu-testkit.json"
 
 _SHARD = re.compile(r"[0-9a-f]{12}-\d{5}\.safetensors")
 _HEADER_BYTES = (2**14, 2**17, 2**20)  # for one file after another, so that a small folder stays small
-_SAMPLES = 64
 
 
 class FolderWriter:
-    """Writes each tensor at once. One that equals an earlier one is stored once."""
+    """`add` writes a dense CPU tensor at once. One that equals an earlier one is stored once."""
 
     def __init__(self, path: Path, files: contextlib.ExitStack) -> None:
         self._path, self._files, self._prefix = path, files, uuid.uuid4().hex[:12]
         self._shards: list[ShardWriter] = []
         self._numbers: dict[StoredTensor, int] = {}
-        self._similar: dict[object, StoredTensor] = {}
+        self.add = shards.Distinct(self._write).add
 
-    def add(self, tensor: torch.Tensor) -> StoredTensor:
-        """Store a dense CPU tensor."""
-        values = tensor.contiguous()
-        sample = raw_bytes(values.view(-1)[:: values.numel() // _SAMPLES | 1]).tobytes()
-        key = (tensor.dtype, tensor.shape, shards.dimension_order(tensor), hash(sample))
-        earlier = self._similar.get(key)
-        if earlier is not None and (raw_bytes(earlier.load()) == raw_bytes(values)).all():
-            return earlier
+    def _write(self, tensor: torch.Tensor) -> StoredTensor:
         if not self._shards or self._shards[-1].is_full:
             count = len(self._shards)
             file = self._files.enter_context((self._path / f"{self._prefix}-{count:05}.safetensors").open("xb+"))
             self._shards.append(ShardWriter(file, _HEADER_BYTES[min(count, len(_HEADER_BYTES) - 1)]))
-        stored = self._similar[key] = self._shards[-1].add(str(len(self._numbers)), tensor)
+        stored = self._shards[-1].add(str(len(self._numbers)), tensor)
         self._numbers[stored] = len(self._numbers)
         return stored
 

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import json
 import os
+import tempfile
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -25,6 +27,7 @@ _LENGTH_BYTES = 8
 _ROOM_FOR_AN_ENTRY = 1024  # with 64 dimensions, and the padding before it
 _LARGEST_FILE = 2**31
 _BLOCK = 2**20
+_SAMPLES = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +69,7 @@ def dimension_order(tensor: torch.Tensor) -> tuple[int, ...]:
     dimensions = range(tensor.dim())
     if tensor.is_contiguous() or 0 in tensor.stride():
         return tuple(dimensions)
-    return tuple(sorted(dimensions, key=lambda dimension: -tensor.stride(dimension)))
+    return tuple(sorted(dimensions, key=lambda dimension: -tensor.stride()[dimension]))
 
 
 class ShardWriter:
@@ -120,3 +123,37 @@ def check(file: IO[bytes], size: int, start: int, crc32: int) -> None:
         checksum = zlib.crc32(block, checksum)
     if zlib.crc32(header, checksum) != crc32:
         raise ValueError("its contents do not match its checksum")
+
+
+class Scratch:
+    """Keeps CPU tensors in a temporary file until it is closed."""
+
+    def __init__(self) -> None:
+        self._file, self._size = tempfile.TemporaryFile(prefix="npu-testkit-"), 0  # noqa: SIM115
+        self.add = Distinct(self._write).add
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _write(self, tensor: torch.Tensor) -> StoredTensor:
+        stored = StoredTensor(self._file, self._size, tensor.dtype, tensor.shape, dimension_order(tensor))
+        self._file.seek(self._size)
+        self._size += self._file.write(raw_bytes(tensor).data)
+        return stored
+
+
+class Distinct:
+    """Writes a tensor unless an equal one has been written."""
+
+    def __init__(self, write: Callable[[torch.Tensor], StoredTensor]) -> None:
+        self._write = write
+        self._similar: dict[object, StoredTensor] = {}
+
+    def add(self, tensor: torch.Tensor) -> StoredTensor:
+        values = tensor.contiguous()
+        sample = raw_bytes(values.view(-1)[:: values.numel() // _SAMPLES | 1]).tobytes()
+        key = (tensor.dtype, tensor.shape, dimension_order(tensor), hash(sample))
+        stored = self._similar.get(key)
+        if stored is None or not np.array_equal(raw_bytes(stored.load()), raw_bytes(values)):
+            stored = self._similar[key] = self._write(tensor)
+        return stored

@@ -1,0 +1,53 @@
+"""Planting a fault of 2% in one module after another, for the checks of recordings."""
+
+from __future__ import annotations
+
+import torch
+
+import npu_testkit as nt
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values, forward_factor, backward_factor):
+        ctx.factor = backward_factor
+        return values * forward_factor
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.factor, None, None
+
+
+def plant(module, phase, factor):
+    """Scale the module's main output, or only the gradient that enters it, on the device alone."""
+    factors = (factor, 1.0) if phase == "forward" else (1.0, factor)
+
+    def spoil(_module, _args, output):
+        if isinstance(output, torch.Tensor):
+            return output if output.is_cpu else Scale.apply(output, *factors)
+        if isinstance(output, tuple):
+            return (spoil(_module, _args, output[0]), *output[1:])
+        key = next(iter(output))
+        output[key] = spoil(_module, _args, output[key])
+        return output
+
+    return module.register_forward_hook(spoil)
+
+
+def named_faults(label, model, inputs, placements, choices, **options):
+    """Tell whether the clean model passes, and 19 in 20 faults are named with their phase."""
+    clean = nt.compare_layers(model, inputs, **options)
+    print(*clean.differences, *clean.notes, sep="\n") if clean.passed else print(clean)
+    places = [(row.name, "forward") for row in clean.rows]
+    places += [(row.name, "backward") for row in clean.rows if row.input_gradient or row.parameter_gradients]
+    right = 0
+    for _ in range(placements):
+        (name, phase), factor = choices.choice(places), choices.choice([0.98, 1.02])
+        with plant(model.get_submodule(name), phase, factor):
+            found = nt.compare_layers(model, inputs, **options).first_divergence
+        if found is not None and (found.name, found.phase) == (name, phase):
+            right += 1
+        else:
+            print(f"  planted {factor} in {name!r}, {phase}; found {found}", flush=True)
+    print(f"{label:<14} clean: {'passes' if clean.passed else 'FALSE ALARM'}   named: {right}/{placements}", flush=True)
+    return clean.passed and 20 * right >= 19 * placements

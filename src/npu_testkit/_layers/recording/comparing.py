@@ -1,0 +1,64 @@
+"""The runs behind `compare_layers` when the reference is a recording: one that is judged, and one for the drift."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import cast
+
+from torch import nn
+
+from npu_testkit._device.selection import backend
+from npu_testkit._execution.case import Case
+from npu_testkit._execution.running import running_as
+from npu_testkit._execution.setting import Setting
+from npu_testkit._layers.follower import Follower, Force, Look, Outcome
+from npu_testkit._layers.progress import Progress
+from npu_testkit._layers.recording import host_random
+from npu_testkit._layers.recording.reading import Recording
+from npu_testkit._layers.recording.sharing import SharingRun
+from npu_testkit._layers.recording.verdicts import Verdicts
+from npu_testkit._layers.runs import Check
+from npu_testkit._layers.walker import ModelRun
+from npu_testkit._storage.shards import Scratch
+
+
+class RecordedCheck(Check):
+    """What must outlive a moment goes to `scratch`, so that the memory is that of a training step."""
+
+    def __init__(self, case: Case, recording: Recording, progress: Progress, scratch: Scratch) -> None:
+        super().__init__(case, recording.trace, recording.names, progress)
+        self._recording, self._scratch = recording, scratch
+        self._expected = recording.expected
+
+    def _new_measurements(self) -> Verdicts:
+        return Verdicts(self, self._recording, self._scratch.add)
+
+    def _settle(self, seen: Verdicts, outcome: Outcome) -> None:  # type: ignore[override]
+        seen.settle(outcome)
+
+    def _notes(self) -> list[str]:
+        return [*self._recording.notes(), *super()._notes()]
+
+    def _run(self, setting: Setting, *, on_device: bool) -> ModelRun:
+        assert on_device
+
+        def start() -> None:
+            self.case.random_state.restore()
+            host_random.restore(self._recording.random_streams)
+
+        @contextlib.contextmanager
+        def context() -> Iterator[None]:
+            with running_as(on_device=True), self.case.port():
+                yield
+            backend().synchronize()
+
+        run = SharingRun(self.case.subject, backend().device, start, context)
+        if any(
+            weight.device != backend().device for weight in cast(nn.Module, self.case.subject.function).parameters()
+        ):
+            backend().place_module(cast(nn.Module, run.function))
+        return run
+
+    def _follower(self, run: ModelRun, look: Look, force: Force | None) -> Follower:
+        return Follower(self.trace, self.names, self.progress.tick, look, force=force, store=self._scratch.add)

@@ -1,0 +1,1 @@
+"""Checking each operator that the device runs against the CPU."""

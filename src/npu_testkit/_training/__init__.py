@@ -1,0 +1,1 @@
+"""Comparing optimizer steps, and the loss curves that they give."""
