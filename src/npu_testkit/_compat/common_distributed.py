@@ -17,7 +17,12 @@ __all__ = ["TEST_SKIPS", "TestSkip", "init_pg", "skipIfUnsupportMultiNPU", "with
 
 
 class TestSkip(NamedTuple):
-    """The exit code by which a rank's process asks for a skip, and its reason."""
+    """A skip that a rank's process can ask for.
+
+    Attributes:
+        exit_code: The code with which the process exits.
+        message: The reason for the skip.
+    """
 
     exit_code: int
     message: str
@@ -31,6 +36,7 @@ TEST_SKIPS = {
     "hccl": TestSkip(76, "c10d not compiled with HCCL support"),
     "known_issues": TestSkip(77, "Test skipped due to known issues"),
 }
+"""The skips that torch_npu defines, by name."""
 
 
 def _card_count() -> int:

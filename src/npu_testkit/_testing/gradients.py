@@ -22,7 +22,7 @@ class GradientRecorder(Sequence[torch.Tensor]):
 
     It is a sequence of those copies, oldest first, and leaves the gradient itself unchanged.
 
-    Example:
+    Examples:
         >>> recorder = GradientRecorder()
         >>> weight = torch.ones(2, requires_grad=True)
         >>> handle = weight.register_hook(recorder)

@@ -34,6 +34,7 @@ class TestCase(SparseHelpers, Expectations):
         precision: The default tolerance of `assertEqual`.
         exact_dtype: Whether `assertEqual` requires equal dtypes by default.
         strict: Whether a weak check fails, instead of raising `WeakCheckWarning`.
+        maxDiff: None, so that unittest shows a whole diff.
     """
 
     __module__ = "npu_testkit"

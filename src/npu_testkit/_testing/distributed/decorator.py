@@ -41,7 +41,7 @@ def distributed_test(world_size: Any = 2, *, backend: str | None = None, timeout
     Each rank loads the test's module again and gets a pickled copy of the arguments. A `unittest.TestCase` is set up
     again in each rank. Put this decorator below those that make cases or skip, and above all others.
 
-    Example:
+    Examples:
         >>> @nt.distributed_test(world_size=2)
         ... def test_sum():
         ...     total = torch.ones(1, device=nt.device())
