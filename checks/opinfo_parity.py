@@ -4,8 +4,9 @@ Each deterministic entry is checked in fp32, fp16 and bf16 with gradients, three
 decomposition (`torch._refs`, or else `torch._decomp`) against it, and the operator with its float outputs 2% too large.
 An entry counts once for each dtype, and raises an alarm if any of its samples does. Exits 1 below a target.
 
-A few decompositions are themselves wrong: they lose a gradient, or give NaN. An alarm is counted apart, as a true one,
-if `torch.testing.assert_close` also tells the decomposition from the operator on the CPU in fp64.
+Against itself an operator is given no reference. Where its own 16-bit formula overflows, that gives a warning, which
+is counted in a row of its own. Every alarm on a decomposition counts. Some are themselves wrong, and lose a gradient or
+give NaN: the row "wrong in fp64" says how many `torch.testing.assert_close` also tells from the operator in fp64.
 
     python checks/opinfo_parity.py [--samples 3] [--shard 0/2] [--only softmax topk] [--verbose]
 """
@@ -95,15 +96,15 @@ def following_device(op):
 
 
 def verdict(kernel, op, args, kwargs):
-    """Return the failure, or None for a pass."""
+    """Return the failure, the warning that both sides are wrong, or None for a pass."""
     try:
         nt.assert_parity(
             following_device(kernel),
             args,
             {**kwargs, "on": torch.zeros(1, dtype=torch.bool)},
-            reference=following_device(op),
+            reference=None if kernel is op else following_device(op),
         )
-    except (nt.MismatchError, ValueError) as error:
+    except (nt.MismatchError, nt.WeakCheckWarning, ValueError) as error:
         return error
     return None
 
@@ -210,13 +211,16 @@ def measure(entry, dtype, count):
             continue
         if not is_deterministic(entry, args, kwargs):
             return {}
-        results["itself"].append(verdict(entry.op, entry.op, args, kwargs))
+        error = verdict(entry.op, entry.op, args, kwargs)
+        is_warning = isinstance(error, nt.WeakCheckWarning)
+        results["itself"].append(None if is_warning else error)
+        results["warned"].append(error if is_warning else None)
         if kernel := decomposition_of(entry, args, kwargs):
             error = verdict(kernel, entry.op, args, kwargs)
             is_true = error is not None and differs_in_fp64(kernel, entry.op, args, kwargs)
-            results["decomposition"].append(None if is_true else error)
-            results["true alarm"].append(error if is_true else None)
-        if dtype != torch.bfloat16 and has_float_result(outputs) and results["itself"][-1] is None:
+            results["decomposition"].append(error)
+            results["wrong in fp64"].append(error if is_true else None)
+        if has_float_result(outputs) and results["itself"][-1] is None and not is_warning:
             results["planted"].append(verdict(planted(entry.op), entry.op, args, kwargs))
     return results
 
@@ -235,6 +239,7 @@ def main():
     options = parser.parse_args()
     shard, shards = map(int, options.shard.split("/"))
     warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", "(?s).*(does not work in|moves this result as far)", nt.WeakCheckWarning)
     totals, wrong = collections.Counter(), collections.Counter()
     for entry in [entry for entry in op_db if not options.only or entry.name in options.only][shard::shards]:
         for label, dtype in DTYPES.items():
@@ -250,14 +255,14 @@ def main():
                     print(f"{way} {entry.full_name} {label}: {text}")
     print(f"\n{'kernel':<15}{'dtype':<7}{'entries':>8}{'wrong':>7}{'share':>8}")
     met = True
-    for way in ("itself", "decomposition", "true alarm", "planted"):
+    for way in ("itself", "warned", "decomposition", "wrong in fp64", "planted"):
         rows = {label: (totals[way, label], wrong[way, label]) for label in DTYPES if totals[way, label]}
         rows["all"] = total, count = sum(row[0] for row in rows.values()), sum(row[1] for row in rows.values())
         for label, (entries, bad) in rows.items():
             print(f"{way:<15}{label:<7}{entries:>8}{bad:>7}{bad / max(entries, 1):>8.2%}")
         if way == "planted":
             met &= count <= (1 - DETECTION_TARGET) * total
-        elif way != "true alarm":
+        elif way == "itself":
             met &= count < FALSE_ALARM_TARGET * max(total, 1)
     print(f"device: {nt.device()}; torch {torch.__version__}; targets {'met' if met else 'NOT met'}")
     return 0 if met else 1

@@ -10,7 +10,7 @@ from npu_testkit._verdict.systematic import common_error
 from npu_testkit._verdict.thresholds import rounding
 from npu_testkit._verdict.value import Miss, Value
 from tests.parity.kernels import with_backward
-from tests.verdict.verdicts import allowances_used, draw, heard, parity
+from tests.verdict.verdicts import allowances_used, draw, heard, in_fp32, parity
 
 SIDES = pytest.mark.parametrize(("margin", "within"), [(0.85, True), (1.15, False)], ids=["within", "beyond"])
 BF16 = 2.0**-8
@@ -66,7 +66,12 @@ def test_a_common_offset(margin, within):
 def test_the_common_factor_that_perturbed_runs_show(margin, within):
     truth = draw(64, 64)
     assert (
-        common_error((truth * (1 + 0.03 * margin)).bfloat16(), truth, [truth * 1.01, truth * 0.99])[0] <= 1
+        common_error(
+            (truth * (1 + 3 * (0.01**2 - (1.5 * BF16) ** 2) ** 0.5 * margin)).bfloat16(),
+            truth,
+            [truth * 1.01, truth * 0.99],
+        )[0]
+        <= 1
     ) == within
 
 
@@ -192,3 +197,13 @@ def test_each_allowance_is_named():
     assert parity(torch.conv2d, image, weight, allowances=["same_as_cpu", "conditioning"]) == "fails"
     x = draw(16, 64).add(4).bfloat16()
     assert allowances_used(lambda x: x - x.mean(-1, True) * 0.99, x) <= {"same_as_cpu"}
+
+
+@pytest.mark.parametrize(("elsewhere", "expected"), [(0.8 * 2.0**-8, "fails"), (1.25 * 2.0**-8, "passes")])
+def test_an_error_that_stays_in_fp32_is_not_noise_if_the_kernel_is_accurate_there(elsewhere, expected):
+    x = (torch.rand(2, 200) / 8 + 8).half()
+    limit = limits(x.float().exp(), x.dtype).float()
+    errors = signs(x) * elsewhere * limit
+    errors[1, 7] = 3.2 * limit[1, 7]
+    kernel = in_fp32(lambda x: x.exp() + errors.to(x.device))
+    assert parity(kernel, x, reference=torch.exp) == expected

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 import npu_testkit as nt
-from tests.verdict.verdicts import DTYPES, HALVES, allowances_used, draw, heard, in_fp32, parity
+from tests.verdict.verdicts import DTYPES, HALVES, Ported, allowances_used, draw, heard, in_fp32, parity, verdict
 
 
 def variance(x):
@@ -150,3 +150,47 @@ def test_a_report_is_told_when_no_kernel_was_tested():
 
 def test_a_function_that_uses_the_device_on_the_cpu_side_too():
     assert parity(lambda x: (x.to(nt.device()) * 2).to(x.device), draw(8)) == "warns"
+
+
+@HALVES
+@pytest.mark.parametrize("check", [nt.assert_parity, nt.compare_layers])
+def test_a_careless_cpu_branch_does_not_excuse_another_formula_on_the_device(check, dtype):
+    x = draw(64, 256).add(4).to(dtype)
+    assert verdict(check, Ported(variance, in_fp32(lambda x: variance(x[:, :200]))), (x,), gradients=False) == "fails"
+
+
+def test_one_percent_in_the_gradient_of_a_loss():
+    def kernel(x, target):
+        return functional.cross_entropy(x.float() * 1.01 - x.detach().float() * 0.01, target).to(x.dtype)
+
+    args = draw(32, 100, dtype=torch.bfloat16, grad=True), torch.randint(100, (32,))
+    assert parity(kernel, *args, reference=functional.cross_entropy) == "fails"
+
+
+@pytest.mark.parametrize(
+    "finish", [lambda y: y @ torch.eye(64, dtype=torch.float16), torch.nan_to_num], ids=["fixed dtype", "nan_to_num"]
+)
+def test_a_reference_that_depends_on_its_dtype_still_has_a_truth(finish):
+    formula, make = RUINED["squares overflow"]
+    options = {"reference": lambda x: finish(formula(x))}
+    assert parity(in_fp32(formula), make(), **options) == "passes"
+    assert parity(torch.zeros_like, make(), **options) == "fails"
+
+
+def test_nan_to_num_keeps_the_limits_of_the_devices_dtype():
+    x = torch.tensor([1, torch.inf, -torch.inf, torch.nan]).half()
+    assert parity(lambda x: x.nan_to_num(), x, reference=torch.nan_to_num) == "passes"
+    assert parity(lambda x: x.nan_to_num(0, 6e4), x, reference=torch.nan_to_num) == "fails"
+
+
+@pytest.mark.simulator
+@HALVES
+@pytest.mark.parametrize("mean", [0, 3])
+def test_a_port_to_fused_attention(dtype, mean):
+    def fused(q, k, v, scale=1 / 8):
+        return torch.ops.npu.npu_fusion_attention(q, k, v, 2, "BNSD", scale=scale)[0]
+
+    args = [(draw(1, 2, 48, 64) + mean * draw(64)).to(dtype).requires_grad_() for _ in "qkv"]
+    options = {"reference": functional.scaled_dot_product_attention}
+    assert parity(fused, *args, **options) == "passes"
+    assert parity(lambda q, k, v: fused(q, k, v, 1.1 / 8), *args, **options) == "fails"

@@ -44,7 +44,7 @@ SELECTIONS = frozenset(
 )
 """Operators that may return indices, and pick any among equal values."""
 
-DEFINED_BY_DTYPE = frozenset({"nextafter", "nan_to_num", "linalg_pinv"})
+DEFINED_BY_DTYPE = frozenset({"nextafter", "linalg_pinv"})
 """Operators that compute another function in another dtype, because their kernels use its limits."""
 
 SAVING_STATISTICS = ("native_layer_norm", "native_group_norm", "native_batch_norm", "batch_norm_with_update")

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 
 from npu_testkit._device.selection import backend
+from npu_testkit._execution.interception import Interceptor, Proceed, map_operands, tensors_in
 
 Dtypes = Mapping[torch.dtype, torch.dtype]
 
@@ -20,6 +22,8 @@ WIDER: Dtypes = {
     torch.complex64: torch.complex128,
 }
 WIDEST: Dtypes = {**WIDER, **dict.fromkeys(HALVES, torch.float64)}
+PROMOTING: Dtypes = dict(WIDER)
+"""The same conversions, for code that makes tensors of a fixed dtype: operators that refuse the mixture widen those."""
 
 _NO_KERNEL = re.compile("not implemented|unsupported dtype|half|bfloat16|low precision", re.IGNORECASE)
 
@@ -29,7 +33,7 @@ def widenings(tensors: Iterable[torch.Tensor]) -> list[Dtypes]:
     present = {tensor.dtype for tensor in tensors}
     # Operators that take 16-bit data with fp32 parameters take no other mixture.
     is_mixed = torch.float32 in present and not present.isdisjoint(HALVES)
-    return [WIDER, WIDEST][: (not present.isdisjoint(WIDER)) + is_mixed]
+    return [] if present.isdisjoint(WIDER) else [WIDER, *[WIDEST] * is_mixed, PROMOTING]
 
 
 def lacks_kernel(error: Exception) -> bool:
@@ -46,7 +50,24 @@ def autocast_dtype() -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if is_on else None
 
 
-def cpu_autocast(*, wide: bool) -> contextlib.AbstractContextManager[object]:
-    """Return a context in which the CPU autocasts as the device does; in higher precision, not at all."""
-    dtype = autocast_dtype()
-    return contextlib.nullcontext() if dtype is None else torch.autocast("cpu", dtype, enabled=not wide)
+def _promote(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        return proceed(*args, **kwargs)
+    except RuntimeError:
+        floats = {tensor.dtype for tensor in tensors_in(args) if tensor.is_floating_point() and tensor.is_cpu}
+        if len(floats) < 2:
+            raise
+    written = args[0] if operator._schema.is_mutable and isinstance(args[0], torch.Tensor) else None
+    dtype = max(floats, key=lambda each: each.itemsize) if written is None else written.dtype
+    return proceed(*map_operands(lambda x: x.to(dtype) if x.is_floating_point() else x, args), **kwargs)
+
+
+@contextlib.contextmanager
+def computing_in(dtypes: Dtypes) -> Iterator[None]:
+    """Set the CPU up for a run with these conversions. With none, it autocasts as the device does."""
+    with contextlib.ExitStack() as stack:
+        if dtype := autocast_dtype():
+            stack.enter_context(torch.autocast("cpu", dtype, enabled=not dtypes))
+        if dtypes is PROMOTING:
+            stack.enter_context(Interceptor(_promote))
+        yield

@@ -19,7 +19,7 @@ from npu_testkit._execution.case import THIS_SIDE, Case
 from npu_testkit._execution.collectives import CollectiveError, refuse_collectives
 from npu_testkit._execution.copying import CPU, copy_tensors, dress_like, is_dense, storage_key, substitute
 from npu_testkit._execution.interception import leaving_no_mode
-from npu_testkit._execution.precision import cpu_autocast
+from npu_testkit._execution.precision import computing_in
 from npu_testkit._execution.record import AFTER, Output, Record
 from npu_testkit._execution.recorded import GoldenError
 from npu_testkit._execution.setting import UPSTREAM, NotApplicableError, Placed, Setting
@@ -169,7 +169,7 @@ class Run:
                 stack.enter_context(self._case.port())
             else:
                 stack.enter_context(refuse_collectives("reference"))
-                stack.enter_context(cpu_autocast(wide=bool(self._setting.dtypes)))
+                stack.enter_context(computing_in(self._setting.dtypes))
             stack.enter_context(self._setting.context())
             yield
         if self._on_device:

@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Hashable, Mapping
 from typing import TypeVar
 
+import torch
+
 from npu_testkit._base import current_run
 from npu_testkit._compare.api import with_published_rules
 from npu_testkit._compare.result import LeafComparison, Weakness
@@ -99,6 +101,11 @@ def _allowed(first: Value, last: Value, name: str, rules: Rules) -> LeafComparis
     return _passed(leaf, allowance=name, by_baseline=name in ("same_as_cpu", "hf32"), weaknesses=weaknesses)
 
 
+def _how_far(miss: Miss, errors: torch.Tensor) -> str:
+    share = miss.distance(errors)[0]
+    return f"{share:.0%}" if share < 100 else "over 10,000%"
+
+
 def _unexplained(miss: Miss, inquiry: Inquiry) -> LeafComparison:
     value = miss.value
     leaf = first_look(value, miss.truth, miss.standard, explain=True)
@@ -107,12 +114,12 @@ def _unexplained(miss: Miss, inquiry: Inquiry) -> LeafComparison:
     if inquiry.obstacle:
         notes.append(f"{inquiry.obstacle}; so the allowances that need further runs were not tried")
     if miss.matches_cpu or miss.within_noise:
-        far = f"{miss.distance(miss.errors)[0]:.0%}"
+        far = _how_far(miss, miss.errors)
         cpu_errors = None if value.cpu is None else measures.errors_of(value.against(value.cpu), miss.truth)
         if cpu_errors is not None and miss.is_gross(cpu_errors):
             text = (
                 f"the device is {far} from the result in higher precision, and the CPU at the same dtype "
-                f"{miss.distance(cpu_errors)[0]:.0%} (relative RMS): this code does not work in {value.actual.dtype}"
+                f"{_how_far(miss, cpu_errors)} (relative RMS): this code does not work in {value.actual.dtype}"
             )
             if inquiry.runs.same_code:
                 return _passed(

@@ -90,7 +90,11 @@ def rounded_once(jitter: Jitter | None = None) -> Rule:
 
     def rule(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
         operands = tensors_in(args, kwargs)
-        if not _computes(operator, operands) or family(operator) in ("_to_copy", *operators.DEFINED_BY_DTYPE):
+        if not _computes(operator, operands) or family(operator) in (
+            "_to_copy",
+            "nan_to_num",
+            *operators.DEFINED_BY_DTYPE,
+        ):
             return proceed(*args, **kwargs)
         wider = WIDEST if any(operand.dtype == torch.float32 for operand in operands) else WIDER
         copy = operator._schema.is_mutable

@@ -28,13 +28,13 @@ class Reference:
         has_native: The CPU has kernels for the device's dtypes. If not, `native` is `best`.
         changed: The inputs that the reference changes.
         draws: The reference draws random numbers.
-        used_device: The function under test allocated on the device while it ran as its own reference.
+        allocated: Device memory was allocated while the function under test ran as its own reference.
     """
 
     def __init__(self, case: Case, setting: Setting | None = None) -> None:
         self.case, self.setting = case, setting or Setting()
         self.wide: Dtypes = {}
-        self.has_native, self.used_device = True, False
+        self.has_native, self.allocated = True, False
         try:
             native = self._forward({})
         except NEVER_CAUGHT:
@@ -96,7 +96,7 @@ class Reference:
         is_watched = self.case.is_same_code and not (dtypes or self.case.is_test or self.case.values)
         before = backend().allocations() if is_watched else None
         run.forward()
-        self.used_device |= before is not None and before != backend().allocations()
+        self.allocated |= before is not None and before != backend().allocations()
         return run
 
     def _backward(self, run: Run) -> None:

@@ -19,6 +19,18 @@ def _constant(operator: Any, value: object) -> float | None:
     return number if isinstance(number, float) else None
 
 
+def _with_stated_limits(name: str, args: list[Any]) -> list[Any]:
+    """`nan_to_num` takes its defaults from the dtype. As arguments they are constants like any other."""
+    if name != "nan_to_num" or not args[0].is_floating_point():
+        return args
+    form, (values, nan, *limits) = torch.finfo(args[0].dtype), (*args, None, None, None)
+    return [
+        values,
+        nan,
+        *(own if given is None else given for given, own in zip(limits, (form.max, form.min), strict=False)),
+    ]
+
+
 class DtypeUse:
     """How the reference uses its dtype. `observe` a run at the device's dtype, then `restore` in the wider runs.
 
@@ -40,8 +52,8 @@ class DtypeUse:
     def observe(self, operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
         name = family(operator)
         views_bits = name == "view" and isinstance(args[1], torch.dtype) and args[0].is_floating_point()
-        is_defined = name in operators.DEFINED_BY_DTYPE and (name != "nan_to_num" or bool(args[0].isinf().any()))
-        self.is_essential |= views_bits or is_defined
+        self.is_essential |= views_bits or name in operators.DEFINED_BY_DTYPE
+        args = _with_stated_limits(name, args)
         self._constants.update(filter(None, (_constant(operator, value) for value in (*args, *kwargs.values()))))
         return proceed(*args, **kwargs)
 
@@ -56,4 +68,5 @@ class DtypeUse:
                         return value.fill_(known) if isinstance(value, torch.Tensor) else known
             return value
 
+        args = _with_stated_limits(family(operator), args)
         return proceed(*map(original, args), **{key: original(value) for key, value in kwargs.items()})

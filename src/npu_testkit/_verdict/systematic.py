@@ -36,15 +36,15 @@ def _parts(rows: int, columns: int) -> Iterator[tuple[str, tuple[slice, slice]]]
 
 
 def common_error(
-    actual: torch.Tensor, truth: torch.Tensor, perturbed: Sequence[torch.Tensor] = ()
+    actual: torch.Tensor, truth: torch.Tensor, perturbed: Sequence[torch.Tensor] = (), share: float = 1
 ) -> tuple[float, str]:
     """Return the largest common factor or offset as a multiple of its limit, and in words. Up to 1 is no fault.
 
-    `perturbed` are correct runs, which show what common error rounding causes here.
+    `perturbed` are correct runs, which show what common error rounding causes here. `share` narrows the limit.
     """
     if actual.dtype not in ROUNDING or actual.numel() < FEWEST:
         return 0.0, ""
-    noise = max(ROUNDING[actual.dtype], ROUNDING[torch.float16])  # HF32 has the same
+    noise = share * max(ROUNDING[actual.dtype], ROUNDING[torch.float16])  # HF32 has the same
     centre, got = _grid(truth), _grid(actual).numpy()
     wanted, worst = centre.numpy(), (0.0, "")
     sizes = np.abs(wanted)
@@ -67,18 +67,20 @@ def common_error(
                 if 2 * beyond < np.count_nonzero(chosen[part]) or len(np.unique(wanted[part][chosen[part]])) < FEWEST:
                     continue
                 shown = [np.median(((run - wanted) / unit)[part][chosen[part]]) for run in others]
-                median, excess = _excess(errors[part][chosen[part]], roundings * noise, np.nan_to_num(shown))
+                median, excess = _excess(errors[part][chosen[part]], roundings * noise, noise, np.nan_to_num(shown))
                 if excess > worst[0]:
                     size = f"{1 + median:.4g} times" if unit is wanted else f"about {median * typical.mean():+.2g} from"
                     worst = excess, f"the device's values{where} are {size} the reference's"
     return worst[0], f"{worst[1]}, which rounding does not explain"
 
 
-def _excess(errors: Values, limit: float, shown: Values) -> tuple[float, float]:
+def _excess(errors: Values, limit: float, noise: float, shown: Values) -> tuple[float, float]:
     median = float(np.median(errors))  # unlike a mean, it ignores the few elements behind a flipped step
     spread = 1.483 * float(np.median(np.abs(errors - median)))  # for normal errors, their standard deviation
     if len(shown):
-        limit = max(limit, thresholds.NOISE_BIAS * math.sqrt(np.mean(np.square(shown))))
+        # The limit already holds a few rounded scalars. What the runs show beyond those is magnified rounding.
+        magnified = np.mean(np.square(shown)) - (thresholds.RUN_BIAS * noise) ** 2
+        limit = max(limit, thresholds.NOISE_BIAS * math.sqrt(max(magnified, 0)))
     chance = thresholds.STANDARD_ERRORS * 1.253 * spread / math.sqrt(len(errors))
     # Noise that keeps a vector's length turns it, which shortens its projection by about the variance.
     return median, abs(median) / (math.hypot(limit, chance) + spread**2)

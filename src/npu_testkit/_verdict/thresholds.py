@@ -37,8 +37,14 @@ NOISE_RMS = 2.0
 NOISE_PEAK = 8.0
 """In standard deviations of the noise: four of such a kernel's. The standard's own limit comes on top."""
 
+RUN_BIAS = 1.5
+"""In roundings: the common error that three perturbed scalars give a run at most, as in the gradient of a loss."""
+
 NOISE_BIAS = 3.0
-"""In standard deviations of the common errors of perturbed runs. One perturbed scalar then gives 1.5 roundings."""
+"""In standard deviations of what perturbed runs have in common beyond that: exceeded once in 400."""
+
+ACCURATE_IN_FP32 = 2.0**-8
+"""A median error, as a share of the 16-bit limit. One 16-bit rounding gives 2^-5, and fp32 arithmetic 2^-12 or less."""
 
 CANCELLED = {2: 1 / 16, 4: 2.0}
 """By the bytes of the dtype: a truth below this multiple of the noise is zero.

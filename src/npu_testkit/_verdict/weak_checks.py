@@ -103,7 +103,8 @@ def _left_out(reference: Reference, record: Record) -> Iterator[tuple[str, str]]
     for label, mask in reference.native.undefined.items():
         if mask.numel() and mask.all():
             yield label, "the reference marks all of it as undefined, so nothing was compared"
-    if reference.used_device:
+    # The count of allocations is cheap, but includes those of other threads.
+    if reference.allocated and backend().device.type in _trace(case, on_device=False).devices - {"cpu"}:
         yield (
             "",
             "it computes on the device on the CPU side too; make it follow its arguments' device, or give reference=",

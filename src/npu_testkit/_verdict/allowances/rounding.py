@@ -1,7 +1,7 @@
 """The error is no larger than the truth's own movement under one rounding. None of these forgives a gross error.
 
 `conditioning` moves the inputs. That does not depend on how the reference is written, and covers long sums, terms that
-cancel, and functions that magnify an error.
+cancel, and functions that magnify an error. It does not cover an error that stays when the kernel is given fp32.
 
 `operator_rounding` also moves what the operators of the backward pass read, since every kernel keeps its activations
 in the device's dtype in between. Attention loses most of its accuracy there. If both sides run the same code, it moves
@@ -19,10 +19,11 @@ from collections.abc import Hashable, Iterator
 import torch
 
 from npu_testkit._compare.standards.linear import Default, Exact
+from npu_testkit._execution.precision import HALVES
 from npu_testkit._verdict import measures
 from npu_testkit._verdict.inquiry import Inquiry, Source
 from npu_testkit._verdict.noise import mean_squares
-from npu_testkit._verdict.thresholds import CANCELLED, NOISE_PEAK, rounding
+from npu_testkit._verdict.thresholds import ACCURATE_IN_FP32, CANCELLED, NOISE_PEAK, NOISE_RMS, rounding
 from npu_testkit._verdict.value import Miss, first_look
 
 
@@ -35,14 +36,10 @@ def _is_open_to_noise(inquiry: Inquiry, key: Hashable) -> bool:
     standard, value = miss.standard, miss.value
     if not measures.is_inexact(miss.truth) or isinstance(standard, Exact) or standard._needs_baseline:
         return False
-
-    def meets(result: torch.Tensor) -> bool:
-        return first_look(dataclasses.replace(value, actual=result), miss.truth, standard).passed
-
     is_wider = inquiry.dtype.itemsize == 2 < value.actual.itemsize and bool(inquiry.wide)
-    if (isinstance(standard, Default) and not is_wider) or (value.cpu is not None and not meets(value.cpu)):
+    if (isinstance(standard, Default) and not is_wider) or (value.cpu is not None and not _meets(miss, value.cpu)):
         return True
-    return isinstance(standard, Default) and key in inquiry.device_in_fp32 and meets(inquiry.device_in_fp32[key])
+    return isinstance(standard, Default) and _is_right_in_fp32(inquiry, key)
 
 
 def _noise(
@@ -65,8 +62,23 @@ def _within(inquiry: Inquiry, keys: list[Hashable], source: Source, count: int) 
         miss = inquiry.misses[key]
         miss.perturbed, miss.noise = runs, noise
         miss.cancels = (miss.value.is_gradient or not inquiry.wide) and _is_below(miss, noise, cancelled)
-        if miss.fits():
+        if _stays_in_fp32(inquiry, key):
+            miss.noise = 0 * noise
+        elif miss.fits():
             yield key
+
+
+def _stays_in_fp32(inquiry: Inquiry, key: Hashable) -> bool:
+    """Tell whether an unusual error is the same when the kernel is given fp32, in which it is otherwise accurate."""
+    miss = inquiry.misses[key]
+    unusual = miss.unproved().abs() > miss.limit + NOISE_RMS * miss.noise
+    if miss.value.actual.dtype not in HALVES or not inquiry.wide or not unusual.any() or miss.excess() > 1:
+        return False
+    if (precise := inquiry.device_in_fp32.get(key)) is None:
+        return False
+    errors = measures.errors_of(precise, miss.truth)
+    is_accurate = (errors / miss.limit).abs().median() <= ACCURATE_IN_FP32
+    return bool(is_accurate and ((errors - miss.errors).abs() <= miss.limit)[unusual].any())
 
 
 def of_inputs(inquiry: Inquiry, count: int) -> Iterator[Hashable]:
@@ -74,10 +86,25 @@ def of_inputs(inquiry: Inquiry, count: int) -> Iterator[Hashable]:
 
 
 def of_operators(inquiry: Inquiry, count: int) -> Iterator[Hashable]:
-    if inquiry.runs.same_code or not inquiry.wide:
-        return _within(inquiry, list(inquiry.misses), "operators", count)
-    gradients = [key for key, miss in inquiry.misses.items() if miss.value.is_gradient]
-    return _within(inquiry, gradients, "backward", count)
+    gradients = [key for key, miss in inquiry.misses.items() if miss.value.is_gradient and inquiry.wide]
+    passed = list(_within(inquiry, gradients, "backward", count))
+    yield from passed
+    rest = [key for key in inquiry.misses if key not in passed and (not inquiry.wide or _is_same_code(inquiry, key))]
+    yield from _within(inquiry, rest, "operators", count)
+
+
+def _is_same_code(inquiry: Inquiry, key: Hashable) -> bool:
+    """One function may still take another path on the device. In 16 bits, its result from fp32 inputs tells."""
+    return inquiry.runs.same_code and (inquiry.dtype.itemsize > 2 or _is_right_in_fp32(inquiry, key))
+
+
+def _is_right_in_fp32(inquiry: Inquiry, key: Hashable) -> bool:
+    miss, precise = inquiry.misses[key], inquiry.device_in_fp32.get(key)
+    return precise is not None and _meets(miss, precise.to(miss.value.actual.dtype))
+
+
+def _meets(miss: Miss, result: torch.Tensor) -> bool:
+    return first_look(dataclasses.replace(miss.value, actual=result), miss.truth, miss.standard).passed
 
 
 def of_cancelled_terms(inquiry: Inquiry, count: int) -> Iterator[Hashable]:

@@ -16,12 +16,16 @@ from npu_testkit._compare.standards.linear import Exact
 from npu_testkit._layout.rounding import round_mantissa
 from npu_testkit._verdict.inquiry import Inquiry, Results
 from npu_testkit._verdict.noise import shortened_operands
+from npu_testkit._verdict.systematic import common_error
 from npu_testkit._verdict.value import Miss, first_look
 
 
 def matches(miss: Miss, cpu: torch.Tensor) -> bool:
     miss.value = dataclasses.replace(miss.value, cpu=cpu)
     if miss.standard._needs_baseline or not first_look(miss.value, cpu, miss.standard).passed:
+        return False
+    # Else two common errors within the limit, the CPU's and the device's from it, would add up to one beyond it.
+    if miss.common_error()[0] > 1 and common_error(miss.value.actual, cpu, share=0.25)[0] > 1:
         return False
     miss.matches_cpu = True
     return isinstance(miss.standard, Exact) or not miss.is_gross(miss.unproved())
