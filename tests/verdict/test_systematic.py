@@ -83,3 +83,16 @@ def test_heavy_rows_do_not_hide_the_rest(dtype):
     x = (draw(64, 64) * torch.where(torch.arange(64) % 3 == 0, 1000, 1)[:, None]).to(dtype)
     assert parity(lambda x: x * 0.3, x, reference=in_fp32(lambda x: x * 0.3)) == "passes"
     assert parity(lambda x: x * 0.3 * (x.abs().amax(-1, True) > 100), x, reference=lambda x: x * 0.3) == "fails"
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 5)])
+@pytest.mark.parametrize("function", [torch.cos, torch.sum, lambda x: x.mean().expand(40)], ids=["cos", "sum", "equal"])
+def test_two_percent_in_a_few_values(function, shape):
+    x = torch.rand(shape).bfloat16()
+    assert parity(lambda x: function(x) * 1.02, x, reference=function) == "fails"
+    assert parity(lambda x: function(x) * 1.004, x, reference=function) == "passes"
+
+
+def test_a_few_values_that_only_rounding_has_scaled():
+    x = torch.rand(3).bfloat16()
+    assert parity(lambda x: x.cos() * (1.012 if x.dtype == torch.bfloat16 else 1), x, reference=torch.cos) == "passes"

@@ -114,13 +114,13 @@ def test_the_estimate_of_noise_is_local():
 
 
 @SIDES
-def test_the_doubt_of_an_operand(margin, within):
+def test_the_uncertainty_of_an_operand(margin, within):
     operand = torch.ones(4, 32)
-    doubt = Choice(0, "floor", 0, operand, moves=[operand * 0.005] * 2).doubt(torch.bfloat16)
+    uncertainty = Choice(0, "floor", 0, operand, moves=[operand * 0.005] * 2).uncertainty(torch.bfloat16)
     estimate = 0.005 / 0.822**2
-    assert bool((doubt > (4 * estimate + 2 * BF16) * margin).all()) == within
-    assert Choice(0, "floor", 0, operand, moves=[operand * 0]).doubt(torch.bfloat16) is None
-    assert Choice(0, "floor", 0, operand, moves=[operand * 9]).doubt(torch.bfloat16).max() == pytest.approx(0.2)
+    assert bool((uncertainty > (4 * estimate + 2 * BF16) * margin).all()) == within
+    assert Choice(0, "floor", 0, operand, moves=[operand * 0]).uncertainty(torch.bfloat16) is None
+    assert Choice(0, "floor", 0, operand, moves=[operand * 9]).uncertainty(torch.bfloat16).max() == pytest.approx(0.2)
 
 
 @SIDES

@@ -51,7 +51,7 @@ class WeakCheckWarning(UserWarning):
 
 
 class DeviceError(RuntimeError):
-    """The requested device cannot be used. The message names the cause and the way out."""
+    """The requested device cannot be used. The message names the cause and what to do."""
 
     __module__ = "npu_testkit"
 

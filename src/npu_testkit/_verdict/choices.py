@@ -21,7 +21,7 @@ from npu_testkit._execution.sampling import typical_size
 from npu_testkit._verdict import measures
 from npu_testkit._verdict.noise import mean_squares
 from npu_testkit._verdict.selections import Selection
-from npu_testkit._verdict.thresholds import DOUBT, GROSS, ROUNDING
+from npu_testkit._verdict.thresholds import GROSS, ROUNDING, UNCERTAINTY
 
 
 @dataclass(eq=False)
@@ -55,14 +55,14 @@ class Choice:
     def fits_in(self, dtype: torch.dtype) -> bool:
         return same_bits(self.operand.to(dtype).to(self.operand.dtype), self.operand, any_nan=True)
 
-    def doubt(self, dtype: torch.dtype) -> torch.Tensor | None:
+    def uncertainty(self, dtype: torch.dtype) -> torch.Tensor | None:
         """Return how far a device that computes in `dtype` may have each element; None if nothing moves it."""
         if not any(move.any() for move in self.moves):
             return None
         sizes = measures.finite(self.operand).abs()
         noise = measures.deviation(mean_squares(self.moves), measures.limits(self.operand, dtype))
-        doubt = (DOUBT * noise + 2 * ROUNDING[dtype] * sizes).minimum(GROSS * (sizes + typical_size(sizes)))
-        return doubt.to(self.operand.dtype)
+        uncertainty = (UNCERTAINTY * noise + 2 * ROUNDING[dtype] * sizes).minimum(GROSS * (sizes + typical_size(sizes)))
+        return uncertainty.to(self.operand.dtype)
 
 
 Decide = Callable[[Choice], torch.Tensor | None]

@@ -87,8 +87,8 @@ def effect_problems(case: Case, got: Record, native: Record, best: Record) -> It
         yield name, "the device wrote outside the view, into memory that belongs to other tensors"
     for name in case.compared:
         # The caller may still hold a tensor that both sides replaced.
-        spoils_replaced = got.replaced.get(name) and native.replaced.get(name) is False
-        if spoils_replaced or (name in got.after and name not in native.after and name not in best.after):
+        wrote_to_replaced = got.replaced.get(name) and native.replaced.get(name) is False
+        if wrote_to_replaced or (name in got.after and name not in native.after and name not in best.after):
             yield AFTER.format(name), "the device changed (mutated) this input in place, and the reference does not"
         elif (
             name not in got.after

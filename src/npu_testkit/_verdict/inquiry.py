@@ -21,6 +21,7 @@ from npu_testkit._execution.setting import Perturbation, Setting
 from npu_testkit._verdict import noise
 from npu_testkit._verdict.choices import Choice, Decide, choosing
 from npu_testkit._verdict.same_function import DtypeUse
+from npu_testkit._verdict.systematic import unanimous_factor
 from npu_testkit._verdict.thresholds import ROUNDING, rounding
 from npu_testkit._verdict.value import Miss, Value, first_look
 
@@ -51,8 +52,12 @@ class Runs(Protocol):
 
 
 def needs_inquiry(value: Value, leaf: LeafComparison) -> bool:
-    """A pass needs one too if the CPU's own result is far from the truth, which may then be another function."""
-    return not leaf.passed or (value.cpu is not value.actual and _is_apart(value))
+    """A pass needs one too if it looks scaled, or if the CPU is far from the truth, which may be another function."""
+    return not leaf.passed or looks_scaled(value) or (value.cpu is not value.actual and _is_apart(value))
+
+
+def looks_scaled(value: Value) -> bool:
+    return value.truth is not None and unanimous_factor(value.actual, value.truth, value.actual.dtype) != 1
 
 
 def _is_apart(value: Value) -> bool:
@@ -155,14 +160,14 @@ class Inquiry:
             runs.append(self._perturbed_run(source, noise.Jitter(f"{source} {len(runs)}")))
         return [run for run in runs[:count] if run]
 
-    def doubt(self, choice: Choice, count: int) -> torch.Tensor | None:
+    def uncertainty(self, choice: Choice, count: int) -> torch.Tensor | None:
         """Return how far rounding may have moved an operand on the device; None if it is exact."""
         if choice.operand.dtype not in ROUNDING or self._is_exact(choice):
             return None
         if len(choice.moves) < count and choice in self.choices:
             self.perturbed("inputs", count)
         known = self._known(choice)
-        return known.doubt(self.dtype if self.wide else choice.operand.dtype) if known else None
+        return known.uncertainty(self.dtype if self.wide else choice.operand.dtype) if known else None
 
     @cached_property
     def device_choices(self) -> list[Choice]:
@@ -223,7 +228,8 @@ class Inquiry:
         def perturb(values: torch.Tensor, dtype: torch.dtype, _: bool) -> torch.Tensor:
             return jitter(values, rounding(dtype) and max(rounding(dtype), autocast))
 
-        return self.run(*rules, perturb=perturb if self.wide else None)
+        wanted = {*self.misses, *(key for key, value in self.values.items() if looks_scaled(value))}
+        return self.run(*rules, perturb=perturb if self.wide else None, wanted=wanted)
 
     def _require_repeat(self, again: Results | None, first: Mapping[Any, torch.Tensor | None]) -> None:
         """If the reference keeps state, its drift would pass for rounding."""

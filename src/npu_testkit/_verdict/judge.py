@@ -15,7 +15,9 @@ from npu_testkit._compare.standards.linear import Default, Exact
 from npu_testkit._execution.case import Rules
 from npu_testkit._verdict import measures
 from npu_testkit._verdict.allowances import ALLOWANCES
-from npu_testkit._verdict.inquiry import Inquiry, Runs, needs_inquiry
+from npu_testkit._verdict.inquiry import Inquiry, Runs, looks_scaled, needs_inquiry
+from npu_testkit._verdict.noise import mean_squares
+from npu_testkit._verdict.systematic import unanimous_factor
 from npu_testkit._verdict.thresholds import HOPELESS
 from npu_testkit._verdict.value import Miss, Value, first_look
 
@@ -52,6 +54,8 @@ def judge(values: Mapping[K, Value], runs: Runs, rules: Rules) -> dict[K, LeafCo
     for key, value in values.items():
         if miss := inquiry.misses.get(key) or given_up.get(key):
             leaves[key] = _unexplained(miss, inquiry)
+        elif key not in apart and (scaled := _scaled_in_fp32_too(inquiry, key)):
+            leaves[key] = scaled
         elif key in inquiry.allowed:
             leaves[key] = _allowed(value, inquiry.values[key], inquiry.allowed[key], rules)
         elif key in leaves and not leaves[key].passed:
@@ -81,6 +85,21 @@ def _try_allowances(inquiry: Inquiry) -> dict[Hashable, Miss]:
             if is_known and max(miss.excess(overall=True), miss.common_error()[0]) > HOPELESS:
                 given_up[key] = inquiry.misses.pop(key)
     return {key: miss for key, miss in given_up.items() if key not in inquiry.allowed}
+
+
+def _scaled_in_fp32_too(inquiry: Inquiry, key: Hashable) -> LeafComparison | None:
+    """Too few values have no median. But a factor that the kernel has in fp32 too, beyond the noise, is no chance."""
+    value, standard = inquiry.values[key], inquiry.standard(key)
+    if not (isinstance(standard, Default) and inquiry.wide and looks_scaled(value) and key in inquiry.device_in_fp32):
+        return None
+    miss, precise, dtype = Miss(value, standard), inquiry.device_in_fp32[key], value.actual.dtype
+    if unanimous_factor(precise, miss.truth, dtype) == 1 or not inquiry.can_rerun():
+        return None
+    moves = [miss.moved_by(run[key]) for run in inquiry.perturbed("inputs", 4) if key in run]
+    if not moves or (factor := unanimous_factor(precise, miss.truth, dtype, mean_squares(moves).sqrt())) == 1:
+        return None
+    problem = f"the device's values are {factor:.4g} times the reference's, also when it is given fp32"
+    return dataclasses.replace(first_look(value, miss.truth, standard, explain=True), passed=False, problem=problem)
 
 
 def _passed(leaf: LeafComparison, **changes: object) -> LeafComparison:

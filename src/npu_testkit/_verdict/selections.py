@@ -32,16 +32,16 @@ class Selection:
     def select(self, values: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         return values.reshape(self.shape).gather(self.dim, self._aligned(indices))
 
-    def accepts(self, indices: torch.Tensor, doubt: torch.Tensor | None) -> bool:
-        """Tell whether these indices are as right as the operator's own, if its operand is known to within `doubt`."""
+    def accepts(self, indices: torch.Tensor, uncertainty: torch.Tensor | None) -> bool:
+        """Tell whether these indices are as right as the operator's own, given the uncertainty of its operand."""
         if indices.min() < 0 or indices.max() >= self.shape[self.dim] or not self._reaches(indices):
             return False
         theirs, ours = (self.select(self.args[0], each) for each in (indices, self.indices))
         if self.options.get("sorted") is False:
             theirs, ours = theirs.sort(self.dim).values, ours.sort(self.dim).values
         tied = (theirs == ours) | (theirs.isnan() & ours.isnan())
-        if doubt is not None:
-            tied |= (theirs - ours).abs() <= self.select(doubt, indices) + self.select(doubt, self.indices)
+        if uncertainty is not None:
+            tied |= (theirs - ours).abs() <= self.select(uncertainty, indices) + self.select(uncertainty, self.indices)
         elif self.options.get("stable"):
             return torch.equal(indices, self.indices)
         return bool(tied.all())

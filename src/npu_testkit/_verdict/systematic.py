@@ -10,12 +10,15 @@ import torch
 
 from npu_testkit._compare.dtypes import Values
 from npu_testkit._compare.limits import typical_magnitudes
+from npu_testkit._execution.precision import HALVES
+from npu_testkit._execution.sampling import sample
 from npu_testkit._verdict import thresholds
 from npu_testkit._verdict.measures import as_rows
 from npu_testkit._verdict.thresholds import FEWEST, MASK, ROUNDING
 
 _SAMPLE, _SIDE = 2**13, 2**7
 _PARTS = 4
+_FEW = 32
 
 
 def _grid(values: torch.Tensor) -> torch.Tensor:
@@ -115,3 +118,23 @@ def common_error_of_change(
     return abs(
         factor
     ) / limit, f"the device's change is {1 + factor:.4g} times the reference's, which rounding does not explain"
+
+
+def unanimous_factor(
+    actual: torch.Tensor, truth: torch.Tensor, dtype: torch.dtype, noise: torch.Tensor | None = None
+) -> float:
+    """Return the factor by which all of the larger values are too large or too small for `dtype`; 1 if they differ.
+
+    It needs no count of elements, but for a few it may be chance.
+    """
+    if dtype not in HALVES or actual.shape != truth.shape or not truth.numel():
+        return 1.0
+    got, wanted = (sample(each, _FEW).double().numpy() for each in (actual, truth))
+    with np.errstate(all="ignore"):
+        sizes = np.where(np.isfinite(got - wanted) & (np.abs(wanted) >= torch.finfo(dtype).tiny), np.abs(wanted), 0)
+        limits = thresholds.COMMON_FACTOR * ROUNDING[dtype] * sizes
+        limits += 0 if noise is None else thresholds.NOISE_BIAS * sample(noise, _FEW).numpy()
+        chosen = sizes > sizes.max() / 4
+        excess = ((got - wanted) * np.sign(wanted) / limits)[chosen]
+        is_unanimous = chosen.any() and ((excess > 1).all() or (excess < -1).all())
+    return float(np.median(got[chosen] / wanted[chosen])) if is_unanimous else 1.0

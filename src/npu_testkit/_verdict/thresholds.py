@@ -53,7 +53,7 @@ For 16-bit data the truth's own error is 2^-13 of the noise, and a result that o
 the noise. For wider data the reference may compute in fp32 itself, so that the truth is one more noisy run.
 """
 
-DOUBT = 4.0
+UNCERTAINTY = 4.0
 """In standard deviations: how far rounding may move the operand of a step or a selection. Two roundings are added."""
 
 FLIP_REACH = 2.0

@@ -1,8 +1,8 @@
 """Rounding may put a value on the other side of a step: ReLU's at 0, a comparison, floor, or a cast to integers.
 
-Only an element within the doubt of the step may flip, and an exact operand has no doubt. Where the device's own operand
-can be seen, the truth is computed again with it. Elsewhere the doubtful elements are flipped in further runs, and a
-result may move as far as it does in those.
+Only an element that is within its uncertainty of the step may flip, and an exact operand has none. Where the device's
+own operand can be seen, the truth is computed again with it. Elsewhere the uncertain elements are flipped in further
+runs, and a result may move as far as it does in those.
 """
 
 from __future__ import annotations
@@ -23,36 +23,42 @@ def apply(inquiry: Inquiry, count: int) -> Iterator[Hashable]:
     if not inquiry.can_rerun():
         return
     steps = (choice for choice in inquiry.choices if not choice.selection)
-    doubts = {step.position: doubt for step in steps if (doubt := inquiry.doubt(step, max(count, 2))) is not None}
-    if doubts and count in (1, 4):
-        inquiry.steer(lambda choice: _device_operand(inquiry, choice, doubts.get(choice.position)), "flipped_steps")
+    uncertainties = {
+        step.position: uncertainty
+        for step in steps
+        if (uncertainty := inquiry.uncertainty(step, max(count, 2))) is not None
+    }
+    if uncertainties and count in (1, 4):
+        inquiry.steer(
+            lambda choice: _device_operand(inquiry, choice, uncertainties.get(choice.position)), "flipped_steps"
+        )
     # Moving one side of an equality would lose the gradient of a maximum, which is no flip.
     unseen = {step.position for step in inquiry.choices if step.steered is None and step.name not in EQUALITIES}
-    doubts = {position: doubt for position, doubt in doubts.items() if position in unseen}
-    for attempt in range(count // 2, count) if doubts and inquiry.misses else ():
+    uncertainties = {position: uncertainty for position, uncertainty in uncertainties.items() if position in unseen}
+    for attempt in range(count // 2, count) if uncertainties and inquiry.misses else ():
         for direction in (1, -1):
-            _flip(inquiry, doubts, Jitter(f"flips {attempt}") if attempt else None, direction)
+            _flip(inquiry, uncertainties, Jitter(f"flips {attempt}") if attempt else None, direction)
         yield from (key for key, miss in inquiry.misses.items() if attempt == count - 1 and miss.fits())
 
 
-def _device_operand(inquiry: Inquiry, choice: Choice, doubt: torch.Tensor | None) -> torch.Tensor | None:
+def _device_operand(inquiry: Inquiry, choice: Choice, uncertainty: torch.Tensor | None) -> torch.Tensor | None:
     own = choice.operand
-    if doubt is None or doubt.shape != own.shape:
+    if uncertainty is None or uncertainty.shape != own.shape:
         return None
     operands = [other.operand.to(own.dtype) for other in inquiry.device_choices if other.is_like(choice)]
-    near = [(operand - own).abs() <= doubt for operand in operands]
+    near = [(operand - own).abs() <= uncertainty for operand in operands]
     best = max(range(len(near)), key=lambda index: int(near[index].sum()), default=None)
     return None if best is None or near[best].double().mean() <= 0.5 else torch.where(near[best], operands[best], own)
 
 
-def _flip(inquiry: Inquiry, doubts: dict[int, torch.Tensor], jitter: Jitter | None, direction: int) -> None:
-    """Push all doubtful operands one way, or each a random way."""
+def _flip(inquiry: Inquiry, uncertainties: dict[int, torch.Tensor], jitter: Jitter | None, direction: int) -> None:
+    """Push all uncertain operands one way, or each a random way."""
 
     def push(choice: Choice) -> torch.Tensor:
-        if (doubt := doubts.get(choice.position)) is None or doubt.shape != choice.operand.shape:
+        if (uncertainty := uncertainties.get(choice.position)) is None or uncertainty.shape != choice.operand.shape:
             return choice.decision
-        signs = jitter.signs(doubt.shape) if jitter else 1 - 2 * choice.side
-        return choice.operand + doubt * (signs * direction)
+        signs = jitter.signs(uncertainty.shape) if jitter else 1 - 2 * choice.side
+        return choice.operand + uncertainty * (signs * direction)
 
     results = inquiry.run(inquiry.following(push)) or {}
     for key, miss in inquiry.misses.items():

@@ -1,4 +1,4 @@
-"""The error is no larger than the truth's own movement under one rounding. None of these forgives a gross error.
+"""The error is no larger than the truth's own movement under one rounding. None of these allows a gross error.
 
 `conditioning` moves the inputs. That does not depend on how the reference is written, and covers long sums, terms that
 cancel, and functions that magnify an error. It does not cover an error that stays when the kernel is given fp32.

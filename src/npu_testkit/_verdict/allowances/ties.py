@@ -1,6 +1,6 @@
 """Among equal values, sort, top-k and max may pick any index, and rounding may make near values equal.
 
-The device's indices are accepted if each selects a value that is equal to the truth's, or within the doubt of both.
+The device's indices are accepted if each selects a value that equals the truth's, within the uncertainty of both.
 The truth is then computed again with them, so all that follows, gradients included, is still compared in full.
 """
 
@@ -23,9 +23,9 @@ def apply(inquiry: Inquiry, count: int) -> Iterable[Hashable]:
     def decide(choice: Choice) -> torch.Tensor | None:
         if choice.selection is None:
             return None
-        own, doubt = choice.selection.indices, inquiry.doubt(choice, 2 * count)
+        own, uncertainty = choice.selection.indices, inquiry.uncertainty(choice, 2 * count)
         fitting = (each.long().reshape(own.shape) for each in candidates if each.numel() == own.numel())
-        return next((each for each in fitting if choice.selection.accepts(each, doubt)), None)
+        return next((each for each in fitting if choice.selection.accepts(each, uncertainty)), None)
 
     inquiry.steer(decide, "ties")
     return ()

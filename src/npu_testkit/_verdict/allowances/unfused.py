@@ -1,7 +1,7 @@
 """A right formula, written as several 16-bit operators, rounds where a fused reference does not.
 
 Its errors may gather in a few elements: in a textbook softmax, in the gradient of each row's maximum. A tenth of the
-elements may miss by up to 8 times, if the kernel is right when it is given fp32. No gross error is forgiven.
+elements may miss by up to 8 times, if the kernel is right when it is given fp32. No gross error is allowed.
 """
 
 from __future__ import annotations
