@@ -79,6 +79,9 @@ nav:
   - Port a model:
       - Find what a card refuses: portability.md
       - Find the wrong layer: layers.md
+      - Compare with another machine: recordings.md
+      - Find the wrong operator: operator-parity.md
+      - Check training steps: training.md
       - Capture gradients: gradients.md
       - Several cards: distributed.md
   - Run a suite:

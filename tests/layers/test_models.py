@@ -222,7 +222,7 @@ def test_an_optional_output_that_the_device_leaves_out():
     inner = Function(lambda self, x: (x * 2, x[:0].detach() if x.is_cpu else None))
     report = nt.compare_layers(Function(lambda self, x: self.inner(x)[0], inner=inner), torch.ones(2))
     assert report.passed
-    assert "output[1] of inner is missing on the device" in str(report)
+    assert "Missing on the device, and so not compared: output[1] of inner" in str(report)
     assert blamed(nt.compare_layers(inner, torch.ones(2))) == [("", "forward")]
 
 

@@ -207,8 +207,9 @@ def test_the_size_is_said_beforehand_and_a_full_disk_is_refused(path, capsys):
     model, x = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 64)), torch.randn(512, 256)
     recorded(model, x, path)
     assert 0.7 < float(re.search(r"about (\S+) MB", capsys.readouterr().err)[1]) * 1e6 / size_of(path) < 1.5
-    with mock.patch.object(writing.shutil, "disk_usage", return_value=mock.Mock(free=1000)):
-        pytest.raises(OSError, recorded, model, x, path).match("where 1 kB are free; give modules=")
+    full = mock.patch.object(writing.shutil, "disk_usage", return_value=mock.Mock(free=1000))
+    with full, pytest.raises(OSError, match="where 1 kB are free; give modules="):
+        recorded(model, x, path)
     nt.compare_layers(model, reference=path).assert_passed()
 
 
@@ -260,3 +261,18 @@ def test_a_killed_recording_is_refused_and_keeps_the_earlier_one(path, tmp_path)
 def test_misuse(tmp_path, misuse, error, text):
     with pytest.raises(error, match=text):
         misuse(tmp_path)
+
+
+def test_a_recorded_module_that_the_device_does_not_call_is_no_pass(path):
+    model = Function(lambda self, x: self.fc(x) if x.is_cpu else x, fc=nn.Linear(8, 8), unused=nn.ReLU())
+    report = nt.compare_layers(recorded(model, torch.ones(8), path, modules="fc"), reference=path)
+    assert blamed(report) == [("fc", "forward")]
+    with pytest.raises(ValueError, match="calls none of these modules"):
+        recorded(model, torch.ones(8), path, modules="unused")
+
+
+def test_a_full_temporary_folder_is_not_put_down_to_the_device(path):
+    model = plant(recorded(mlp(), torch.ones(8), path), "1", "forward")
+    full = mock.Mock(**{"write.side_effect": OSError("No space left")})
+    with mock.patch("tempfile.TemporaryFile", return_value=full), pytest.raises(OSError, match="set TMPDIR"):
+        nt.compare_layers(model, reference=path)

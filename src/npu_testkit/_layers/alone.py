@@ -20,8 +20,9 @@ from npu_testkit._execution.running import Run
 from npu_testkit._execution.setting import Setting
 from npu_testkit._layers import boundaries
 from npu_testkit._layers.cases import model_case
-from npu_testkit._layers.follower import Follower, Force, Look, Outcome
+from npu_testkit._layers.follower import Follower, Force, Look
 from npu_testkit._layers.names import join
+from npu_testkit._layers.outcome import Outcome
 from npu_testkit._layers.outline import Slot, fill
 from npu_testkit._layers.progress import Progress
 from npu_testkit._layers.reruns import Reruns

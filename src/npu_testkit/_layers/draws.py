@@ -107,9 +107,12 @@ class SharedDraws(TorchFunctionMode):
         drawn = self._shared(f"{_dropout_kind(func)} {options['p']:.6g}", draw)
         if drawn is None or drawn.shape[1:] != values.shape:
             return func(*args, **kwargs)
-        scale, *shift = drawn.to(values.dtype).to(values.device)
-        result = values.mul_(scale) if in_place else values * scale
-        return result.add_(shift[0]) if shift else result
+        scale, *shift = drawn
+        kept = (scale != 0).to(values.device)  # autograd saves this, as it does a dropout kernel's mask
+        result = (values.mul_(kept) if in_place else values * kept).mul_(
+            scale.real.max().item() if scale.numel() else 1
+        )
+        return result.add_(shift[0].to(values.dtype).to(values.device)) if shift else result
 
     def _gumbel(self, logits: torch.Tensor, tau: float, hard: bool, dim: int, **_: object) -> torch.Tensor:
         noise = -self._sample(torch.Tensor.exponential_, (torch.empty_like(logits),), {}).log()

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,12 +17,13 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from npu_testkit._execution.bits import on_host, overwrite, same_bits
-from npu_testkit._execution.record import Record
 from npu_testkit._execution.running import NEVER_CAUGHT
-from npu_testkit._layers import boundaries
+from npu_testkit._layers import boundaries, other_gradients
+from npu_testkit._layers.outcome import Outcome, Problem
 from npu_testkit._layers.outline import Outliner
 from npu_testkit._layers.trace import Call, Phase, Role, Source, Trace, Value, load
 from npu_testkit._layers.walker import UNMATCHED, ModelRun, Tensors, Walker, first_paths
+from npu_testkit._storage.shards import StorageError
 
 T = TypeVar("T")
 
@@ -32,42 +32,6 @@ Look = Callable[[Value, torch.Tensor], None]
 
 Force = Callable[[Value, torch.Tensor], torch.Tensor]
 """Is shown the reference's value and this run's tensor. Returns the values to go on with."""
-
-
-@dataclass(frozen=True)
-class Problem:
-    """Something wrong that is not a difference between two tensors."""
-
-    call: Call
-    phase: Phase
-    order: float
-    quantity: str
-    text: str
-
-
-@dataclass
-class Outcome:
-    """What a run found besides values.
-
-    Attributes:
-        matched: The reference's calls that this run made too.
-        strays: The modules that only this run called, each with its caller.
-        altered: Whether any value differed from the reference's by so much as a bit.
-        error: The exception in which the run ended.
-        record: The forward pass of the model as a whole.
-        on_cpu: By the path of each result that is on the CPU, the first call that returned it.
-        outlines: Of each call's `args` and `kwargs`, under `Role.INPUT`, and of its result.
-    """
-
-    matched: dict[Call, None] = field(default_factory=dict)
-    strays: list[tuple[Call, str]] = field(default_factory=list)
-    problems: list[Problem] = field(default_factory=list)
-    notes: dict[str, None] = field(default_factory=dict)
-    altered: bool = False
-    error: Exception | None = None
-    record: Record | None = None
-    on_cpu: dict[str, Call] = field(default_factory=dict)
-    outlines: dict[tuple[Call, Role], Any] = field(default_factory=dict)
 
 
 class Follower(Walker):
@@ -109,14 +73,17 @@ class Follower(Walker):
                 self._outcome.record = run.finish() if read_back else None
                 if backward:
                     self._backward(run)
-        except NEVER_CAUGHT:
+        except (*NEVER_CAUGHT, StorageError):
             raise
         except Exception as error:
             self._charge(error)
         else:
             if backward:
                 self._report_missing()
-                self._compare_other_gradients(run.function)
+                if not self._first_awaited(nonzero=True):
+                    found = self._other_gradients(run.function)
+                    for value, gradient in other_gradients.pairs(self.trace, self._outcome, run.function, found):
+                        self._see(value, gradient)
         self._own.clear()
         if self._outliner:
             self._outliner.drop_state()
@@ -159,7 +126,7 @@ class Follower(Walker):
             if call.parent is None or not aligned:
                 self._outcome.problems.append(Problem(call, "forward", recorded[path].order, path, "it is missing"))
             else:
-                self._outcome.notes[f"{path} of {call.name} is missing on the device, and was not compared"] = None
+                self._outcome.missing[f"{path} of {call.name}"] = None
         if self._outliner:
             self._outcome.outlines[call, role] = self._outliner.outline(whole, aligned)
         self._open_crossing(call, role)
@@ -255,7 +222,7 @@ class Follower(Walker):
             if path in found:
                 self._see(Value(root, Role.OUTPUT, path, expected, order), found[path])
             else:
-                self._outcome.notes[f"{path} is missing on the device, and was not compared"] = None
+                self._outcome.missing[path] = None
 
     def _first_awaited(self, *, nonzero: bool) -> Value | None:
         waiting = sorted(self._awaited, key=lambda value: value.order)
@@ -281,34 +248,6 @@ class Follower(Walker):
         )
         self._outcome.error = error
 
-    def _compare_other_gradients(self, model: nn.Module) -> None:
-        """Compare the gradients that arose outside their owners' calls, or in calls that only one side made."""
-        if self._first_awaited(nonzero=True):
-            return
-        parameters = dict(model.named_parameters(remove_duplicate=False))
-        first_names = {id(parameter): name for name, parameter in model.named_parameters()}
-        expected = dict(self.trace.other_gradients)
-        calls: dict[str, Call] = {}
-        for call in self.trace.calls.values():
-            if call in self._outcome.matched:
-                if call.name not in calls or (calls[call.name].own_gradients and not call.own_gradients):
-                    calls[call.name] = call
-                continue
-            for path, value in self.trace.of(call, Role.PARAMETER_GRADIENT).items():
-                name = first_names[id(parameters[f"{call.name}.{path}".lstrip(".")])]
-                expected[name] = load(expected[name]) + value.tensor if name in expected else value.source
-        found = self._other_gradients(model)
-        substitutes = {caller.name for caller, _ in self._outcome.strays}
-        for name in {**expected, **found}:
-            user = _user_of(name, calls)
-            if (name in expected) != (name in found) and user.name in substitutes:
-                self._outcome.notes[f"parameter {name} is used on one side only, and was not compared"] = None
-                continue
-            wanted = expected[name] if name in expected else torch.zeros_like(found[name])
-            path = name.removeprefix(f"{user.name}.")
-            value = Value(user, Role.PARAMETER_GRADIENT, path, wanted, self.trace.event_count + 1)
-            self._see(value, found[name] if name in found else torch.zeros_like(value.tensor))
-
 
 def _as_buffers(named: Mapping[str, T]) -> dict[str, T]:
     return {f"buffer {name}": each for name, each in named.items()}
@@ -316,17 +255,6 @@ def _as_buffers(named: Mapping[str, T]) -> dict[str, T]:
 
 def _is_machinery(filename: str) -> bool:
     return bool({"torch", "torch_npu", "npu_testkit"} & set(Path(filename).parts))
-
-
-def _user_of(parameter: str, calls: dict[str, Call]) -> Call:
-    """Return the call to charge with a gradient that its owner's calls do not account for."""
-    name = parameter.rpartition(".")[0]
-    if name in calls and not calls[name].own_gradients:
-        return calls[name]
-    name = name.rpartition(".")[0]
-    while name not in calls:
-        name = name.rpartition(".")[0]
-    return calls[name]
 
 
 def _align(tensors: Tensors, recorded: dict[str, Value]) -> dict[str, str]:

@@ -13,7 +13,8 @@ from npu_testkit._execution.running import Run, optional_run
 from npu_testkit._execution.setting import Setting
 from npu_testkit._layers import cases
 from npu_testkit._layers.boundaries import keep
-from npu_testkit._layers.follower import Follower, Force, Look, Outcome
+from npu_testkit._layers.follower import Follower, Force, Look
+from npu_testkit._layers.outcome import Outcome
 from npu_testkit._layers.progress import Progress
 from npu_testkit._layers.trace import Key, Trace, Value
 from npu_testkit._layers.walker import ModelRun

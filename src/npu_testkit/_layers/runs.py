@@ -19,9 +19,9 @@ from npu_testkit._execution.running import Run, optional_run
 from npu_testkit._execution.setting import Setting
 from npu_testkit._execution.tensor_hooks import unrun_hooks
 from npu_testkit._layers import cases
-from npu_testkit._layers.follower import Outcome, Problem
 from npu_testkit._layers.measurements import Measurement, Measurements, see_drift
 from npu_testkit._layers.names import some
+from npu_testkit._layers.outcome import Outcome, Problem
 from npu_testkit._layers.progress import Progress
 from npu_testkit._layers.recorder import Recorder
 from npu_testkit._layers.reruns import Reruns
@@ -68,7 +68,7 @@ class Check(Reruns, ABC):
                 seen, outcome, fallbacks = second
             else:
                 self.case = case
-        notes = [*self._notes(), *outcome.notes]
+        notes = [*self._notes(), *outcome.notes()]
         self._settle(seen, outcome)
         measurements = list(seen.by_key.values())
         if not (outcome.problems or any(measurement.failure for measurement in measurements)):

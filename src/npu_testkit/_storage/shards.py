@@ -30,6 +30,10 @@ _BLOCK = 2**20
 _SAMPLES = 64
 
 
+class StorageError(OSError):
+    """A file of ours failed while a model ran, which says nothing about the model."""
+
+
 @dataclass(frozen=True, eq=False)
 class StoredTensor:
     """A tensor in an open file. `order` lists its dimensions from the largest stride to the smallest."""
@@ -51,7 +55,7 @@ class StoredTensor:
         memory = np.empty(self.nbytes, np.uint8)
         self.file.seek(self.offset)
         if self.file.readinto(memory) != self.nbytes:  # type: ignore[attr-defined]
-            raise OSError(f"{self.file.name} was cut short while it was in use")
+            raise StorageError(f"{self.file.name} was cut short while it was in use")
         values = torch.from_numpy(memory).view(self.dtype).view(self.shape)
         if list(self.order) == sorted(self.order):
             return values
@@ -137,8 +141,13 @@ class Scratch:
 
     def _write(self, tensor: torch.Tensor) -> StoredTensor:
         stored = StoredTensor(self._file, self._size, tensor.dtype, tensor.shape, dimension_order(tensor))
-        self._file.seek(self._size)
-        self._size += self._file.write(raw_bytes(tensor).data)
+        try:
+            self._file.seek(self._size)
+            self._size += self._file.write(raw_bytes(tensor).data)
+        except OSError as error:
+            raise StorageError(
+                f"Cannot write in {tempfile.gettempdir()}: {error}; set TMPDIR to another folder"
+            ) from error
         return stored
 
 

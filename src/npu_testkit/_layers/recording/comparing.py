@@ -12,7 +12,8 @@ from npu_testkit._device.selection import backend
 from npu_testkit._execution.case import Case
 from npu_testkit._execution.running import running_as
 from npu_testkit._execution.setting import Setting
-from npu_testkit._layers.follower import Follower, Force, Look, Outcome
+from npu_testkit._layers.follower import Follower, Force, Look
+from npu_testkit._layers.outcome import Outcome, Problem
 from npu_testkit._layers.progress import Progress
 from npu_testkit._layers.recording import host_random
 from npu_testkit._layers.recording.reading import Recording
@@ -36,6 +37,12 @@ class RecordedCheck(Check):
 
     def _settle(self, seen: Verdicts, outcome: Outcome) -> None:  # type: ignore[override]
         seen.settle(outcome)
+        # With all modules recorded, such a call is checked as part of its caller.
+        outermost = (call for call in self.trace.calls.values() if call.parent is self.trace.root)
+        for call in outermost if self._recording.is_partial and not outcome.error else ():
+            if call not in outcome.matched and not call.recomputed:
+                text = "the device makes no such call with inputs of these shapes, so it could not be compared"
+                outcome.problems.append(Problem(call, "forward", call.key, "the call", text))
 
     def _notes(self) -> list[str]:
         return [*self._recording.notes(), *super()._notes()]

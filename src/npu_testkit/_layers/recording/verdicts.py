@@ -22,8 +22,8 @@ from npu_testkit._execution.precision import Dtypes
 from npu_testkit._execution.running import optional_run
 from npu_testkit._execution.setting import Setting
 from npu_testkit._layers.alone import Alone
-from npu_testkit._layers.follower import Outcome
 from npu_testkit._layers.measurements import Measurement, judged_value
+from npu_testkit._layers.outcome import Outcome
 from npu_testkit._layers.recording.reading import Recording
 from npu_testkit._layers.reruns import Reruns
 from npu_testkit._layers.trace import Call, Key, Role, Source, Value, load
@@ -61,7 +61,8 @@ class Verdicts:
         measurement, recorded = self.by_key.setdefault(value.key, Measurement(value)), value.tensor
         if actual is recorded:
             return
-        if self._recording.is_partial and value.producer.parent is None:
+        is_given = value.call.parent is None and value.role is Role.INPUT
+        if self._recording.is_partial and value.producer.parent is None and not is_given:
             measurement.error = relative_error(actual, recorded) if actual.shape == recorded.shape else math.inf
         elif problem := self._form_problem(value, actual):
             measurement.error, measurement.leaf = math.inf, contract.failure((value.describe(), problem))
@@ -121,12 +122,14 @@ class Verdicts:
         ours = {key: actuals[own[key].key] for key in truths}
         theirs = {key: _no_wider(own[key].tensor, ours[key].dtype) for key in truths}
         recording_rules = Rules(operand_bits=self._recording.operand_bits)
-        confirmed = {key for key, leaf in verdicts(theirs, _Elsewhere(alone), recording_rules).items() if leaf.passed}
+        checked = verdicts(theirs, _Elsewhere(alone), recording_rules)
+        confirmed = {key: ours[key] for key, leaf in checked.items() if leaf.passed}
+        # If the recording confirms the truth only weakly, other code might have passed too.
         leaves = {
-            own[key].key: leaf
-            for key, leaf in verdicts({key: ours[key] for key in confirmed}, alone, self._rules).items()
+            own[key].key: dataclasses.replace(leaf, weaknesses=leaf.weaknesses or checked[key].weaknesses)
+            for key, leaf in verdicts(confirmed, alone, self._rules).items()
         }
-        for key in truths.keys() - confirmed:
+        for key in truths.keys() - confirmed.keys():
             agrees = judge.look(self._judged(own[key], ours[key], truths[key], None), Rules()).passed
             leaves |= self._by_recording({own[key].key: ours[key]}, _OTHER_FUNCTION if agrees else "")
         return (

@@ -49,6 +49,8 @@ def write(model: nn.Module, arguments: Any, path: Path, selected: set[str] | Non
             with contextlib.closing(Progress("record_layers: estimating", len(list(model.modules())))) as progress:
                 estimate = _Estimate(names, progress.tick)
                 cases.require_results(run(estimate), "record_layers has nothing to record")
+            if selected is not None and len(estimate.trace.calls) == 1:
+                raise ValueError("record_layers has nothing to record: the model calls none of these modules")
             _announce(estimate.size, path, device.info)
             with contextlib.closing(Progress("record_layers", estimate.steps)) as progress:
                 return run(Recorder(names, progress.tick, writer.add))
