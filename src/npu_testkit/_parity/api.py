@@ -1,22 +1,21 @@
-"""`assert_parity`, and the reading of the options that it shares with the decorators."""
+"""`assert_parity`."""
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from npu_testkit._base import settings
-from npu_testkit._compare.api import choose_standard
 from npu_testkit._compare.standard import Standards
-from npu_testkit._execution.case import Rules, describe_call
+from npu_testkit._execution.case import describe_call
+from npu_testkit._execution.port import Port
 from npu_testkit._execution.recorded import MARK
-from npu_testkit._parity.engine import Options, check
-from npu_testkit._parity.probes.selection import select
-from npu_testkit._verdict.allowances import choose_allowances
+from npu_testkit._parity.engine import check
+from npu_testkit._parity.options import Options, name_of, read_options
+from npu_testkit._parity.probes.selection import PROJECT_DEFAULT
+from npu_testkit._parity.roles import GivenRoles
 from npu_testkit._verdict.reference import Reference
 
 __unittest = True
@@ -29,13 +28,17 @@ def assert_parity(
     *,
     reference: Callable[..., Any] | None = None,
     standard: Standards | None = None,
-    probes: str | Iterable[str] = (),
+    probes: str | Iterable[str] = PROJECT_DEFAULT,
     msg: str | None = None,
     skip_probes: str | Iterable[str] = (),
     gradients: bool = True,
     seed: int | None = None,
     allow_cpu_fallback: bool = False,
     allowances: str | Iterable[str] = "all",
+    inputs: Callable[..., Any] | None = None,
+    roles: GivenRoles | None = None,
+    may_refuse: str | Iterable[str] = (),
+    port: Port | None = None,
 ) -> None:
     """Assert that a function or module gives the same results on the device as on the CPU.
 
@@ -49,23 +52,32 @@ def assert_parity(
         kwargs: Its keyword arguments.
         reference: What the CPU runs in place of `fn`, with the same arguments.
         standard: A rule from `npu_testkit.standards`, in place of the default.
-        probes: "all", or a list from "layouts", "formats", "sizes", "values", "memory" and "repeat". An entry may also
-            be one variant, as a failure names it.
+        probes: "all", or a list from "layouts", "formats", "sizes", "values", "memory", "repeat" and "opcheck". An
+            entry may also be a class such as "sizes: empty", or one variant as a failure names it. The default is
+            the project's `npu_probes` setting, or none.
         msg: Text to put at the start of a failure.
-        skip_probes: Probes or variants to leave out.
+        skip_probes: Probes, classes or variants to leave out.
         gradients: False checks the forward pass alone, without autograd.
         seed: For upstream gradients and probes. The default is the `SEED` variable, or 666.
         allow_cpu_fallback: Accept operators that torch_npu hands to the CPU.
         allowances: "all", or the names of those that may pass a value which misses the standard; `()` for none.
+        inputs: In place of `args`: a function that returns them. Its int defaults are the sizes that probes vary, and
+            it raises ValueError to rule a size out.
+        roles: By parameter name or position: "output" (poisoned before the call, and resized with the rest), "scratch"
+            (never compared) or "fixed" (its values are never varied).
+        may_refuse: Probes, classes or variants for which a clean exception from the kernel is acceptable.
+        port: A context, such as `unittest.mock.patch(...)`, that is entered around the device's runs alone.
 
     Raises:
-        MismatchError: The sides differ, or only the device raises.
+        MismatchError: The sides differ, or only the device raises. Its `save_reproducer` writes the failure down.
         TypeError: An argument is of a kind that cannot be used.
-        ValueError: There is nothing to compare, the function draws random numbers on the device, or a probe is unknown.
+        ValueError: There is nothing to compare, the function draws random numbers on the device, or an option names a
+            probe, variant or parameter that does not exist.
 
     Warns:
         WeakCheckWarning: The check passed, but part of it proved nothing.
     """
+    given = dict(locals())
     __tracebackhide__ = True
     check_functions(fn, reference)
     if isinstance(args, torch.Tensor):
@@ -74,13 +86,14 @@ def assert_parity(
         raise TypeError(f"args must be a tuple of positional arguments, not {type(args).__name__}")
     if kwargs is not None and not (isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs)):
         raise TypeError(f"kwargs must be a dict from names to values, not {kwargs!r}")
-    entry_point = f"assert_parity({_spelling(fn, 'fn')}, args, {'kwargs, ' if kwargs else ''}"
+    if inputs is not None and args:
+        raise TypeError("give either args or inputs, not both")
+    entry_point = f"assert_parity({_spelling(fn, 'fn')}, {'args, ' * (inputs is None)}"
+    entry_point += f"{'kwargs=' * (inputs is not None)}kwargs, " if kwargs else ""
     entry_point += f"reference={_spelling(reference, 'reference')}, " if reference is not None else ""
-    entry_point += "standard=standard, " * (standard is not None) + "gradients=False, " * (not gradients)
-    options = read_options(
-        entry_point, fn, standard, probes, skip_probes, seed, gradients, allow_cpu_fallback, msg, allowances
-    )
-    check_call(fn, reference, tuple(args), dict(kwargs or {}), options)
+    options = read_options(entry_point, fn, given)
+    args, made = options.inputs() if options.inputs else (args, {})
+    check_call(fn, reference, tuple(args), {**(kwargs or {}), **made}, options)
 
 
 def check_call(
@@ -104,40 +117,6 @@ def check_functions(fn: object, reference: object) -> None:
         raise TypeError(f"{name_of(fn)} is a coroutine or a generator, so calling it would run nothing")
     if getattr(fn, MARK, False):
         raise TypeError(f"{name_of(fn)} is a @golden function, which replays and does not run; give it as reference=")
-
-
-def read_options(
-    entry_point: str,
-    fn: object,
-    standard: object,
-    probes: object,
-    skip_probes: object,
-    seed: object,
-    gradients: object,
-    allow_cpu_fallback: object,
-    msg: str | None,
-    allowances: object,
-) -> Options:
-    if seed is not None and (not isinstance(seed, int) or isinstance(seed, bool)):
-        raise TypeError(f"seed must be a whole number, not {seed!r}")
-    if not isinstance(gradients, bool) or not isinstance(allow_cpu_fallback, bool):
-        raise TypeError("gradients and allow_cpu_fallback must be True or False")
-    return Options(
-        entry_point,
-        name_of(fn),
-        settings.seed() if seed is None else seed,
-        Rules(choose_standard(standard), choose_allowances(allowances)),
-        select(probes, skip_probes),
-        gradients,
-        allow_cpu_fallback,
-        msg,
-    )
-
-
-def name_of(function: object) -> str:
-    if isinstance(function, functools.partial):
-        return name_of(function.func)
-    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def _spelling(function: object, stand_in: str) -> str:

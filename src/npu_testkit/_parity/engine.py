@@ -4,23 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import sys
+import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from npu_testkit._base.errors import MismatchError
 from npu_testkit._compare.api import conclude
 from npu_testkit._compare.result import Comparison, LeafComparison
-from npu_testkit._execution.case import Call, Case, Rules, align, describe_call
+from npu_testkit._execution.case import Call, Case, align, describe_call
 from npu_testkit._execution.randomness import preserved_random_state
 from npu_testkit._execution.running import NEVER_CAUGHT
 from npu_testkit._execution.setting import Setting
-from npu_testkit._parity import explanation
-from npu_testkit._parity.probes.search import Search
+from npu_testkit._parity import explanation, reproduction, roles, summary
+from npu_testkit._parity.input_functions import Arguments, GivenSizes
+from npu_testkit._parity.options import Options
+from npu_testkit._parity.probes.dimensions import DerivedSizes
+from npu_testkit._parity.probes.resizing import Sizing
+from npu_testkit._parity.probes.search import Result, Search, failed
 from npu_testkit._parity.probes.selection import Selection
 from npu_testkit._parity.probes.variant import Subject, Variant
+from npu_testkit._sim.triton import switches
 from npu_testkit._verdict import weak_checks
 from npu_testkit._verdict.contract import failure, fallback_problem
 from npu_testkit._verdict.reference import Reference
@@ -29,18 +36,13 @@ from npu_testkit._verdict.trial import try_on_device
 __unittest = True
 
 
-@dataclass(frozen=True)
-class Options:
-    """What a user chose. `entry_point` is how the check was asked for, as the line that reruns a case must spell it."""
+class _Verdict(NamedTuple):
+    """`smallest` is the failure that a reproducer shows."""
 
-    entry_point: str
-    name: str
-    seed: int
-    rules: Rules = dataclasses.field(default_factory=Rules)
-    selection: Selection = dataclasses.field(default_factory=Selection)
-    gradients: bool = True
-    allow_cpu_fallback: bool = False
-    msg: str | None = None
+    reference: Reference
+    comparison: Comparison
+    cause: Exception | None = None
+    smallest: Result | None = None
 
 
 def check(
@@ -64,19 +66,27 @@ def check(
             options.rules,
             options.gradients,
             is_test=as_probed is not None,
+            port=options.port,
         )
-        probed = as_probed(case) if as_probed and options.selection.probes else case
-        runs = _plain_reference(probed)
-        comparison, cause = _examine(runs, options)
-        if probed is not case and comparison.passed:  # a tensor that was taken for an input may have been a result
-            as_written = _examine(_plain_reference(case), dataclasses.replace(options, selection=Selection()))
-            if not as_written[0].passed:
-                comparison, cause = as_written
+        selection = options.selection
+        probed = (
+            as_probed(case) if as_probed and (selection.probes or selection.single_variants or options.roles) else case
+        )
+        verdict = _examine(probed, options)
+        if probed is not case and verdict.comparison.passed:  # what was taken for an input may have been a result
+            as_written = _examine(case, dataclasses.replace(options, selection=Selection(), roles={}))
+            verdict = verdict if as_written.comparison.passed else as_written
+    comparison, smallest = verdict.comparison, verdict.smallest
+    title = str(comparison).partition("\n")[0] if smallest else ""
+    if smallest and (line := reproduction.save_if_asked(smallest, title, options.name)):
+        comparison = dataclasses.replace(comparison, notes=(line, *comparison.notes))
     try:
         conclude(comparison, options.msg)
     except MismatchError as mismatch:
-        raise mismatch.with_traceback(None) from cause
-    return runs
+        if smallest:
+            mismatch._reproducer = functools.partial(reproduction.save, smallest, title)
+        raise mismatch.with_traceback(None) from verdict.cause
+    return verdict.reference
 
 
 def _uncaptured(call: Call) -> Call:
@@ -100,67 +110,86 @@ def _plain_reference(case: Case) -> Reference:
         raise
 
 
-def _plain_outcome(reference: Reference, options: Options) -> Search:
-    search = Search(Subject(reference, options.selection.companions), options.selection)
+def _with_arguments(plain: Case, options: Options, made: Arguments) -> Case:
+    """Return the check's case for other arguments from its `inputs` function."""
+    assert options.inputs
+    args, kwargs = options.inputs.merged(plain.subject, made)
+    subject, reference = (
+        describe_call(call.function, args, kwargs, captures=bool(call.captured))
+        for call in (plain.subject, plain.reference)
+    )
+    subject = dataclasses.replace(
+        subject, resident=subject.resident | (plain.subject.resident & subject.tensors.keys())
+    )
+    case = dataclasses.replace(plain, subject=subject, reference=align(reference, subject), values={})
+    return roles.with_roles(case, roles.resolve(options.roles, case))
+
+
+def _search(case: Case, options: Options, known_roles: roles.Roles) -> Search:
+    """Run the reference, the variant that must come first, and the plain input."""
+    __tracebackhide__ = True
+    start = time.process_time()
+    reference = _plain_reference(case)
+    seconds = time.process_time() - start
+    weak_checks.refuse_empty_reference(reference, options.name)
+    options.rules.standard._check_paths(reference.expected)
+    sizing: Sizing = DerivedSizes(reference, known_roles, seconds)
+    if options.inputs:
+        sizing = GivenSizes(options.inputs, reference.case, functools.partial(_with_arguments, reference.case, options))
+    search = Search(Subject(reference, options.selection.companions, known_roles, sizing, seconds), options.selection)
     search.run_first()
-    search.plain = try_on_device(reference, Setting())
-    if search.plain.error and (case := reference.case.with_less_moved(search.plain.error)):
+    if search.is_unsafe:
+        return search
+    with switches.watch() as search.subject.launches:
+        plain = search.attempts.plain = try_on_device(reference, Setting())
+    if plain.error and (less_moved := reference.case.with_less_moved(plain.error)):
         with contextlib.suppress(Exception):
-            if not (second := _plain_outcome(Reference(case), options)).plain.error:
+            if not (second := _search(less_moved, options, known_roles)).attempts.plain.error:
                 return second
     return search
 
 
-def _examine(reference: Reference, options: Options) -> tuple[Comparison, Exception | None]:
+def _examine(case: Case, options: Options) -> _Verdict:
     __tracebackhide__ = True
-    weak_checks.refuse_empty_reference(reference, options.name)
-    options.rules.standard._check_paths(reference.expected)
-    search = _plain_outcome(reference, options)
-    plain, reference = search.plain, search.subject.reference
-    title = f"parity of {options.name}"
+    known_roles = roles.resolve(options.roles, case)
+    search = _search(roles.with_roles(case, known_roles), options, known_roles)
+    plain, reference = search.attempts.plain, search.subject.reference
+    title, probing = f"parity of {options.name}", bool(options.selection.probes)
     if not plain.passed:
         if plain.draws and reference.draws:
             raise ValueError(explanation.random_numbers(options.name, is_test=reference.case.is_test))
-        smaller = search.shrink(Variant("", reference.case), plain) if options.selection.probes else None
+        found = failed("", Variant("", "", reference.case), plain)
+        smaller = search.shrink(found) if probing else None
         notes = explanation.plain_failure(
-            reference, plain, smaller, options.seed, probing=bool(options.selection.probes)
+            reference, plain, smaller and smaller.variant.case, options.seed, probing=probing
         )
-        return Comparison(plain.leaves, title, notes), plain.error
-    assert plain.record is not None
-    weak_checks.refuse_idle_device(reference.case, plain.record, options.name)
-    if plain.fallbacks and not options.allow_cpu_fallback:
-        return Comparison(
-            (*plain.leaves, failure(fallback_problem(plain.fallbacks))), title, (f"seed={options.seed}",)
-        ), None
-    search.run_rest()
-    _refuse_unknown_variants(search)
-    if search.findings:
-        first = search.findings[0]
-        smaller = search.shrink(first.variant, first.outcome)
-        notes = explanation.probe_failure(search, smaller, options.entry_point, options.seed)
-        return Comparison(first.outcome.leaves, f"{title}: {explanation.headline(search)}", notes), first.outcome.error
+        return _Verdict(reference, Comparison(plain.leaves, title, notes), plain.error, smaller or found)
+    if plain.record:
+        weak_checks.refuse_idle_device(reference.case, plain.record, options.name)
+        if plain.fallbacks and not options.allow_cpu_fallback:
+            leaves = (*plain.leaves, failure(fallback_problem(plain.fallbacks)))
+            return _Verdict(reference, Comparison(leaves, title, (f"seed={options.seed}",)))
+        search.run_rest()
+    skipped = tuple(summary.skipped_lines(search))
+    for note in skipped:
+        print(f"npu-testkit: {title}: {note}", file=sys.stderr)
+    if search.failures:
+        first = search.failures[0]
+        smaller = search.shrink(first)
+        notes = summary.failure_notes(search, smaller, options.entry_point, options.seed)
+        comparison = Comparison(first.outcome.leaves, f"{title}: {summary.headline(search)}", notes)
+        return _Verdict(reference, comparison, first.outcome.error, smaller or first)
     leaves = (*plain.leaves, *weak_checks.weaknesses(reference, plain), *_idle_probes(search))
     if search.fallbacks and not options.allow_cpu_fallback:
         leaves += (failure(fallback_problem(list(search.fallbacks))),)
-    notes = tuple(explanation.skipped_lines(search))
-    for note in notes:
-        print(f"npu-testkit: {title}: {note}", file=sys.stderr)
-    return Comparison(leaves, title, notes, _same_operators=weak_checks.ran_same_operators(reference.case)), None
-
-
-def _refuse_unknown_variants(search: Search) -> None:
-    tried = {f"{finding.probe}: {finding.variant.description}" for finding in search.findings}
-    tried |= {f"{probe}: {name}" for probe, names in search.passed.items() for name in names}
-    tried |= {f"{probe}: {name}" for (probe, _), names in search.skipped.items() for name in names}
-    if unknown := [name for name in search.selection.single_variants if name not in tried]:
-        raise ValueError(f"probes names the variant {unknown[0]!r}, which these arguments do not have")
+    same_operators = weak_checks.ran_same_operators(reference.case)
+    return _Verdict(reference, Comparison(leaves, title, skipped, _same_operators=same_operators))
 
 
 def _idle_probes(search: Search) -> Iterator[LeafComparison]:
-    """A probe that was asked for by name must have tried something. Under "all", being listed is enough."""
-    for probe in search.selection.probes:
-        if probe not in search.passed and "all" not in search.selection.wanted:
-            reasons = [reason for (name, reason) in search.skipped if name == probe] or ["no input suits it"]
-            yield weak_checks.weak_leaf(
-                "", "nothing_compared", f"the probe {probe} tried nothing: {'; '.join(reasons)}"
-            )
+    """A probe that the call asked for by name must have tried something. Under "all", being listed is enough."""
+    selection = search.selection
+    for probe in () if selection.by_default or "all" in selection.wanted else selection.probes:
+        if not summary.has_tried(search, probe):
+            text = f"the probe {probe} tried nothing: {summary.why_idle(search, probe)}"
+            yield weak_checks.weak_leaf("", "nothing_compared", text)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from npu_testkit._execution.bits import on_host, same_bits
-from npu_testkit._execution.setting import NotApplicableError, Placed
+from npu_testkit._execution.setting import NotApplicableError, Placed, Placement
 
 BAND = 128  # elements: more than a vector unit's block, and a multiple of every alignment
 
@@ -19,7 +19,7 @@ def sentinel(dtype: torch.dtype, *, finite: bool) -> float:
     """Return a value that spoils a result. NaN alone will not do: a maximum may drop it, and adding to it is unseen."""
     if dtype.is_floating_point or dtype.is_complex:
         return min(_LARGE, torch.finfo(dtype).max) if finite else torch.nan
-    return _INTEGER_SENTINEL
+    return not finite if dtype == torch.bool else _INTEGER_SENTINEL
 
 
 def row_major(shape: Sequence[int]) -> list[int]:
@@ -59,3 +59,12 @@ def embed(
         return same_bits(after, host)
 
     return Placed(view, surroundings_intact)
+
+
+def guarded(*, finite: bool, before: int = BAND) -> Placement:
+    """Return the placement of a contiguous tensor between guard bands."""
+
+    def place(values: torch.Tensor, device: torch.device) -> Placed:
+        return embed(values, device, row_major(values.shape), before, finite=finite)
+
+    return place

@@ -8,8 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from npu_testkit._execution.bits import on_host
+from npu_testkit._execution.running import Run, optional_run
 from npu_testkit._execution.setting import UPSTREAM, NotApplicableError, Placed, Setting
+from npu_testkit._parity.probes import indices
 from npu_testkit._parity.probes.embedding import embed, row_major
+from npu_testkit._parity.probes.safety import refuse_racing_writes
 from npu_testkit._parity.probes.variant import Subject, Variant
 
 Layout = Callable[[Sequence[int]], tuple[list[int], int] | None]
@@ -86,25 +89,54 @@ def _place_expanded(values: torch.Tensor, device: torch.device) -> Placed:
     return placed._replace(tensor=placed.tensor.expand(values.shape).detach())
 
 
+def _written(subject: Subject) -> set[str]:
+    """Return the inputs that the reference writes to, even if it leaves their values as they were."""
+    placed: dict[str, tuple[torch.Tensor, int]] = {}
+
+    def place(name: str, values: torch.Tensor, device: torch.device) -> Placed:
+        tensor = values.clone()
+        placed[name] = tensor, tensor._version
+        return Placed(tensor)
+
+    if not subject.case.is_recorded:
+        with optional_run():
+            placements = {name: functools.partial(place, name) for name in subject.arguments}
+            Run(subject.cheap_case, Setting(placements=placements), on_device=False).forward()
+    return {*subject.reference.changed, *(name for name, (tensor, was) in placed.items() if tensor._version != was)}
+
+
+def _expanded(subject: Subject) -> Iterator[Variant]:
+    case, written = subject.cheap_case, _written(subject)
+    for name in subject.targets:
+        if not name.startswith(("argument", UPSTREAM)) or not subject.fitting(
+            [name], lambda shape: bool(_long_axes(shape))
+        ):
+            continue
+        expanded, skipped, is_index = case, "", False
+        if name == UPSTREAM:  # as `output.sum().backward()` sends
+            expanded = case.with_values({}, shape_upstream=repeat_first_slice)
+        elif name in written or subject.roles.get(name) == "output":
+            skipped = "the call writes to it"
+        elif name in subject.roles:
+            skipped = "its values are fixed"
+        else:
+            values = on_host(case.inputs[name])
+            expanded = case.with_values({name: repeat_first_slice(values).contiguous()})
+            is_index = values.dtype in indices.INDEX_DTYPES
+            if values.dim() == 1 and indices.may_point_into(values, subject.float_lengths):
+                skipped = "it may hold offsets or distinct indices"
+        setting, rules = Setting(placements={name: _place_expanded}), (refuse_racing_writes,) * is_index
+        yield Variant(
+            "expanded", f"{name} expanded", expanded, setting, rules, strided=True, control=True, skipped=skipped
+        )
+
+
 def probe(subject: Subject) -> Iterator[Variant]:
-    case = subject.cheap_case
     for target, names in subject.targets.items():
         for label, layout in _LAYOUTS.items():
             if fitting := subject.fitting(names, lambda shape, layout=layout: layout(shape) is not None):  # type: ignore[misc]
-                placements = dict.fromkeys(fitting, functools.partial(_place, layout))
+                setting = Setting(placements=dict.fromkeys(fitting, functools.partial(_place, layout)))
                 # One layout keeps the full size, since a kernel may have a path of its own for large inputs.
-                sized = subject.case if layout is _transposed else case
-                yield Variant(f"{target} {label}", sized, Setting(placements=placements), strided=True)
-    for name in (*subject.arguments, UPSTREAM):
-        if name not in subject.targets or not subject.fitting([name], lambda shape: bool(_long_axes(shape))):
-            continue
-        if name in subject.reference.changed:
-            yield Variant(f"{name} expanded", case, skipped="the reference writes to it")
-            continue
-        if name == UPSTREAM:  # as `output.sum().backward()` sends
-            expanded = case.with_values({}, shape_upstream=repeat_first_slice)
-        else:
-            expanded = case.with_values({name: repeat_first_slice(on_host(case.inputs[name])).contiguous()})
-        yield Variant(
-            f"{name} expanded", expanded, Setting(placements={name: _place_expanded}), strided=True, control=True
-        )
+                case = subject.case if layout is _transposed and target != UPSTREAM else subject.cheap_case
+                yield Variant(label.split()[-1], f"{target} {label}", case, setting, strided=True)
+    yield from _expanded(subject)

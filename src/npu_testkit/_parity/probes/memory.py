@@ -1,49 +1,29 @@
-"""Poisoned allocations and guard bands: finds outputs never written, and reads and writes outside a tensor."""
+"""Poison and guard bands: finds outputs never written, reads and writes outside a tensor, and reads made too early."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 from npu_testkit._device.selection import backend
+from npu_testkit._execution.case import Case
 from npu_testkit._execution.copying import is_dense
-from npu_testkit._execution.interception import Interceptor, base_name
-from npu_testkit._execution.setting import Placed, Placement, Setting
-from npu_testkit._parity.probes.embedding import BAND, embed, row_major, sentinel
+from npu_testkit._execution.setting import UPSTREAM, Setting
+from npu_testkit._parity.probes.allocations import Allocations
+from npu_testkit._parity.probes.embedding import guarded, sentinel
 from npu_testkit._parity.probes.variant import Subject, Variant
+from npu_testkit._parity.roles import poisoned
+from npu_testkit._sim.triton import switches
 
-_ALLOCATING = frozenset(
-    {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "empty_with_format"}
-)
-_FILLINGS = {"NaN": False, "large values": True}
-
-
-class Poison(Interceptor):
-    """Fills every uninitialised tensor that Python code asks for."""
-
-    def __init__(self, *, finite: bool) -> None:
-        super().__init__()
-        self._finite = finite
-
-    def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = operator(*args, **kwargs)
-        if base_name(operator) in _ALLOCATING and is_dense(result) and not result.is_meta:
-            result.fill_(sentinel(result.dtype, finite=self._finite))
-        return result
-
-
-def guarded(*, finite: bool, before: int = BAND) -> Placement:
-    def place(values: torch.Tensor, device: torch.device) -> Placed:
-        return embed(values, device, row_major(values.shape), before, finite=finite)
-
-    return place
+_FILLINGS = {False: "NaN", True: "large values"}
 
 
 def _soil_allocator(subject: Subject, finite: bool) -> None:
     """Native code allocates unseen, but a caching allocator hands it the blocks that were freed last."""
+    if backend().info.kind == "simulated":
+        return
     results = [*subject.reference.native.results.values(), *subject.case.inputs.values()]
     soiled = [
         torch.full(
@@ -55,13 +35,51 @@ def _soil_allocator(subject: Subject, finite: bool) -> None:
     soiled.clear()
 
 
+def _allocations(subject: Subject, case: Case, *, finite: bool) -> Variant:
+    context, start = functools.partial(Allocations, finite), functools.partial(_soil_allocator, subject, finite)
+    description, poison = f"fresh allocations poisoned with {_FILLINGS[finite]}", sentinel(torch.float16, finite=finite)
+    return Variant(
+        "allocations", description, case, Setting(context=context, start=start), poison=poison, first=not finite
+    )
+
+
+def first_variant(subject: Subject) -> Variant:
+    return _allocations(subject, subject.case, finite=False)
+
+
+def _guardable(subject: Subject) -> list[str]:
+    return [*subject.placeable, *[UPSTREAM] * (UPSTREAM in subject.targets)]
+
+
+def around_everything(subject: Subject, case: Case) -> Variant:
+    """Return the variant with NaN beyond each input and in fresh allocations, for `sizes` to cross with a tail."""
+    placements = dict.fromkeys(_guardable(subject), guarded(finite=False, before=0))
+    setting = Setting(placements=placements, context=functools.partial(Allocations, False))
+    return Variant("", "", case, setting, crossed="memory: allocations", poison=torch.nan, strided=True)
+
+
 def probe(subject: Subject) -> Iterator[Variant]:
-    for filling, finite in _FILLINGS.items():
-        setting = Setting(
-            context=functools.partial(Poison, finite=finite), start=functools.partial(_soil_allocator, subject, finite)
-        )
-        yield Variant(f"fresh allocations poisoned with {filling}", subject.case, setting, first=not finite)
-    if names := [name for names in subject.targets.values() for name in names]:
-        for filling, finite in _FILLINGS.items():
+    case = subject.cheap_case
+    yield first_variant(subject)
+    yield _allocations(subject, case, finite=True)
+    for finite, filling in _FILLINGS.items():
+        if names := _guardable(subject):
             setting = Setting(placements=dict.fromkeys(names, guarded(finite=finite)))
-            yield Variant(f"guard bands of {filling} around the inputs", subject.case, setting, strided=True)
+            yield Variant(
+                "inputs",
+                f"guard bands of {filling} around the inputs",
+                case if finite else subject.case,
+                setting,
+                strided=True,
+            )
+        if subject.launches.undefined_lanes:
+            lanes = functools.partial(switches.poisoned_lanes, functools.partial(sentinel, finite=finite))
+            description = f"masked-off lanes of Triton loads without `other` set to {filling}"
+            yield Variant("lanes", description, case, Setting(context=lanes))
+    if "output" in subject.roles.values():  # the plain input has NaN in them
+        yield Variant(
+            "outputs", "output arguments poisoned with large values", poisoned(case, subject.roles, finite=True)
+        )
+    if backend().info.kind == "simulated":
+        description = "non_blocking copies to the host delayed until a synchronize (one may be read too early)"
+        yield Variant("copies", description, case, Setting(context=backend().delayed_host_copies))

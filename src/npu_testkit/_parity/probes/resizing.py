@@ -1,54 +1,95 @@
-"""Finding which axes must change size together, and changing them."""
+"""Changing the sizes of a case's tensors, with values like those that they have."""
 
 from __future__ import annotations
 
-import dataclasses
-import itertools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from npu_testkit._execution.bits import on_host
 from npu_testkit._execution.case import Case
 from npu_testkit._execution.copying import is_dense
-from npu_testkit._execution.running import NEVER_CAUGHT, Run
 from npu_testkit._execution.sampling import sample
-from npu_testkit._execution.setting import Setting
 from npu_testkit._execution.upstream import seeded_generator
-from npu_testkit._parity.probes.safety import RefuseUnsafeShapes
+from npu_testkit._parity.probes import indices
+from npu_testkit._parity.probes.indices import Axis
+from npu_testkit._parity.roles import Roles
 
-Axis = tuple[str, int]
-
-_ATTEMPTS = 48  # forward passes of the reference
-_DISTINCTIVE = 5  # a smaller number among the arguments is more likely an axis or a stride than a size
 _SAMPLE = 4096
 _FEW_LEVELS = 3
 
 
 @dataclass(frozen=True)
 class Dimension:
-    """Axes that change together, and whether numbers among the arguments and module attributes follow them."""
+    """Axes that change together.
+
+    Attributes:
+        size: What is varied. The length of each axis is a fixed multiple of it.
+        with_numbers: Numbers among the arguments and module attributes follow the axes.
+        parameter: The parameter of the user's `inputs` function that sets it, if there is one.
+    """
 
     axes: tuple[Axis, ...]
     size: int
+    multiples: tuple[int, ...] = ()
     with_numbers: bool = False
-
-    def size_in(self, case: Case) -> int:
-        name, axis = self.axes[0]
-        return case.inputs[name].shape[axis]
+    parameter: str = ""
 
 
-def resize(case: Case, sizes: Mapping[Dimension, int]) -> Case:
-    """Return the case with these dimensions cut short, or lengthened with values like those that it has."""
-    shapes: dict[str, list[int]] = {}
+class Sizing(Protocol):
+    """A way to make a check's input in other sizes."""
+
+    @property
+    def dimensions(self) -> list[Dimension]: ...
+
+    def size_in(self, case: Case, dimension: Dimension) -> int: ...
+
+    def resize(self, case: Case, sizes: Mapping[Dimension, int]) -> Case:
+        """Raises NotApplicableError if there is no valid input of these sizes."""
+        ...
+
+    def describe(self, case: Case, varied: list[Dimension]) -> str: ...
+
+
+def resize(case: Case, sizes: Mapping[Dimension, int], roles: Roles) -> Case:
+    """Return the case with these dimensions cut short or lengthened. Indices and offsets stay valid."""
+    before = {name: list(tensor.shape) for name, tensor in case.inputs.items() if is_dense(tensor)}
+    after = {name: list(shape) for name, shape in before.items()}
+    numbers = dict(case.numbers)
     for dimension, size in sizes.items():
-        for name, axis in dimension.axes:
-            shapes.setdefault(name, list(case.inputs[name].shape))[axis] = size
-    values = {name: _resized(on_host(case.inputs[name]), shape, case.seed, name) for name, shape in shapes.items()}
-    numbers = {dimension.size: size for dimension, size in sizes.items() if dimension.with_numbers}
-    return case.with_values(values, numbers={**case.numbers, **numbers})
+        for (name, axis), multiple in zip(dimension.axes, dimension.multiples, strict=True):
+            after[name][axis] = size * multiple
+            if dimension.with_numbers:
+                numbers[dimension.size * multiple] = size * multiple
+    growth = max((math.prod(after[name]) / max(math.prod(before[name]), 1) for name in before), default=1)
+    values = {}
+    for name, shape in after.items():
+        role, given = roles.get(name), case.inputs[name]
+        if role == "scratch" and shape and math.prod(shape) < growth * given.numel() and shape == before[name]:
+            shape[0] = math.ceil(shape[0] * growth)  # the kernel may need room in proportion
+        is_index = given.dtype in indices.INDEX_DTYPES and given.numel() and not role and name in case.shared
+        if shape == before[name] and not (is_index and name not in case.subject.resident):
+            continue
+        old = on_host(given)
+        new = _repeated(old, shape) if role else _resized(old, shape, case.seed, name)
+        if is_index:
+            new = indices.kept_valid(name, old, new, before, after)
+        elif not role and indices.is_sorted(old) and len(old) > 3:
+            new = new.sort().values
+        if shape != before[name] or not torch.equal(new, old):
+            values[name] = new
+    return case.with_values(values, numbers=numbers)
+
+
+def _repeated(values: torch.Tensor, shape: list[int]) -> torch.Tensor:
+    """Cut or repeat whole slices, so that no value is invented."""
+    for axis, length in enumerate(shape):
+        if length != values.shape[axis]:
+            values = values.index_select(axis, torch.arange(length, device="cpu") % values.shape[axis])
+    return values
 
 
 def _resized(values: torch.Tensor, shape: list[int], seed: int, name: str) -> torch.Tensor:
@@ -67,69 +108,3 @@ def _resized(values: torch.Tensor, shape: list[int], seed: int, name: str) -> to
         grown = pool[torch.randint(len(pool), shape, generator=generator, device="cpu")]
     grown[kept] = values[kept]
     return grown
-
-
-def _ties(axis: Axis, peers: list[Axis], case: Case) -> Iterator[tuple[Axis, ...]]:
-    """Yield the sets of equally long axes that may have to change with this one, the likeliest first."""
-    others = [peer for peer in peers if peer != axis]
-
-    def from_end(of: Axis) -> int:
-        return case.inputs[of[0]].dim() - of[1]
-
-    yield (axis,)
-    yield axis, *(peer for peer in others if from_end(peer) == from_end(axis))
-    yield axis, *(peer for peer in others if peer[1] == axis[1] or case.inputs[peer[0]].dim() == 1)
-    yield from ((axis, peer) for peer in others[:6])
-    yield axis, *(peer for peer in others if peer[0].startswith("argument"))
-    yield axis, *others
-
-
-def _accepted(case: Case) -> bool:
-    try:
-        # The CPU's fused attention does not check its shapes, and runs past the end of a tensor that is too short.
-        with sdpa_kernel(SDPBackend.MATH):
-            Run(case, Setting(context=RefuseUnsafeShapes), on_device=False).forward()
-    except NEVER_CAUGHT:
-        if not case.is_recorded:
-            raise
-        return False  # a refusal leaves no recording
-    except Exception:
-        return False
-    return True
-
-
-def find_dimensions(case: Case) -> list[Dimension]:
-    """Ask the reference which axes it lets change, alone or together. An axis that it does not is fixed."""
-    axes = [
-        (name, axis)
-        for name in case.shared
-        if name not in case.subject.resident and is_dense(tensor := case.inputs[name]) and tensor.numel()
-        # The later axes of a convolution's weight are its window.
-        for axis in range(tensor.dim() if name.startswith("argument") else min(tensor.dim(), 2))
-    ]
-    sizes = {axis: case.inputs[axis[0]].shape[axis[1]] for axis in axes}
-    found: list[Dimension] = []
-    small, attempts = case, itertools.count()
-    # The longest first: once it is cut, the other attempts are cheap.
-    for axis in sorted(axes, key=lambda axis: (not axis[0].startswith("argument"), -sizes[axis])):
-        taken = {taken for dimension in found for taken in dimension.axes}
-        if axis in taken:
-            continue
-        size = sizes[axis]
-        peers = [peer for peer in axes if sizes[peer] == size and peer not in taken]
-        options = [Dimension(tied, size) for tied in dict.fromkeys(_ties(axis, peers, case))]
-        if size >= _DISTINCTIVE:
-            # A module keeps its sizes as attributes too, and its kernel may rely on them where the reference does not.
-            numbered = [dataclasses.replace(option, with_numbers=True) for option in options]
-            handed = [option for option in options if all(name.startswith("argument") for name, _ in option.axes)]
-            options = [*handed, *(option for option in numbered if option.axes not in {each.axes for each in handed})]
-            options += [option for option in (numbered[0], *numbered[1:2], numbered[-1]) if option not in options]
-        for option in options:
-            if next(attempts) >= _ATTEMPTS:
-                return found
-            trial = resize(small, {option: 32 if size != 32 and size > 8 else 16})
-            if _accepted(trial):
-                found.append(option)
-                small = trial if size > 32 else small
-                break
-    return found

@@ -5,26 +5,26 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
-from npu_testkit._compare.api import evaluate
-from npu_testkit._compare.standards.linear import Exact
-from npu_testkit._execution.bits import same_bits
-from npu_testkit._execution.case import Case
-from npu_testkit._execution.record import Values
-from npu_testkit._execution.running import NEVER_CAUGHT
+from npu_testkit._base.probe_settings import CLASSES
+from npu_testkit._execution.collectives import refuse_collectives, several_ranks
+from npu_testkit._execution.recorded import GoldenError
+from npu_testkit._execution.running import Run, optional_run
 from npu_testkit._execution.setting import NotApplicableError, Setting
-from npu_testkit._parity.probes.resizing import resize
-from npu_testkit._parity.probes.safety import RefuseHugeSizes, RefuseUnsafeShapes
-from npu_testkit._parity.probes.selection import Selection
+from npu_testkit._parity.probes import locations, memory
+from npu_testkit._parity.probes.attempt import Attempts, is_memory_fault, is_refusal
+from npu_testkit._parity.probes.rehearsal import Hazard, Rehearsal
+from npu_testkit._parity.probes.resizing import Dimension
+from npu_testkit._parity.probes.selection import PROBES, Selection, variant_name
 from npu_testkit._parity.probes.variant import Subject, Variant
-from npu_testkit._verdict.contract import failure
-from npu_testkit._verdict.judge import CPU_IS_WRONG, ILL_CONDITIONED
-from npu_testkit._verdict.reference import Reference
-from npu_testkit._verdict.trial import Outcome, try_on_device
+from npu_testkit._verdict.trial import Outcome
 
-_FAILURES_PER_PROBE = 3
+Status = Literal["wrong", "refused", "passed", "accepted", "skipped"]
+
+_WRONG_PER_CLASS = 2  # a wrong result takes many runs to judge, and a third of one class says nothing new
 _SHRINKING_ATTEMPTS = 24
 _SMALLER = (1, 2, 3, 4, 8, 16, 17, 32, 33, 65, 129)
 
@@ -38,154 +38,147 @@ def _quietly() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Finding:
-    probe: str
-    variant: Variant
-    outcome: Outcome
-
-
-@dataclass
-class Search:
-    """The probing of one check.
+class Result:
+    """What came of one variant. "accepted" is a refusal that `may_refuse` covers.
 
     Attributes:
-        plain: The outcome for the plain input, once it is known.
-        passed: By probe, the variants that ran and passed.
-        skipped: By probe and reason, the variants that did not run.
-        cut_short: Some probe stopped early, after several failures.
+        cause: Why it was skipped, or where it was refused.
+        outcome: Kept for a failure.
     """
 
-    subject: Subject
-    selection: Selection
-    plain: Outcome = field(default_factory=lambda: Outcome(()))
-    findings: list[Finding] = field(default_factory=list)
-    passed: dict[str, list[str]] = field(default_factory=dict)
-    skipped: dict[tuple[str, str], list[str]] = field(default_factory=dict)
-    fallbacks: dict[str, None] = field(default_factory=dict)
-    cut_short: bool = False
-    _latest: tuple[Case, Reference | NotApplicableError] | None = None
+    probe: str
+    variant: Variant
+    status: Status
+    cause: str = ""
+    outcome: Outcome = Outcome(())  # noqa: RUF009
 
+
+def failed(probe: str, variant: Variant, outcome: Outcome) -> Result:
+    if not is_refusal(outcome):
+        return Result(probe, variant, "wrong", str(outcome.error or ""), outcome)
+    assert outcome.error
+    place = locations.of_error(outcome.error)
+    return Result(probe, variant, "refused", type(outcome.error).__name__ + f" at {place}" * bool(place), outcome)
+
+
+class Search:
+    """The probing of one check."""
+
+    def __init__(self, subject: Subject, selection: Selection) -> None:
+        self.subject, self.selection = subject, selection
+        self.attempts = Attempts(subject)
+        self.results: list[Result] = []
+        self.fallbacks: dict[str, None] = {}
+
+    @property
+    def failures(self) -> list[Result]:
+        """Wrong results first."""
+        return [result for status in ("wrong", "refused") for result in self.results if result.status == status]
+
+    @property
+    def is_unsafe(self) -> bool:
+        """The plain input makes the kernel write outside its tensors, so it must not run without guard bands."""
+        return any(result.variant.first and is_memory_fault(result.outcome) for result in self.results)
+
+    @_quietly()
     def run_first(self) -> None:
-        if "memory" in self.selection.probes:
-            for variant in self.selection.variants("memory", self.subject):
-                if variant.first:
-                    self._record("memory", variant)
+        if several_ranks() and self.selection.probes:
+            # Ranks try different variants, so a function that communicates is refused before the first.
+            with optional_run(on_device=True):
+                run = Run(self.subject.case, Setting(context=lambda: refuse_collectives("probe")), on_device=True)
+                run.forward()
+                run.backward(self.subject.reference.upstream)
+        if self.selection.wants("memory", variant := memory.first_variant(self.subject)):
+            self._run([("memory", variant)])
 
     @_quietly()
     def run_rest(self) -> None:
-        for probe in self.selection.probes:
-            for variant in self.selection.variants(probe, self.subject):
-                failed = [finding.variant for finding in self.findings if finding.probe == probe]
-                if len(failed) >= _FAILURES_PER_PROBE:
-                    self.cut_short = True
-                    break
-                if not variant.first and not any(_implies(known, variant) for known in failed):
-                    self._record(probe, variant)
+        """Raises ValueError if the selection names a variant that does not exist."""
+        selection, named = self.selection, self.selection.single_variants
+        probes = dict.fromkeys([*selection.probes, *(entry.partition(":")[0] for entry in named)])
+        variants = [(probe, variant) for probe in probes for variant in PROBES[probe](self.subject)]
+        names = {variant_name(*pair) for pair in variants}
+        for entry, option in named.items():
+            if entry not in names:
+                probe = entry.partition(":")[0]
+                raise ValueError(
+                    f"{option} names the variant {entry!r}, which these arguments do not have; "
+                    f"the classes of {probe} are {', '.join(CLASSES[probe])}"
+                )
+        chosen = [pair for pair in variants if selection.wants(*pair) and not pair[1].first]
+        # Crossed variants come last: they add nothing if either half fails by itself.
+        self._run(sorted(chosen, key=lambda pair: bool(pair[1].crossed)))
 
-    def _record(self, probe: str, variant: Variant) -> None:
+    def _run(self, variants: Sequence[tuple[str, Variant]]) -> None:
+        subject = self.subject
+        known = [subject.case, *([compact[0].case] if (compact := vars(subject).get("compact")) else [])]
+        # All are rehearsed before any runs here, so that one copy of the process serves.
+        with contextlib.closing(Rehearsal[int](subject.reference, lambda at: variants[at][1], subject.seconds)) as copy:
+            hazards = [
+                None
+                if variant.skipped or variant.bitwise or variant.trial
+                else copy.hazard(at, new_input=variant.case not in known)
+                for at, (_, variant) in enumerate(variants)
+            ]
+        for (probe, variant), hazard in zip(variants, hazards, strict=True):
+            if not self._is_implied(probe, variant):
+                self.results.append(self._result(probe, variant, hazard))
+
+    def _is_implied(self, probe: str, variant: Variant) -> bool:
+        """Tell whether a variant's failure would say nothing new."""
+        failures = self.failures
+        wrong = [
+            each for each in failures if (each.probe, each.variant.kind, each.status) == (probe, variant.kind, "wrong")
+        ]
+        return len(wrong) >= _WRONG_PER_CLASS or any(
+            each.variant.description == variant.description
+            or f"{each.probe}: {each.variant.kind}" == variant.crossed
+            or (variant.crossed and each.variant.case is variant.case and not each.variant.crossed)
+            for each in failures
+        )
+
+    def _result(self, probe: str, variant: Variant, hazard: Hazard | None) -> Result:
         try:
-            outcome = self._try(variant)
+            outcome = self.attempts.run(variant, hazard)
         except NotApplicableError as reason:
-            self.skipped.setdefault((probe, str(reason)), []).append(variant.description)
-            return
+            return Result(probe, variant, "skipped", str(reason))
         self.fallbacks.update(dict.fromkeys(outcome.fallbacks))
         if outcome.passed:
-            self.passed.setdefault(probe, []).append(variant.description)
-        else:
-            self.findings.append(Finding(probe, variant, dataclasses.replace(outcome, record=None, values={})))
-
-    def _try(self, variant: Variant) -> Outcome:
-        if variant.skipped:
-            raise NotApplicableError(variant.skipped)
-        reference, accepted = self._known(variant.case) or (self._reference_for(variant.case), None)
-        outcome = try_on_device(
-            reference, variant.setting, aliasing=variant.aliasing, accepted=accepted, judge=not variant.bitwise
-        )
-        if variant.bitwise and outcome.values:
-            return _compare_bits(outcome, self.plain)
-        if variant.setting.placements and outcome.passed and outcome.record and not outcome.record.placed:
-            raise NotApplicableError(outcome.record.not_placed)
-        if variant.strided and not outcome.passed:
-            # The reference ran on contiguous tensors. With this layout it may refuse, or copy where it gave a view.
-            laid_out = _reference(variant.case, Setting(placements=variant.setting.placements))
-            outcome = try_on_device(laid_out, variant.setting)
-        if failures := [leaf for leaf in outcome.leaves if not leaf.passed]:
-            if all(leaf.pattern == ILL_CONDITIONED for leaf in failures):
-                raise NotApplicableError("one rounding of these inputs changes the result grossly")
-        elif any(weakness.kind == CPU_IS_WRONG for leaf in outcome.leaves for weakness in leaf.weaknesses):
-            raise NotApplicableError("the same code fails on the CPU too, in the device's dtype")
-        if variant.control and not outcome.passed and not try_on_device(reference, Setting()).passed:
-            raise NotApplicableError("these values fail in any layout: they are tied or degenerate")
-        return outcome
-
-    def _known(self, case: Case) -> tuple[Reference, Values] | None:
-        """Return the reference and the device's accepted values for a case that has run before."""
-        if case is self.subject.case:
-            return self.subject.reference, self.plain.values if self.plain.passed else {}
-        if (compact := self.subject.compact) and case is compact[0].case:
-            return compact[0], compact[1].values
-        return None
-
-    def _reference_for(self, case: Case) -> Reference:
-        if self._latest is None or self._latest[0] is not case:
-            try:
-                self._latest = case, _reference(case, _guarded(case))
-            except NotApplicableError as refusal:
-                self._latest = case, refusal
-        if isinstance(self._latest[1], NotApplicableError):
-            raise self._latest[1]
-        return self._latest[1]
+            return Result(probe, variant, "passed")
+        if is_refusal(outcome) and self.subject.reference.upstream and variant.case.gradients:
+            # If only the backward pass refused, that must not hide a wrong forward pass.
+            forward = dataclasses.replace(variant, case=variant.case.with_values({}, gradients=False))
+            with contextlib.suppress(NotApplicableError):
+                if not (alone := self.attempts.run(forward)).passed and not alone.error:
+                    return failed(probe, forward, alone)
+        if is_refusal(outcome) and self.selection.accepts_refusal(probe, variant):
+            return Result(probe, variant, "accepted")
+        return failed(probe, variant, outcome)
 
     @_quietly()
-    def shrink(self, variant: Variant, outcome: Outcome) -> Case | None:
-        """Return a smaller case that fails in the same way, if a bounded search finds one."""
-        if variant.bitwise or variant.case.is_recorded:
+    def shrink(self, failure: Result) -> Result | None:
+        """Return the same failure on a smaller case, if a bounded search finds one."""
+        variant, sizing = failure.variant, self.subject.sizing
+        if variant.bitwise or variant.trial or variant.case.is_recorded or several_ranks():
             return None
-        case, budget = variant.case, _SHRINKING_ATTEMPTS
-        paths = {leaf.path for leaf in outcome.leaves if not leaf.passed}
-        for dimension in self.subject.dimensions:
-            for size in (size for size in _SMALLER if size < dimension.size_in(case)):
-                if not budget:
-                    break
-                budget -= 1
-                smaller = resize(case, {dimension: size})
-                with contextlib.suppress(NotApplicableError, *NEVER_CAUGHT):
-                    found = self._try(dataclasses.replace(variant, case=smaller))
-                    if paths & {leaf.path for leaf in found.leaves if not leaf.passed}:
-                        case = smaller
-                        break
-        return None if case is variant.case else case
 
+        def make(sizes: dict[Dimension, int]) -> Variant:
+            return dataclasses.replace(variant, case=sizing.resize(variant.case, sizes), grows=False)
 
-def _implies(failed: Variant, variant: Variant) -> bool:
-    """Tell whether a variant's failure would say nothing new: it is the same, or its inputs fail as they are."""
-    is_bare = bool(failed.case.values) and not failed.setting.placements
-    return failed.description == variant.description or (is_bare and failed.case is variant.case)
-
-
-def _guarded(case: Case) -> Setting:
-    if case.huge:
-        return Setting(context=RefuseHugeSizes)
-    has_empty_input = not all(tensor.numel() for tensor in case.values.values())
-    return Setting(context=RefuseUnsafeShapes) if has_empty_input else Setting()
-
-
-def _reference(case: Case, setting: Setting) -> Reference:
-    try:
-        return Reference(case, setting)
-    except (*NEVER_CAUGHT, NotApplicableError):
-        raise
-    except Exception as error:
-        raise NotApplicableError(f"the reference refuses it with {type(error).__name__}") from error
-
-
-def _compare_bits(again: Outcome, first: Outcome) -> Outcome:
-    leaves = []
-    for label, value in first.values.items():
-        if label in again.values and not same_bits(again.values[label], value):
-            names = "this run", "the first run"
-            leaf = evaluate(again.values[label], value, standard=Exact(), path=label, names=names).leaves[0]
-            problem = f"not deterministic: {leaf.problem or 'a zero or a NaN has other bits'} from one run to the next"
-            leaves.append(failure((label, problem)) if leaf.passed else dataclasses.replace(leaf, problem=problem))
-    contract = (leaf for leaf in again.leaves if not leaf.passed and leaf.size is None)
-    return dataclasses.replace(again, leaves=(*leaves, *contract))
+        paths = {leaf.path for leaf in failure.outcome.leaves if not leaf.passed}
+        sizes: dict[Dimension, int] = {}
+        smallest, budget, dimensions = None, _SHRINKING_ATTEMPTS, sizing.dimensions
+        with contextlib.closing(Rehearsal(self.subject.reference, make, self.subject.seconds)) as copy:
+            for dimension in dimensions:
+                for size in [size for size in _SMALLER if size < sizing.size_in(variant.case, dimension)][:budget]:
+                    budget -= 1
+                    with contextlib.suppress(NotApplicableError, GoldenError):
+                        smaller = make(tried := {**sizes, dimension: size})
+                        found = failed(failure.probe, smaller, self.attempts.run(smaller, copy.hazard(tried)))
+                        is_same = found.status == failure.status and (
+                            found.status == "wrong" or found.cause == failure.cause
+                        )
+                        if is_same and paths & {leaf.path for leaf in found.outcome.leaves if not leaf.passed}:
+                            sizes, smallest = tried, found
+                            break
+        return smallest

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import torch
+
 from npu_testkit._execution.case import Case
 from npu_testkit._execution.copying import is_dense
+from npu_testkit._execution.interception import Rule
+from npu_testkit._execution.running import optional_run
 from npu_testkit._execution.setting import UPSTREAM, Setting
-from npu_testkit._parity.probes.resizing import Dimension, find_dimensions, resize
+from npu_testkit._parity.probes.resizing import Sizing
+from npu_testkit._parity.roles import Roles
+from npu_testkit._sim.triton.switches import Launches
 from npu_testkit._verdict.reference import Reference
 from npu_testkit._verdict.trial import Outcome, try_on_device
 
@@ -25,42 +30,65 @@ class Variant:
     """One more way to run a check.
 
     Attributes:
+        kind: Its class, from `probe_settings.CLASSES`.
         description: What is special, to follow "fails only with".
         case: The inputs. Variants that follow each other with the same case share the reference's runs.
         setting: How the device runs.
+        rules: The reference runs under these, which may refuse the input.
+        crossed: The class of another probe that it uses too, such as "formats: internal".
+        poison: What its setting puts into fresh allocations, which then have guard bands.
+        trial: Stands in for running and judging the case.
         strided: The setting's layouts mean something on the CPU too, so the reference may refuse them.
         aliasing: Outputs must alias inputs as the reference's do.
         bitwise: The results must have the same bits as those of the plain run.
         first: It runs before the plain input, because a warmed-up kernel may hide the fault.
         control: It is skipped if its case fails without the setting too, since the fault then lies in the values.
+        grows: Its input is so much larger that the reference may be too slow.
+        exotic: It is skipped if one of torch's own operators refuses it.
+        on_request: It runs only if `probes` names it in full.
         skipped: Why it cannot be tried, if the probe already knows.
     """
 
+    kind: str
     description: str
     case: Case
     setting: Setting = field(default_factory=Setting)
+    rules: tuple[Rule, ...] = ()
+    crossed: str = ""
+    poison: float | None = None
+    trial: Callable[[], Outcome] | None = None
     strided: bool = False
     aliasing: bool = True
     bitwise: bool = False
     first: bool = False
     control: bool = False
+    grows: bool = False
+    exotic: bool = False
+    on_request: bool = False
     skipped: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Subject:
-    """What a probe works from: the plain input's reference, and the names of all the probes in use."""
+    """What a probe works from.
+
+    Attributes:
+        reference: That of the plain input.
+        probes: The names of all the probes in use.
+        seconds: The CPU time that the reference took.
+        launches: What the Triton kernels of the plain run had.
+    """
 
     reference: Reference
     probes: Container[str]
+    roles: Roles
+    sizing: Sizing
+    seconds: float
+    launches: Launches = field(default_factory=Launches)
 
     @property
     def case(self) -> Case:
         return self.reference.case
-
-    @cached_property
-    def dimensions(self) -> list[Dimension]:
-        return find_dimensions(self.case)
 
     @cached_property
     def compact(self) -> tuple[Reference, Outcome] | None:
@@ -68,16 +96,16 @@ class Subject:
         case = self.case
         if all(tensor.numel() < 2 * LARGE for tensor in case.inputs.values()):
             return None
-        for dimension in sorted(self.dimensions, key=lambda dimension: dimension.axes[0][1]):
-            excess = max(case.inputs[name].numel() for name, _ in dimension.axes) // LARGE
-            blocks, tail = divmod(dimension.size, _BLOCK)
-            if excess > 1 and blocks > 1:
-                case = resize(case, {dimension: max(blocks // excess, 1) * _BLOCK + tail})
-        if case is not self.case:
-            with contextlib.suppress(Exception):  # the whole input serves as well
-                reference = Reference(case)
-                if (outcome := try_on_device(reference, Setting())).passed:
-                    return reference, outcome
+        with optional_run(on_device=True):  # the whole input serves as well
+            for dimension in sorted(
+                (each for each in self.sizing.dimensions if each.axes), key=lambda each: each.axes[0][1]
+            ):
+                excess = max(case.inputs[name].numel() for name, _ in dimension.axes) // LARGE
+                blocks, tail = divmod(dimension.size, _BLOCK)
+                if excess > 1 and blocks > 1:
+                    case = self.sizing.resize(case, {dimension: max(blocks // excess, 1) * _BLOCK + tail})
+            if case is not self.case and (outcome := try_on_device(reference := Reference(case), Setting())).passed:
+                return reference, outcome
         return None
 
     @property
@@ -88,29 +116,34 @@ class Subject:
     @cached_property
     def arguments(self) -> list[str]:
         """The arguments whose values can be varied."""
-        return [name for name in self._variable if name.startswith("argument")]
+        return [name for name in self.placeable if name.startswith("argument") and name not in self.roles]
+
+    @cached_property
+    def placeable(self) -> list[str]:
+        inputs, resident = self.case.inputs, self.case.subject.resident
+        return [name for name, tensor in inputs.items() if name not in resident and is_dense(tensor) and tensor.numel()]
 
     @cached_property
     def targets(self) -> dict[str, list[str]]:
-        """What is laid out differently, one at a time: each tensor, and the upstream gradient."""
-        targets = {name: [name] for name in self._variable}
-        state = [name for name in self._variable if name not in self.arguments]
+        """What is laid out differently, one at a time: each tensor but scratch, and the upstream gradient."""
+        names = [name for name in self.placeable if name not in self.case.scratch]
+        state = [name for name in names if not name.startswith("argument")]
+        targets = {name: [name] for name in names}
         if len(state) > _TOLD_APART:
-            targets = {**{name: [name] for name in self.arguments}, "every parameter and buffer": state}
+            targets = {**{name: [name] for name in names if name not in state}, "every parameter and buffer": state}
         return {**targets, UPSTREAM: [UPSTREAM]} if self.reference.best.upstream else targets
 
-    def shapes(self, names: list[str]) -> dict[str, list[tuple[int, ...]]]:
-        """Return the shapes that each name stands for: the upstream gradient has one for each output."""
-        upstream = [tuple(gradient.shape) for gradient in self.reference.upstream.values()]
-        return {name: upstream if name == UPSTREAM else [tuple(self.case.inputs[name].shape)] for name in names}
+    @cached_property
+    def float_lengths(self) -> list[int]:
+        """The lengths of the axes into which an integer tensor may point."""
+        tensors: list[torch.Tensor] = [self.case.inputs[name] for name in self.placeable]
+        return [length for tensor in tensors if tensor.is_floating_point() for length in tensor.shape]
 
     def fitting(self, names: list[str], fits: Callable[[tuple[int, ...]], bool]) -> list[str]:
-        return [name for name, shapes in self.shapes(names).items() if any(map(fits, shapes))]
-
-    @cached_property
-    def _variable(self) -> list[str]:
-        inputs, resident = self.case.inputs, self.case.subject.resident
-        return [name for name, tensor in inputs.items() if name not in resident and is_dense(tensor) and tensor.numel()]
+        """Return the names with a shape that fits. The upstream gradient has one for each output."""
+        upstream = list(self.reference.upstream.values())
+        tensors = {name: upstream if name == UPSTREAM else [self.case.inputs[name]] for name in names}
+        return [name for name in names if any(fits(tuple(tensor.shape)) for tensor in tensors[name])]
 
 
 Probe = Callable[[Subject], Iterator[Variant]]

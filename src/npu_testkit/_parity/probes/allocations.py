@@ -1,0 +1,135 @@
+"""Poison in the tensors that a kernel allocates, and guard bands round them."""
+
+from __future__ import annotations
+
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from npu_testkit._device.selection import backend
+from npu_testkit._execution.bits import on_host, same_bits
+from npu_testkit._execution.copying import is_plain, storage_key
+from npu_testkit._execution.interception import Interceptor, base_name, map_operands, tensors_in
+from npu_testkit._parity.probes import locations
+from npu_testkit._parity.probes.embedding import sentinel
+
+BUILT_IN = frozenset({"aten", "prim", "prims", "npu", "atb", "profiler", "quantized", "c10d", "_c10d_functional"})
+"""The namespaces of torch's and torch_npu's own operators. Any other holds custom operators."""
+
+_UNINITIALISED = frozenset(
+    {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "empty_with_format"}
+)
+_BEFORE, _AFTER = 512, 8192  # bytes: the first keeps a card's alignment, and the second holds a tile
+_MOST_HELD = 2**28  # bytes; beyond that, the oldest allocations are checked and let go
+
+
+class OutOfBoundsError(RuntimeError):
+    """A kernel wrote outside a tensor that it had allocated."""
+
+
+@dataclass(frozen=True)
+class _Guarded:
+    buffer: torch.Tensor
+    start: int
+    end: int
+    filling: float
+    shape: tuple[int, ...]
+    place: str
+
+    def check(self) -> None:
+        for side, band in (("past the end", self.buffer[self.end :]), ("before the start", self.buffer[: self.start])):
+            if band.numel() and not same_bits(host := on_host(band), torch.full_like(host, self.filling)):
+                place = f" at {self.place}" if self.place else ""
+                raise OutOfBoundsError(f"the device wrote {side} of a tensor of shape {self.shape}, allocated{place}")
+
+
+class Allocations(Interceptor):
+    """Puts each new tensor on the device between guard bands. Unless `finite` is None, it poisons the uninitialised."""
+
+    def __init__(self, finite: bool | None) -> None:
+        super().__init__()
+        self._finite, self._depth, self._held = finite, 0, 0
+        self._guarded: dict[object, _Guarded] = {}
+
+    def __enter__(self) -> Allocations:
+        self._depth += 1
+        return super().__enter__()
+
+    def __exit__(self, *failure: object) -> None:
+        super().__exit__(*failure)
+        self._depth -= 1
+        if not self._depth and failure[0] is None:
+            for guarded in self._guarded.values():
+                guarded.check()
+
+    def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        operands = tensors_in(args, kwargs)
+        if key := _kernel_key(operator, operands):
+            with self:  # so as to see what the operator's kernel allocates
+                return operator.redispatch(key, *args, **kwargs)
+        if operator._schema.is_mutable:
+            return self._write(operator, args, kwargs, operands)
+        result = operator(*args, **kwargs)
+        if operator.is_view:
+            return result
+        is_blank = base_name(operator) in _UNINITIALISED
+        keys = [storage_key(tensor) for tensor in (*operands, *tensors_in(result))]
+
+        def guard(tensor: torch.Tensor) -> torch.Tensor:
+            is_new = keys.count(storage_key(tensor)) == 1
+            if is_new and _can_move(tensor):
+                return self._moved(tensor, is_blank=is_blank)
+            if is_blank and self._finite is not None and tensor.layout == torch.strided and not tensor.is_meta:
+                tensor.fill_(sentinel(tensor.dtype, finite=self._finite))
+            return tensor
+
+        return map_operands(guard, result)
+
+    def _write(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], operands: list[torch.Tensor]) -> Any:
+        """An operator may resize what it writes to. It must then have memory of its own, without bands."""
+        may_resize = [*tensors_in(kwargs), *(operands[:1] if "resize" in base_name(operator) else ())]
+        for tensor in may_resize:
+            guarded = self._guarded.get(key := storage_key(tensor))
+            if guarded and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 3:
+                guarded.check()
+                del self._guarded[key]
+                tensor.set_(tensor.clone())  # type: ignore[call-overload]
+        return operator(*args, **kwargs)
+
+    def _moved(self, tensor: torch.Tensor, *, is_blank: bool) -> torch.Tensor:
+        # A native kernel may take a new tensor's storage for its address, so the offset stays 0. A band before it
+        # then needs a slice of a storage, which torch_npu cannot describe.
+        start = 0 if backend().info.kind == "hardware" else _BEFORE // tensor.itemsize
+        end, filling = start + tensor.numel(), sentinel(tensor.dtype, finite=bool(self._finite))
+        buffer = tensor.new_full((end + _AFTER // tensor.itemsize,), filling)
+        storage = buffer.untyped_storage()[start * tensor.itemsize :] if start else buffer.untyped_storage()
+        moved = tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
+        if not is_blank or self._finite is None:
+            moved.copy_(tensor)
+        stack = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+        guarded = _Guarded(buffer, start, end, filling, tuple(tensor.shape), locations.first_of_the_user(stack))
+        self._guarded[storage_key(moved)] = guarded
+        self._held += buffer.nbytes
+        while self._held > _MOST_HELD and len(self._guarded) > 1:
+            oldest = self._guarded.pop(next(iter(self._guarded)))
+            oldest.check()
+            self._held -= oldest.buffer.nbytes
+        return moved
+
+
+def _can_move(tensor: torch.Tensor) -> bool:
+    if type(tensor) is not torch.Tensor or tensor.device.type != backend().device.type or not is_plain(tensor):
+        return False
+    is_whole = tensor.numel() and not tensor._is_zerotensor() and not tensor.storage_offset()
+    span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return bool(is_whole) and span == tensor.numel()
+
+
+def _kernel_key(operator: Any, operands: list[torch.Tensor]) -> torch._C.DispatchKeySet | None:
+    """Return the key under which a custom operator's kernel for the device runs."""
+    device = backend().device.type
+    if operator.namespace in BUILT_IN or not any(tensor.device.type == device for tensor in operands):
+        return None
+    return torch._C.DispatchKeySet(torch._C._dispatch_key_parse(torch._C._dispatch_key_for_device(device)))

@@ -1,0 +1,202 @@
+"""Trying one variant, and telling a fault of the kernel from an input that proves nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from npu_testkit._base.current_run import Finding
+from npu_testkit._compare.api import evaluate
+from npu_testkit._compare.standards.linear import Exact
+from npu_testkit._device.selection import backend
+from npu_testkit._execution.bits import same_bits
+from npu_testkit._execution.case import Case
+from npu_testkit._execution.copying import is_dense
+from npu_testkit._execution.interception import Interceptor, Proceed, Rule, base_name, family, tensors_in
+from npu_testkit._execution.record import Values
+from npu_testkit._execution.running import NEVER_CAUGHT, Run, optional_run
+from npu_testkit._execution.setting import NotApplicableError, Setting
+from npu_testkit._parity.probes.allocations import BUILT_IN, OutOfBoundsError
+from npu_testkit._parity.probes.rehearsal import Hazard
+from npu_testkit._parity.probes.variant import Subject, Variant
+from npu_testkit._sim.triton.switches import KernelFaultError
+from npu_testkit._verdict.contract import failure
+from npu_testkit._verdict.judge import CPU_IS_WRONG, ILL_CONDITIONED
+from npu_testkit._verdict.reference import Reference
+from npu_testkit._verdict.trial import Outcome, try_on_device
+
+
+def is_refusal(outcome: Outcome) -> bool:
+    """Tell whether the kernel raised of its own accord."""
+    return outcome.error is not None and not is_memory_fault(outcome)
+
+
+def is_memory_fault(outcome: Outcome) -> bool:
+    return isinstance(outcome.error, (KernelFaultError, OutOfBoundsError))
+
+
+def reference_of(case: Case, setting: Setting | None = None, rules: Sequence[Rule] = ()) -> Reference:
+    """Raises NotApplicableError if the reference, or a rule, refuses the input."""
+    setting = setting or Setting()
+    try:
+        ruled = dataclasses.replace(setting, context=lambda: Interceptor(*rules)) if rules else setting
+        reference = Reference(case, ruled)
+    except (*NEVER_CAUGHT, NotApplicableError):
+        raise
+    except Exception as error:
+        raise NotApplicableError(f"the reference refuses it with {type(error).__name__}") from error
+    reference.setting = setting  # the rules are for the input, not for the judge's perturbed runs
+    return reference
+
+
+class Attempts:
+    """Runs the variants of one check. `plain` is the outcome for the plain input, once it is known."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        self.plain = Outcome(())
+        self._latest: tuple[Case, Reference | NotApplicableError] | None = None
+
+    def run(self, variant: Variant, hazard: Hazard | None = None) -> Outcome:
+        """Raises NotApplicableError if the variant is to be skipped."""
+        if variant.skipped or (hazard and not hazard.is_fault):
+            raise NotApplicableError(variant.skipped or (hazard and hazard.text))
+        if variant.trial:
+            return variant.trial()
+        reference, accepted = self._known(variant.case) or (self._reference_for(variant), None)
+        if hazard:
+            return Outcome((failure(("", hazard.text)),), error=OutOfBoundsError(hazard.text))
+        with backend().collect_findings() as findings:
+            outcome = self._judged(variant, reference, accepted)
+        for finding in findings:
+            if not finding.falls_back and (finding.operator, finding.limit) not in self._plain_limits:
+                raise NotApplicableError(f"a card refuses {finding.operator} there: {finding.limit}")
+        return outcome
+
+    def _judged(self, variant: Variant, reference: Reference, accepted: Values | None) -> Outcome:
+        setting = variant.setting
+        outcome = try_on_device(
+            reference, setting, aliasing=variant.aliasing, accepted=accepted, judge=not variant.bitwise
+        )
+        if variant.bitwise and outcome.values:
+            return _compare_bits(outcome, self.plain, reference.native.undefined)
+        if setting.placements and outcome.passed and outcome.record and not outcome.record.placed:
+            raise NotApplicableError(outcome.record.not_placed)
+        if is_memory_fault(outcome):
+            return dataclasses.replace(outcome, leaves=(failure(("", str(outcome.error))),))
+        if variant.strided and not outcome.passed:
+            # The reference ran on contiguous tensors. With this layout it may refuse, or copy where it gave a view.
+            outcome = try_on_device(reference_of(variant.case, Setting(placements=setting.placements)), setting)
+        if outcome.passed:
+            if any(weakness.kind == CPU_IS_WRONG for leaf in outcome.leaves for weakness in leaf.weaknesses):
+                raise NotApplicableError("the same code fails on the CPU too, in the device's dtype")
+        elif reason := self._excuse(variant, reference, outcome):
+            raise NotApplicableError(reason)
+        return outcome
+
+    def _excuse(self, variant: Variant, reference: Reference, outcome: Outcome) -> str:
+        """Return why a failure says nothing about the kernel, if it does not."""
+        if all(leaf.passed or leaf.pattern == ILL_CONDITIONED for leaf in outcome.leaves):
+            return "one rounding of these inputs changes the result grossly"
+        if variant.control and not try_on_device(reference, Setting()).passed:
+            return "these values fail in any layout: they are tied or degenerate"
+        if variant.exotic and outcome.error and (operator := _refusing_operator(reference, variant.setting)):
+            return f"{operator} does not take it on this device"
+        if (
+            variant.exotic
+            and outcome.record
+            and any(each.device.type == "cpu" for each in outcome.record.tensors.values())
+        ):
+            return "a result follows it to the CPU"
+        overflows = not outcome.error and backend().saturates() and _overflows(reference)
+        if overflows and (variant.case.extreme or not _overflows(self._subject.reference)):
+            return "fp16 overflows with it, which this chip turns into the largest finite value"
+        return ""
+
+    def _known(self, case: Case) -> tuple[Reference, Values] | None:
+        """Return the reference and the device's accepted values for a case that has run before."""
+        subject = self._subject
+        if case is subject.case:
+            return subject.reference, self.plain.values if self.plain.passed else {}
+        if (compact := vars(subject).get("compact")) and case is compact[0].case:
+            return compact[0], compact[1].values
+        return None
+
+    def _reference_for(self, variant: Variant) -> Reference:
+        if self._latest is None or self._latest[0] is not variant.case:
+            try:
+                self._latest = variant.case, reference_of(variant.case, rules=variant.rules)
+            except NotApplicableError as refusal:
+                self._latest = variant.case, refusal
+        if isinstance(self._latest[1], NotApplicableError):
+            raise self._latest[1]
+        return self._latest[1]
+
+    @cached_property
+    def _plain_limits(self) -> set[tuple[str, str]]:
+        """The limits that the plain input breaks too. The user has been warned of those."""
+        findings: list[Finding]
+        with backend().collect_findings() as findings:
+            try_on_device(self._subject.reference, Setting(), judge=False)
+        return {(finding.operator, finding.limit) for finding in findings}
+
+
+def _watch(reference: Reference, setting: Setting, rule: Rule, *, on_device: bool) -> None:
+    with optional_run(on_device=on_device):
+        run = Run(reference.case, dataclasses.replace(setting, context=lambda: Interceptor(rule)), on_device=on_device)
+        run.forward()
+        run.backward(reference.upstream)
+
+
+def _refusing_operator(reference: Reference, setting: Setting) -> str:
+    """Return the name of the stock operator that raises in this run, if one does."""
+    names = [""]
+
+    def note(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        names.append(base_name(operator) if operator.namespace in BUILT_IN else "")
+        result = proceed(*args, **kwargs)
+        names.pop()
+        return result
+
+    _watch(reference, setting, note, on_device=True)
+    return names[-1]
+
+
+def _overflows(reference: Reference) -> bool:
+    """Tell whether some fp16 value of the reference, on the way or at the end, is not finite."""
+    found = False
+
+    def note(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        nonlocal found
+        result = proceed(*args, **kwargs)
+        halves = (each for each in tensors_in(result) if each.dtype == torch.float16 and is_dense(each))
+        found |= (
+            not operator.is_view
+            and "empty" not in family(operator)
+            and not all(each.isfinite().all() for each in halves)
+        )
+        return result
+
+    _watch(reference, Setting(), note, on_device=False)
+    if reference.has_native:
+        return found
+    return any(value.is_floating_point() and not value.half().isfinite().all() for value in reference.expected.values())
+
+
+def _compare_bits(again: Outcome, first: Outcome, undefined: Values) -> Outcome:
+    leaves = []
+    for label, value in first.values.items():
+        now = again.values.get(label, value)
+        if label in undefined:
+            now = torch.where(undefined[label], value, now)
+        if not same_bits(now, value):
+            names = "this run", "the first run"
+            leaf = evaluate(now, value, standard=Exact(), path=label, names=names).leaves[0]
+            problem = f"not deterministic: {leaf.problem or 'a zero or a NaN has other bits'} from one run to the next"
+            leaves.append(failure((label, problem)) if leaf.passed else dataclasses.replace(leaf, problem=problem))
+    contract = (leaf for leaf in again.leaves if not leaf.passed and leaf.size is None)
+    return dataclasses.replace(again, leaves=(*leaves, *contract))
