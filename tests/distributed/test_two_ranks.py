@@ -207,6 +207,8 @@ def check_parity(rank, torch_npu):
     # A miss on one rank alone must not make that rank run the collective again.
     with pytest.raises(nt.MismatchError) if rank else contextlib.nullcontext():
         nt.assert_parity(lambda x: summed(x) * (1 + rank), (shards[rank].half(),), reference=reference)
+    with pytest.raises(ValueError, match="cannot be probed"):
+        nt.assert_parity(summed, (shards[rank],), reference=reference, probes="all")
     dist.barrier(device_ids=[rank])
 
 

@@ -284,7 +284,49 @@ def garbage_in_the_tail_padding(broken, x):  # seen in vllm-ascend: masked by a 
     return x.sum() + (beyond(x, -len(x) % 16 if broken else 0) * 0).sum()
 
 
+@plant(double, ROWS, "sizes", r"shape \(192, 32\)")
+def one_row_for_each_core(broken, x):
+    return torch.cat([2 * x[:48], (2 - 2 * broken) * x[48:]])
+
+
+@plant(double, normal((64,)), "sizes", r"shape \(3932\d\d,\)")
+def one_tile_for_each_core(broken, x):
+    return torch.cat([2 * x[: 48 * 4096], (2 - 2 * broken) * x[48 * 4096 :]])
+
+
+@plant(row_sum, ROWS, "sizes", r"shape \(4, 192\)")
+def aligned_width_taken_for_a_power_of_two(broken, x):
+    width = x.shape[-1]
+    return x[..., : 1 << width.bit_length() - 1 if broken and width % 32 == 0 else None].sum(-1)
+
+
+@plant(F.cross_entropy, lambda: (*normal((8, 64))(), torch.arange(8) * 9), "sizes", r"shape \(8, 17\)")
+def last_block_of_classes_dropped(broken, logits, target):
+    kept = max(logits.shape[1] // 16 * 16, 16) if broken else None
+    return (logits[:, :kept].logsumexp(-1) - logits.gather(1, target[:, None])[:, 0]).mean()
+
+
 # Values
+
+
+@plant(lambda x: x.amax(-1), ROWS, "values", "only with only negative values")
+def maximum_starts_from_zero(broken, x):
+    return x.amax(-1).clamp(min=0) if broken else x.max(-1).values
+
+
+@plant(lambda x: x.abs() * 2, lambda: (ROWS()[0].abs(),), "values", "signs flipped")
+def sign_ignored(broken, x):
+    return 2 * (x if broken else x.abs())
+
+
+@plant(lambda x: F.normalize(x, dim=-1), ROWS, "values", "a row of zeros")
+def row_of_padding_divided_by_zero(broken, x):
+    return x / x.norm(dim=-1, keepdim=True).clamp(min=0 if broken else 1e-12)
+
+
+@plant(torch.mul, lambda: (*ROWS(), 0.5), "values", "argument 1 as a 0-dim CPU tensor")
+def host_scalar_read_as_a_device_address(broken, x, factor):
+    return x * (0 if broken and torch.is_tensor(factor) and factor.device != x.device else factor)
 
 
 @plant(softmax, ROWS, "values", "only with large values in argument 0")
@@ -378,6 +420,13 @@ def maximum_reads_before_the_start(broken, x):
 def write_past_the_end(broken, x):  # seen in triton-ascend
     beyond(x, 12 * broken).zero_()
     return x.mul_(2)
+
+
+@plant(double, ROWS, "memory", r"wrote past the end of a tensor of shape \(4, 32\), allocated at .*planted_faults.py")
+def write_past_the_output(broken, x):
+    out = torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+    beyond(out, 4 * broken).zero_()
+    return out.add_(x, alpha=2)
 
 
 # Repeated runs

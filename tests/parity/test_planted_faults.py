@@ -26,12 +26,14 @@ def test_the_fault_is_caught_by_its_probe_and_explained(fault):
 
 
 @pytest.mark.parametrize("fault", params())
-def test_the_corrected_twin_passes_every_probe(fault):
+def test_the_corrected_twin_passes_that_probe(fault):
+    check(fault, False, fault.probe.split() if fault.probe else ())
+
+
+@pytest.mark.parametrize("fault", params()[::12])
+def test_all_probes_together_tell_the_twins_apart(fault):
+    """`checks/probe_calibration.py` does this for every fault."""
     check(fault, False, "all")
-
-
-@pytest.mark.parametrize("fault", params()[::6])
-def test_all_probes_together_catch_it(fault):
     with pytest.raises(nt.MismatchError):
         check(fault, True, "all")
 

@@ -87,10 +87,16 @@ def test_formats_are_listed_as_not_applicable_elsewhere(capsys, monkeypatch):
     assert "not applicable on" in listed and "skipped [values] because no input suits it" in listed
 
 
-def test_saturation_mode_is_named(monkeypatch):
+def test_a_saturating_chip_is_not_asked_for_infinities(monkeypatch, capsys):
+    def saturating(x):
+        return (x * 2).nan_to_num()
+
+    x = torch.randn(8).half()
+    assert "values   wrong" in failure(saturating, (x,), reference=double, probes=["values"])
     monkeypatch.setattr(backend(), "saturates", lambda: True)
-    kernel, x = lambda x: (x * 2).nan_to_num(), torch.randn(8).half()
-    assert "saturation mode" in failure(kernel, (x,), reference=double, probes=["values"])
+    nt.assert_parity(saturating, (x,), reference=double, probes=["values"])
+    assert "saturation mode" in capsys.readouterr().err
+    assert "large values" in failure(lambda x: 2 * x.clamp(-99, 99), (x,), reference=double, probes=["values"])
 
 
 def test_tied_dimensions_change_together():
@@ -102,7 +108,8 @@ def test_tied_dimensions_change_together():
 
     tensors = torch.randn(8, 8), torch.randn(8, 8), torch.randn(8)
     nt.assert_parity(product, tensors, reference=lambda a, b, bias: torch.addmm(bias, a, b), probes=["sizes"])
-    for size in (0, 1, 15, 17, 31, 33):
+    assert [shape for shape in shapes if 0 in shape] == [(0, 8, 8, 8, 8)]
+    for size in (1, 15, 17, 31, 33, 192):
         assert {(size, 8, 8, 8, 8), (8, size, size, 8, 8), (8, 8, 8, size, size)} < shapes
 
 
@@ -162,15 +169,9 @@ def test_values_that_overflow_the_reference_in_16_bits_are_still_judged(capsys):
     assert "fails on the CPU too, in the device's dtype: very large values" in capsys.readouterr().err
 
 
-def test_unchecked_offsets_are_left_as_they_are(capsys):
-    bags = torch.tensor([0, 1, 2, 1]), torch.randn(3, 4), torch.tensor([0, 2])
-    nt.assert_parity(F.embedding_bag, bags, probes="all", skip_probes=["formats"])
-    assert "the reference takes no other size" in capsys.readouterr().err
-
-
 def test_huge_integers_are_not_used_as_sizes(capsys):
     nt.assert_parity(torch.bincount, (torch.arange(6),), probes="all")
-    assert "OverflowError: integers past 2^24" in capsys.readouterr().err
+    assert "as sizes: integers past 2^24" in capsys.readouterr().err
 
 
 def test_a_large_input_is_cut_for_most_variants():

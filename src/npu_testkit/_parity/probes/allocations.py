@@ -21,6 +21,8 @@ BUILT_IN = frozenset({"aten", "prim", "prims", "npu", "atb", "profiler", "quanti
 _UNINITIALISED = frozenset(
     {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "empty_with_format"}
 )
+_FILLED = frozenset({"zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full", "ones", "ones_like", "clone"})
+_EVERY_RESULT = 64  # operators; after that many, only those of the two sets above get bands, which cost time
 _BEFORE, _AFTER = 512, 8192  # bytes: the first keeps a card's alignment, and the second holds a tile
 _MOST_HELD = 2**28  # bytes; beyond that, the oldest allocations are checked and let go
 
@@ -50,7 +52,8 @@ class Allocations(Interceptor):
 
     def __init__(self, finite: bool | None) -> None:
         super().__init__()
-        self._finite, self._depth, self._held = finite, 0, 0
+        self._finite = finite
+        self._depth = self._count = self._held = 0
         self._guarded: dict[object, _Guarded] = {}
 
     def __enter__(self) -> Allocations:
@@ -75,6 +78,9 @@ class Allocations(Interceptor):
         if operator.is_view:
             return result
         is_blank = base_name(operator) in _UNINITIALISED
+        self._count += 1
+        if self._count > _EVERY_RESULT and not is_blank and base_name(operator) not in _FILLED:
+            return result
         keys = [storage_key(tensor) for tensor in (*operands, *tensors_in(result))]
 
         def guard(tensor: torch.Tensor) -> torch.Tensor:

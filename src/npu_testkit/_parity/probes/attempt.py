@@ -20,6 +20,7 @@ from npu_testkit._execution.interception import Interceptor, Proceed, Rule, base
 from npu_testkit._execution.record import Values
 from npu_testkit._execution.running import NEVER_CAUGHT, Run, optional_run
 from npu_testkit._execution.setting import NotApplicableError, Setting
+from npu_testkit._parity.probes import locations
 from npu_testkit._parity.probes.allocations import BUILT_IN, OutOfBoundsError
 from npu_testkit._parity.probes.rehearsal import Hazard
 from npu_testkit._parity.probes.variant import Subject, Variant
@@ -104,6 +105,8 @@ class Attempts:
             return "one rounding of these inputs changes the result grossly"
         if variant.control and not try_on_device(reference, Setting()).passed:
             return "these values fail in any layout: they are tied or degenerate"
+        if variant.kind == "empty" and outcome.error and locations.is_from_a_stand_in(outcome.error):
+            return "an operator of torch_npu takes no empty input on the simulator"
         if variant.exotic and outcome.error and (operator := _refusing_operator(reference, variant.setting)):
             return f"{operator} does not take it on this device"
         if (

@@ -85,9 +85,7 @@ class Sandbox(Generic[M, R]):
         try:
             log = tempfile.TemporaryFile()  # noqa: SIM115
             ours, theirs = multiprocessing.Pipe()
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # of forking with threads: the copy is watched for that
-                pid = os.fork()
+            pid = os.fork()
         except OSError as error:
             raise UnavailableError from error
         if not pid:

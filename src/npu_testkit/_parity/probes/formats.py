@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Iterator
 
 import torch
@@ -31,9 +30,7 @@ def _place(format: Format, values: torch.Tensor, device: torch.device) -> Placed
         raise NotApplicableError("the format does not fit the shape")
     plain = values.contiguous().to(device, copy=True)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torch_npu's own word on a format that is not allowed; ours follows
-            stored = backend().cast_format(plain, format)
+        stored = backend().cast_format(plain, format)
     except RuntimeError as error:
         raise NotApplicableError(f"the device cannot make the format: {str(error).splitlines()[0]}") from error
     if backend().format_of(stored) != format:

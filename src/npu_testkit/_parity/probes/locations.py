@@ -32,3 +32,9 @@ def first_of_the_user(frames: Iterable[tuple[str, int]]) -> str:
 def of_error(error: BaseException) -> str:
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     return first_of_the_user(reversed(frames))
+
+
+def is_from_a_stand_in(error: BaseException) -> bool:
+    """Tell whether the simulator's version of one of torch_npu's operators raised it."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(module.startswith("npu_testkit._sim.operators.") for module in modules)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from npu_testkit._base.errors import DeviceError
 from npu_testkit._base.probe_settings import CLASSES
 from npu_testkit._execution.collectives import refuse_collectives, several_ranks
 from npu_testkit._execution.recorded import GoldenError
@@ -29,12 +31,29 @@ _SHRINKING_ATTEMPTS = 24
 _SMALLER = (1, 2, 3, 4, 8, 16, 17, 32, 33, 65, 129)
 
 
+class _InThisThread:
+    """Stands in a warning filter for the pattern of the message, and matches in the thread that made it alone."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def match(self, _message: str) -> bool:
+        return threading.get_ident() == self._thread
+
+
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """A warning about an input that a probe made is not the user's concern, and must not turn into an error."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    """A warning about an input that a probe made is not the user's concern, and must not turn into an error.
+
+    `catch_warnings` would not do: in two threads, each would restore the other's filters.
+    """
+    filters: Any = warnings.filters
+    filters.insert(0, entry := ("ignore", _InThisThread(), Warning, None, 0))
+    try:
         yield
+    finally:
+        with contextlib.suppress(ValueError):
+            filters.remove(entry)
 
 
 @dataclass(frozen=True)
@@ -142,6 +161,8 @@ class Search:
             outcome = self.attempts.run(variant, hazard)
         except NotApplicableError as reason:
             return Result(probe, variant, "skipped", str(reason))
+        except DeviceError as error:
+            raise DeviceError(f"{error} (in the probe {variant_name(probe, variant)!r})") from error.__cause__
         self.fallbacks.update(dict.fromkeys(outcome.fallbacks))
         if outcome.passed:
             return Result(probe, variant, "passed")

@@ -43,8 +43,6 @@ def _batch(subject: Subject) -> list[Dimension]:
     for name in subject.arguments:
         if found := [dimension for dimension in candidates if (name, 0) in dimension.axes]:
             return found
-        if case.inputs[name].dim() > 1 and any((name, 1) in each.axes for each in subject.sizing.dimensions):
-            break  # what follows an input with a fixed number of rows is more likely a weight than a batch
     return []
 
 

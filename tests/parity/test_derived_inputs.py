@@ -1,0 +1,216 @@
+"""Without a contract, probes make only inputs that a user might pass, and none of them harms the process."""
+
+import ctypes
+import os
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import npu_testkit as nt
+from npu_testkit._device.selection import backend
+from npu_testkit._parity.probes import rehearsal
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="crashes are contained by fork")
+
+
+def double(x):
+    return x * 2
+
+
+def failure(*args, **options):
+    with pytest.raises(nt.MismatchError) as caught:
+        nt.assert_parity(*args, **options)
+    return str(caught.value)
+
+
+def arguments_seen(reference, *args):
+    seen = []
+
+    def kernel(*args):
+        seen.append([arg.cpu() for arg in args])
+        return reference(*args)
+
+    nt.assert_parity(kernel, args, reference=reference, probes="sizes", skip_probes="sizes: large")
+    return seen
+
+
+def test_only_a_batch_is_empty_and_indices_stay_in_range():
+    seen = arguments_seen(lambda table, ids: table[ids], torch.randn(40, 8), torch.tensor([39, 0, 20, 5]))
+    assert all(table.numel() and (ids < len(table)).all() for table, ids in seen)
+    assert {1, 17, 33} < {len(table) for table, _ in seen} and 0 in {len(ids) for _, ids in seen}
+
+
+def test_offsets_stay_sorted_and_end_at_the_last_row():
+    def by_segment(x, ends):
+        return torch.cat([part.softmax(0) for part in x.tensor_split(ends[1:-1].tolist())])
+
+    seen = arguments_seen(by_segment, torch.randn(40, 8), torch.tensor([0, 7, 30, 40]))
+    assert all(ends[0] == 0 and ends[-1] == len(x) and (ends.diff() > 0).all() for x, ends in seen)
+    assert {(17, 4), (40, 17)} < {(len(x), len(ends)) for x, ends in seen}
+
+
+def test_counts_keep_their_sum_and_distinct_indices_stay_distinct():
+    seen = arguments_seen(lambda x, n: torch.cat(x.split(n.tolist())[::-1]), torch.randn(12, 2), torch.tensor([5, 7]))
+    assert 17 in {len(x) for x, _ in seen}
+    args = torch.zeros(40, 2), torch.tensor([3, 30, 11]), torch.randn(3, 2)
+    seen = arguments_seen(lambda cache, slots, rows: cache.index_copy(0, slots, rows), *args)
+    assert all(len(slots.unique()) == len(slots) for _, slots, _ in seen) and 17 in {len(each[1]) for each in seen}
+
+
+def test_axes_in_a_fixed_ratio_move_together():
+    def rotate(x, table):
+        first, second = x.chunk(2, -1)
+        return torch.cat([first * table, second * table], -1)
+
+    seen = arguments_seen(rotate, torch.randn(3, 24), torch.randn(3, 12))
+    assert all(x.shape[-1] == 2 * table.shape[-1] for x, table in seen) and 34 in {x.shape[-1] for x, _ in seen}
+    widths = {x.shape[-1] for (x,) in arguments_seen(F.glu, torch.randn(3, 24))}
+    assert {2, 34, 66} < widths
+
+
+def test_a_tensor_that_is_written_is_not_expanded_even_if_its_values_stay():
+    def kernel(x):
+        assert 0 not in x.stride()
+        return x.clamp_(min=0)
+
+    nt.assert_parity(kernel, (torch.rand(4, 8),), reference=torch.relu_, probes="layouts")
+
+
+def test_values_stay_in_the_reference_s_domain(capsys):
+    nt.assert_parity(
+        lambda x: x.abs().sqrt(), (torch.rand(8) + 1,), reference=torch.sqrt, probes="values", skip_probes="values: inf"
+    )
+    assert "outside the domain of the reference: signs flipped" in capsys.readouterr().err
+
+
+@needs_fork
+def test_operators_that_trust_their_caller_get_valid_inputs():
+    bags = torch.tensor([0, 1, 2, 1]), torch.randn(3, 4), torch.tensor([0, 2])
+    nt.assert_parity(F.embedding_bag, bags, probes="sizes", skip_probes="sizes: large")
+    nt.assert_parity(nn.LSTM(2, 3), (torch.randn(1, 2, 2, requires_grad=True),), probes="sizes: one")
+
+
+def crashing_at_31(x):
+    if len(x) == 31:
+        ctypes.string_at(0)
+    return x * 2
+
+
+@needs_fork
+def test_a_crash_of_the_reference_is_a_skip_that_names_the_variant(capsys):
+    nt.assert_parity(double, (torch.randn(8),), reference=crashing_at_31, probes="sizes: unaligned")
+    assert "the reference crashes on it (SIGSEGV at tests/parity/test_derived" in (listed := capsys.readouterr().err)
+    assert "argument 0 of shape (31,)" in listed
+
+
+@needs_fork
+@pytest.mark.simulator
+@pytest.mark.parametrize(
+    ("kernel", "text"),
+    [
+        (crashing_at_31, "SIGSEGV at tests/parity/test_derived_inputs.py"),
+        (lambda x: os._exit(3) if len(x) == 31 else x * 2, "exit status 3"),
+    ],
+)
+def test_a_crash_of_the_kernel_is_a_failure_whatever_it_may_refuse(kernel, text):
+    found = failure(kernel, (torch.randn(8),), reference=double, probes="sizes: unaligned", may_refuse="all")
+    assert f"only with argument 0 of shape (31,): the device side crashed the process: {text}" in found
+
+
+@needs_fork
+@pytest.mark.simulator
+def test_an_endless_loop_is_a_failure(monkeypatch):
+    def kernel(x):
+        while len(x) == 1:
+            pass
+        return x * 2
+
+    monkeypatch.setattr(rehearsal, "_CPU_SECONDS", 0.5)
+    monkeypatch.setattr(rehearsal, "_PLAIN_RUNS", 0)
+    assert "no end after" in failure(kernel, (torch.randn(8),), reference=double, probes="sizes: one")
+
+
+def test_probes_run_where_nothing_survives_a_fork():
+    parent = os.getpid()
+
+    def kernel(x):
+        return os._exit(1) if os.getpid() != parent else 2 * x * (len(x) != 17)
+
+    assert "(17,): output: 17 of 17" in failure(kernel, (torch.randn(8),), reference=double, probes="sizes: unaligned")
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(("start", "side"), [(60, "past the end"), (-4, "before the start")])
+def test_a_raw_write_outside_an_allocation_stops_the_check(start, side):
+    def kernel(x):
+        y = 2 * x
+        ctypes.memset(y.data_ptr() + start, 1, 4)
+        return y
+
+    assert f"wrote {side} of a tensor of shape (15,)" in failure(
+        kernel, (torch.randn(15),), reference=double, probes="all"
+    )
+
+
+@needs_fork
+@pytest.mark.simulator
+def test_a_whole_tile_stored_at_a_tail_never_reaches_this_process():
+    def kernel(x):
+        y = torch.empty_like(x)
+        ctypes.memset(y.data_ptr(), 0, -(-len(x) // 256) * 1024)
+        return y.copy_(2 * x)
+
+    assert "wrote past the end" in failure(kernel, (torch.randn(256),), reference=double, probes="sizes: one")
+
+
+def test_a_guarded_allocation_may_be_resized():
+    def kernel(x):
+        return x.new_empty(1).resize_(x.shape).copy_(2 * x)
+
+    nt.assert_parity(kernel, (torch.randn(64, 64),), reference=double, probes="memory")
+
+
+@pytest.mark.simulator
+def test_a_non_blocking_copy_that_is_read_too_early_is_found():
+    def kernel(x, waits):
+        total = x.sum().to("cpu", non_blocking=True)
+        if waits:
+            torch.npu.synchronize()
+        return x * total.item()
+
+    options = {"reference": lambda x, waits: x * x.sum(), "probes": "memory"}
+    nt.assert_parity(kernel, (torch.rand(8), True), **options)
+    assert "read too early" in failure(kernel, (torch.rand(8), False), **options)
+
+
+@pytest.mark.simulator
+def test_a_variant_that_a_card_would_refuse_is_skipped(capsys):
+    if not backend().has_internal_formats():
+        pytest.skip("internal formats are off")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        nt.assert_parity(F.linear, (torch.randn(4, 16).half(), torch.randn(1, 16).half()), probes="formats")
+    assert "because a card refuses" in capsys.readouterr().err
+
+
+@pytest.mark.ascend
+def test_plain_formats_do_not_count_as_tried(monkeypatch):
+    monkeypatch.setattr(backend(), "has_internal_formats", lambda: False)
+    with pytest.warns(nt.WeakCheckWarning, match="formats tried nothing.*switched off"):
+        nt.assert_parity(double, (torch.randn(2, 2, 2, 2),), probes="formats")
+
+
+def test_probing_stops_when_the_device_does(monkeypatch):
+    def kernel(x):
+        if not x.is_contiguous():
+            monkeypatch.setattr(backend(), "_computes", lambda: False)
+            raise RuntimeError("the AI core stopped")
+        return x * 2
+
+    monkeypatch.setattr(backend(), "fatal_error", None)
+    with pytest.raises(nt.DeviceError, match="the AI core stopped") as caught:
+        nt.assert_parity(kernel, (torch.randn(4, 8),), reference=double, probes="layouts", may_refuse="all")
+    assert "argument 0 transposed" in str(caught.value)
