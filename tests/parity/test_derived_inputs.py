@@ -203,7 +203,7 @@ def test_plain_formats_do_not_count_as_tried(monkeypatch):
         nt.assert_parity(double, (torch.randn(2, 2, 2, 2),), probes="formats")
 
 
-def test_probing_stops_when_the_device_does(monkeypatch):
+def test_probing_stops_when_the_device_does(monkeypatch, capsys):
     def kernel(x):
         if not x.is_contiguous():
             monkeypatch.setattr(backend(), "_computes", lambda: False)
@@ -211,6 +211,6 @@ def test_probing_stops_when_the_device_does(monkeypatch):
         return x * 2
 
     monkeypatch.setattr(backend(), "fatal_error", None)
-    with pytest.raises(nt.DeviceError, match="the AI core stopped") as caught:
+    with pytest.raises(nt.DeviceError, match="the AI core stopped"):
         nt.assert_parity(kernel, (torch.randn(4, 8),), reference=double, probes="layouts", may_refuse="all")
-    assert "argument 0 transposed" in str(caught.value)
+    assert "argument 0 transposed" in capsys.readouterr().err

@@ -161,7 +161,7 @@ def _examine(case: Case, options: Options) -> _Verdict:
         found = failed("", Variant("", "", reference.case), plain)
         smaller = search.shrink(found) if probing else None
         notes = explanation.plain_failure(
-            reference, plain, smaller and smaller.variant.case, options.seed, probing=probing
+            reference, plain, smaller.variant.case if smaller else None, options.seed, probing=probing
         )
         return _Verdict(reference, Comparison(plain.leaves, title, notes), plain.error, smaller or found)
     if plain.record:

@@ -109,7 +109,8 @@ def _option(name: str) -> str:
 def _declare_setting(parser: pytest.Parser, name: str, text: str) -> None:
     # A TOML table keeps the types of `7` and `true`. Before 9.2, pytest allows a setting only one type.
     kinds: Any = str | int | bool if pytest.version_tuple[:2] >= (9, 2) and name not in _PATHS else None
-    parser.addini(f"npu_{name}", text, type="linelist" if name in _LISTS else kinds, default="")
+    kinds = "linelist" if name in _LISTS else kinds
+    parser.addini(f"npu_{name}", text, type=kinds, default="")
 
 
 def apply(config: pytest.Config, arguments: argparse.Namespace) -> Options:

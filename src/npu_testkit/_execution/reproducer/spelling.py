@@ -100,7 +100,7 @@ class Speller:
                 text = f"{self.spell(value.__self__)}.{value.__name__}"
             return text
         if isinstance(value, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
-            name = getattr(value, "overloadpacket", value)._qualified_op_name
+            name = "::".join(str(value).split(".")[:2])
             if (custom := torch._library.custom_ops.OPDEFS.get(name)) is not None:
                 self.spell(custom)  # its definition registers it
             return f"torch.ops.{value}"

@@ -101,7 +101,7 @@ class Allocations(Interceptor):
             if guarded and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 3:
                 guarded.check()
                 del self._guarded[key]
-                tensor.set_(tensor.clone())  # type: ignore[call-overload]
+                tensor.set_(tensor.clone())  # type: ignore[arg-type]
         return operator(*args, **kwargs)
 
     def _moved(self, tensor: torch.Tensor, *, is_blank: bool) -> torch.Tensor:

@@ -96,6 +96,8 @@ def kept_valid(name: str, old: torch.Tensor, new: torch.Tensor, before: Shapes, 
         ends = torch.cat([old.new_zeros(1), old.cumsum(0).to(old.dtype)])
         return _segment_ends(ends, len(new) + 1, new_lengths[axis]).diff()
     if not new.numel():
+        if is_sorted(old) and old[0] == 0 and new_lengths == lengths:
+            raise NotApplicableError("its offsets would cover nothing")
         return new
     largest = int(old.max())
     holding = [axis for axis, length in lengths.items() if length >= largest]

@@ -103,11 +103,13 @@ def _dense_inputs(case: Case) -> list[str]:
     return [name for name, tensor in inputs if is_dense(tensor) and not tensor.is_quantized]
 
 
-def run_reference(plain: Reference, case: Case, *rules: Rule, fence: bool = True, backward: bool = True) -> Step:
+def run_reference(
+    plain: Reference, case: Case, *rules: Rule, wide: bool = False, fence: bool = True, backward: bool = True
+) -> Step:
     """Run the reference once. Behind fences, an operator that trusts wrong shapes crashes, and is found out."""
     rules += (containment.fence_operands,) * fence
     setting = Setting(
-        dtypes={} if plain.has_native else plain.wide,
+        dtypes=plain.wide if wide or not plain.has_native else {},
         placements=dict.fromkeys(_dense_inputs(case) if fence else (), containment.fenced),
         context=(lambda: Interceptor(*rules)) if rules else contextlib.nullcontext,
     )
@@ -165,7 +167,14 @@ class Rehearsal(Generic[M]):
         if message[1]:
             return _run_device(variant.case, variant.setting, has_bands=variant.poison is not None)
         case = variant.case.with_values({**self._plain_case.values, **variant.case.values})
-        return run_reference(self._plain, case, *variant.rules, *[Budget()] * variant.grows)
+        if variant.grows:
+            return run_reference(self._plain, case, *variant.rules, Budget())
+        # Another dtype may have another kernel. The run that settles the gradients is the wide one.
+        has_both = self._plain.has_native and bool(self._plain.wide)
+        step = run_reference(self._plain, case, *variant.rules, backward=not has_both)
+        if step is Step.RAN and has_both:
+            run_reference(self._plain, case, wide=True)
+        return step
 
     def hazard(self, message: M, *, new_input: bool = True) -> Hazard | None:
         step = self._stage.call((message, False)) if new_input else Step.RAN

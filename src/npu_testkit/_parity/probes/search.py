@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -161,8 +162,9 @@ class Search:
             outcome = self.attempts.run(variant, hazard)
         except NotApplicableError as reason:
             return Result(probe, variant, "skipped", str(reason))
-        except DeviceError as error:
-            raise DeviceError(f"{error} (in the probe {variant_name(probe, variant)!r})") from error.__cause__
+        except DeviceError:
+            print(f"npu-testkit: the device stopped in the probe {variant_name(probe, variant)!r}", file=sys.stderr)
+            raise
         self.fallbacks.update(dict.fromkeys(outcome.fallbacks))
         if outcome.passed:
             return Result(probe, variant, "passed")
