@@ -28,6 +28,7 @@ from npu_testkit._sim.triton.switches import KernelFaultError
 from npu_testkit._verdict.contract import failure
 from npu_testkit._verdict.judge import CPU_IS_WRONG, ILL_CONDITIONED
 from npu_testkit._verdict.reference import Reference
+from npu_testkit._verdict.thresholds import rounding
 from npu_testkit._verdict.trial import Outcome, try_on_device
 
 
@@ -103,6 +104,8 @@ class Attempts:
         """Return why a failure says nothing about the kernel, if it does not."""
         if all(leaf.passed or leaf.pattern == ILL_CONDITIONED for leaf in outcome.leaves):
             return "one rounding of these inputs changes the result grossly"
+        if variant.case.extreme and variant.kind == "large" and self._is_negligible(reference, outcome):
+            return "a result all but vanishes, and the error is below one rounding of the plain input's result"
         if variant.control and not try_on_device(reference, Setting()).passed:
             return "these values fail in any layout: they are tied or degenerate"
         if variant.kind == "empty" and outcome.error and locations.is_from_a_stand_in(outcome.error):
@@ -119,6 +122,18 @@ class Attempts:
         if overflows and (variant.case.extreme or not _overflows(self._subject.reference)):
             return "fp16 overflows with it, which this chip turns into the largest finite value"
         return ""
+
+    def _is_negligible(self, reference: Reference, outcome: Outcome) -> bool:
+        """Large inputs saturate softmax, tanh and the like. What is left is judged on the scale of ordinary results."""
+
+        def is_negligible(label: str) -> bool:
+            actual, plain = outcome.values.get(label), self._subject.reference.expected.get(label)
+            if actual is None or plain is None or not actual.is_floating_point() or not plain.numel():
+                return False
+            error = (actual.double() - reference.expected[label]).abs().max()
+            return bool(error <= rounding(actual.dtype) * plain.double().abs().median())
+
+        return all(leaf.passed or (leaf.size and is_negligible(leaf.path)) for leaf in outcome.leaves)
 
     def _known(self, case: Case) -> tuple[Reference, Values] | None:
         """Return the reference and the device's accepted values for a case that has run before."""
