@@ -54,8 +54,10 @@ WHOLE_ON_A_CARD = {
     "repeat_interleave.self_int": True,
     "repeat_interleave.self_Tensor": True,
     "inverse": True,
+    "inverse.out": True,
     "slogdet": True,
     "linalg_cholesky": True,
+    "linalg_cholesky.out": True,
     "fft_fftshift": True,
     "fft_ifftshift": True,
 }

@@ -54,8 +54,8 @@ PATCHES = (
     ),
     Patch(
         guard.install,
-        """aten::matmul@* aten::scaled_dot_product_attention@* aten::repeat_interleave.self_*@* aten::inverse@*
-        aten::slogdet@* aten::linalg_cholesky@* aten::fft_*fftshift@*""",
+        """aten::matmul@* aten::scaled_dot_product_attention@* aten::repeat_interleave.self_*@* aten::inverse*@*
+        aten::slogdet@* aten::linalg_cholesky*@* aten::fft_*fftshift@*""",
     ),
     Patch(foreach.install, "aten::_foreach_addc*@PrivateUse1 aten::_foreach_sub*@PrivateUse1"),
     Patch(modules.install, "torch.nn.Module.to torch.nn.Module.npu torch.nn.Module.cast_weight"),
