@@ -33,7 +33,8 @@ validation:
 
 markdown_extensions:
   - admonition
-  - pymdownx.highlight
+  - pymdownx.highlight:
+      extend_pygments_lang: [{ name: console, lang: bash }] # commands are written without a prompt
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
 
@@ -55,7 +56,6 @@ plugins:
             members_order: source
             separate_signature: true
             show_bases: false
-            show_if_no_docstring: true
             show_labels: false
             show_overloads: false
             show_root_full_path: false

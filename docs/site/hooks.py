@@ -46,7 +46,9 @@ def on_page_markdown(markdown, page, **_):
 
 
 def on_page_content(html, page, **_):
-    if page.file.src_uri == "api.md":
-        for name in re.findall(r"^(?:class )?nt\.([\w.]+)", (ROOT / "tests/public_api.txt").read_text(), re.M):
-            if f'id="npu_testkit.{name}"' not in html:
-                log.warning("docs/api.md lacks the public name %s", name)
+    """A name is shown only if it has a docstring, or stands under "Attributes" in that of its class."""
+    if page.file.src_uri != "api.md":
+        return
+    for name in re.findall(r"^(?:class )?nt\.([\w.]+)", (ROOT / "tests/public_api.txt").read_text(), re.M):
+        if f'"npu_testkit.{name}"' not in html and f"<code>{name.partition('.')[2]}</code></b>" not in html:
+            log.warning("the API reference lacks %s: list it in docs/api.md, and give it a docstring", name)
