@@ -1,4 +1,4 @@
-"""Errors of single elements, in arithmetic wide enough to be beyond doubt."""
+"""Errors of single elements, in arithmetic wide enough to add no error of its own."""
 
 from __future__ import annotations
 

@@ -201,7 +201,7 @@ def _allocations() -> int | None:
 
 
 def _synchronized() -> Generator[None, object, object]:
-    """Run a phase of a test, then wait for the device, so that an error in queued work is charged to this test."""
+    """Run a phase of a test, then wait for the device, so that an error in queued work fails this test."""
     __tracebackhide__ = True
     interrupted = False
     try:

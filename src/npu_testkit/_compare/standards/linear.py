@@ -123,7 +123,7 @@ class AllClose(Standard):
         bound = LinearBound(rtol, atol, pair.dtype)
         rule = f"error <= {rtol:g} * |{pair.names[1]}| + {atol:g}"
         if self.outliers:
-            rule += f", but for {100 * self.outliers:g}% of the elements, whose error is <= {self.outlier_atol:g}"
+            rule += f", except for {100 * self.outliers:g}% of the elements, whose error is <= {self.outlier_atol:g}"
             return judge_with_outliers(pair, bound, rule, self.outliers, self.outlier_atol)
         largest, _ = bound.measure(pair)
         return Verdict(largest <= 1, rule, largest if pair.measure and largest <= 1 else None, bound)

@@ -100,7 +100,7 @@ class Ulp(Standard):
 
     def _judge(self, pair: Pair) -> Verdict:
         rule = f"error <= {self.steps:g} ULP"
-        rule += f", but for {100 * self.outliers:g}% of the elements" if self.outliers else ""
+        rule += f", except for {100 * self.outliers:g}% of the elements" if self.outliers else ""
         return judge_with_outliers(pair, _StepBound(self.steps, pair.dtype), rule, self.outliers, math.inf)
 
 

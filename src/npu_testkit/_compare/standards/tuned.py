@@ -132,7 +132,7 @@ class RtolRule(Standard):
         bound, allowed = EitherBound(p, dtype, keyword), self._outliers(pair, dtype, p)
         rule = f"absolute or relative error <= {keyword}={p:g}"
         rule += ", or one rounding step" if dtype.name == "bfloat16" else ""
-        rule += f", but for {allowed} of the elements" if allowed else ""
+        rule += f", except for {allowed} of the elements" if allowed else ""
         verdict = Verdict(True, rule, None, bound)
         if keyword == "prec16" and self.prec is not None and self.prec16 is None:
             verdict.notes = (f"prec={self.prec:g} was given, but prec16 is the one that applies to {dtype.name}",)
