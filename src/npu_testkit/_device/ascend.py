@@ -123,7 +123,7 @@ def start_hardware(index: int | None, reason: str) -> AscendBackend:
     except DeviceError:
         raise
     except RuntimeError as error:
-        raise DeviceError(f"torch_npu cannot start the card: {error}\nMend that, or {_USE_SIMULATOR}.") from error
+        raise DeviceError(f"torch_npu cannot start the card: {error}\nFix that, or {_USE_SIMULATOR}.") from error
     raise DeviceError(
         f"torch_npu is installed but finds no card. Check the driver (npu-smi info) and "
         f"{settings.VISIBLE_CARDS_VARIABLE}, or {_USE_SIMULATOR}."

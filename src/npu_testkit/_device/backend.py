@@ -78,7 +78,7 @@ class Backend:
                 self.synchronize()
                 return filled.tolist() == [value] * 8
         except torch.OutOfMemoryError:
-            return True  # freeing memory mends that
+            return True  # freeing memory fixes that
         except RuntimeError:
             return False
 

@@ -48,7 +48,7 @@ def device() -> torch.device:
 
     Raises:
         DeviceError: The chosen device cannot be used, or has stopped computing after an error.
-            There is never a quiet fall-back to another.
+            No other device is used in its place.
         ValueError: A variable has a value that is not valid.
     """
     return backend().device

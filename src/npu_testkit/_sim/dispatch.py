@@ -103,7 +103,7 @@ def _fallback_kernel(operator: torch._ops.OpOverload[..., Any]) -> tuple[Signatu
     name = operator.name()
     if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU"):
         raise NotImplementedError(
-            f"The operator '{name}' has no kernel on the simulated npu, and none on the CPU to borrow. "
+            f"The operator '{name}' has no kernel on the simulated npu, and none on the CPU. "
             f"Give it one: decorate a function on CPU tensors with @npu_testkit.sim.stand_in({name!r})."
         )
     if settings.read("TORCH_NPU_FALLBACK_CPU_DISABLE") == "1":

@@ -66,10 +66,10 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
         if kwargs and "memory_format" in kwargs:
             return general(args, kwargs)
         if check is None:
-            safe_dtypes, safe_rank, doubtful = (), _NO_LIMITS, False
+            safe_dtypes, safe_rank, needs_check = (), _NO_LIMITS, False
         else:
             chip, _, safe_dtypes, safe_rank, _ = check.plan
-            doubtful = chip is not state.chip or kwargs.get("dtype") not in safe_dtypes
+            needs_check = chip is not state.chip or kwargs.get("dtype") not in safe_dtypes
         hosts, card, by_rules = [*args], None, always_by_rules
         for position in positions:
             value = args[position] if position < len(args) else None
@@ -86,12 +86,12 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
             hosts[position] = held.alias if geometry == held.geometry else held.alias.as_strided(shape, strides, offset)
             card = held.card
             if dtype not in safe_dtypes or len(shape) > safe_rank:
-                doubtful = True
+                needs_check = True
             if dtype in halves:
                 by_rules = True
         if card is None:
             return general(args, kwargs)
-        if doubtful and check is not None:
+        if needs_check and check is not None:
             check(args, kwargs)
         try:
             result = step(signature.bind(hosts, kwargs)) if by_rules else operator(*hosts, **kwargs)
