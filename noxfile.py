@@ -180,6 +180,21 @@ def opinfo(session, subject):
 
 
 @nox.session
+@nox.parametrize("chip", [nox.param(name, id=name) for name in ("910B", "310P")])
+def probes(session, chip):
+    """Run every probe on PyTorch's module and OpInfo databases. It takes an hour; `-- --shard 0/8` runs a part."""
+    session.env["NPU_TESTKIT_CHIP"] = chip
+    check(session, "opinfo_probes", "scipy")
+
+
+@nox.session
+def probe_calibration(session):
+    """Run every probe on the calibration set of kernels, each with its contract."""
+    install(session)
+    session.run("python", "-m", "checks.probe_calibration", *session.posargs)
+
+
+@nox.session
 def outside(session):
     """Run a folder of someone else's tests, unchanged, and print the pass rate and the skips: `-- FOLDER`."""
     if not session.posargs:
@@ -198,6 +213,18 @@ def models(session):
 def layers(session):
     """Run compare_layers on stock models, clean and with planted faults."""
     check(session, "layer_faults", "transformers")
+
+
+@nox.session
+def recordings(session):
+    """Record SmolLM2 in one process and compare it in another, clean and with planted faults."""
+    check(session, "recorded_model", "transformers")
+
+
+@nox.session
+def gpu_recording(session):
+    """Record on a GPU (`-- record FOLDER`), or compare the simulator with that (`-- compare FOLDER`)."""
+    check(session, "gpu_recording", "transformers")
 
 
 @nox.session

@@ -44,7 +44,10 @@ jobs:
           - wheel_facts
           - no_runtime
           - calibration
+          - probe_calibration
           - opinfo
+          - probes
+          - recordings
           - models
           - layers
           - distributed
