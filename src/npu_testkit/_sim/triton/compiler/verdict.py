@@ -35,8 +35,8 @@ _VARIABLES = ("TRITON_ALL_BLOCKS_PARALLEL", "TRITON_ALLOW_NON_CONSTEXPR_GLOBALS"
 _MEMORIES = {"ub": "Unified Buffer", "cbuf": "L1 buffer", "cc": "L0C buffer", "ca": "L0A buffer", "cb": "L0B buffer"}
 _OVERFLOW = re.compile(r"(\w+) overflow, requires (\d+) bits while (\d+) bits available")
 _LAST_STAGE = "External hivmc run fails"  # it comes with CANN, and runs after memory has been planned
-# A name that only later releases have, or a class of the user's, which is sent as a module of its members.
-_UNKNOWN_TO_IT = re.compile(r"has no attribute|unexpected keyword argument|'module' object")
+# A name of a later release, a fault in its own library, or a user's class, which is sent as a module of its members.
+_UNKNOWN_TO_IT = re.compile(r"has no attribute|unexpected keyword argument|_builder|'module' object")
 _FRONT_END = ("CompilationError", "CompileTimeAssertionFailure")
 _BITS_PER_KIB = 8192
 

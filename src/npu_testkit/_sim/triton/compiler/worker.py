@@ -27,7 +27,7 @@ _DIALECT = "triton.language.extra.cann"
 
 def _dialect_member(name: str) -> Any:
     """Later releases moved these names to `extra.cann`."""
-    for home in (getattr(getattr(tl.extra, "ascend", None), "libdevice", None), tl, tl.math):
+    for home in (tl.math, getattr(getattr(tl.extra, "ascend", None), "libdevice", None), tl):
         if hasattr(home, name):
             return getattr(home, name)
     raise AttributeError(f"module {_DIALECT!r} has no attribute {name!r}")
