@@ -154,7 +154,7 @@ def differs_in_fp64(kernel, op, args, kwargs):
 
 def is_deterministic(entry, args, kwargs):
     """OpInfo marks uninitialised outputs. Random operators are wrapped in a function that seeds, or move the stream."""
-    if entry.has_nondeterministic_output or "empty" in entry.name:
+    if getattr(entry, "has_nondeterministic_output", False) or "empty" in entry.name:
         return False
 
     class Watch(TorchDispatchMode):

@@ -29,6 +29,7 @@ ILL_CONDITIONED = "ill_conditioned"
 CPU_IS_WRONG = "cpu_is_wrong"
 """The kind of weakness of a result that the same code gets grossly wrong on both sides."""
 
+_PROOFS = ("ties", "flipped_steps", "subgradients")  # these show another result to be as right as the truth
 _RUN_COUNTS = (1, 2, 4, 8)
 _LARGE = 64  # elements: for fewer, a few runs may be far from the true noise
 
@@ -54,7 +55,11 @@ def judge(values: Mapping[K, Value], runs: Runs, rules: Rules) -> dict[K, LeafCo
     for key, value in values.items():
         if miss := inquiry.misses.get(key) or given_up.get(key):
             leaves[key] = _unexplained(miss, inquiry)
-        elif key not in apart and (scaled := _scaled_in_fp32_too(inquiry, key)):
+        elif (
+            key not in apart
+            and inquiry.allowed.get(key) not in _PROOFS
+            and (scaled := _scaled_in_fp32_too(inquiry, key))
+        ):
             leaves[key] = scaled
         elif key in inquiry.allowed:
             leaves[key] = _allowed(value, inquiry.values[key], inquiry.allowed[key], rules)
@@ -114,7 +119,7 @@ def _allowed(first: Value, last: Value, name: str, rules: Rules) -> LeafComparis
     if leaf.passed:  # it missed only a truth that followed the device's ties
         leaf = first_look(last, last.truth, standard, explain=True)
     weaknesses: tuple[Weakness, ...] = ()
-    if name not in ("ties", "flipped_steps", "subgradients") and not isinstance(standard, (Default, Exact)):
+    if name not in _PROOFS and not isinstance(standard, (Default, Exact)):
         text = "it misses the given standard, and passed only because the CPU at the device's precision does too"
         weaknesses = (Weakness("loose_tolerance", text),)
     return _passed(leaf, allowance=name, by_baseline=name in ("same_as_cpu", "hf32"), weaknesses=weaknesses)

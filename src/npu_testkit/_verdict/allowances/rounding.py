@@ -23,6 +23,7 @@ from npu_testkit._execution.precision import HALVES
 from npu_testkit._verdict import measures
 from npu_testkit._verdict.inquiry import Inquiry, Source
 from npu_testkit._verdict.noise import mean_squares
+from npu_testkit._verdict.systematic import common_error
 from npu_testkit._verdict.thresholds import ACCURATE_IN_FP32, CANCELLED, NOISE_PEAK, NOISE_RMS, rounding
 from npu_testkit._verdict.value import Miss, first_look
 
@@ -63,21 +64,25 @@ def _within(inquiry: Inquiry, keys: list[Hashable], source: Source, count: int) 
         miss.perturbed, miss.noise = runs, noise
         miss.cancels = (miss.value.is_gradient or not inquiry.wide) and _is_below(miss, noise, cancelled)
         if _stays_in_fp32(inquiry, key):
-            miss.noise = 0 * noise
+            miss.perturbed, miss.noise = [miss.truth], 0 * noise
         elif miss.fits():
             yield key
 
 
 def _stays_in_fp32(inquiry: Inquiry, key: Hashable) -> bool:
-    """Tell whether an unusual error is the same when the kernel is given fp32, in which it is otherwise accurate."""
+    """Tell whether a common or an unusual error, which noise could explain, is the same when the kernel is given fp32."""
     miss = inquiry.misses[key]
+    actual = miss.value.actual
+    if actual.dtype not in HALVES or not inquiry.wide or miss.excess() > 1 or miss.common_error()[0] > 1:
+        return False
+    is_common = common_error(actual, miss.truth + miss.subgradient)[0] > 1
     unusual = miss.unproved().abs() > miss.limit + NOISE_RMS * miss.noise
-    if miss.value.actual.dtype not in HALVES or not inquiry.wide or not unusual.any() or miss.excess() > 1:
+    if not (is_common or unusual.any()) or (precise := inquiry.device_in_fp32.get(key)) is None:
         return False
-    if (precise := inquiry.device_in_fp32.get(key)) is None:
-        return False
+    if is_common and common_error(precise.to(actual.dtype), miss.truth + miss.subgradient)[0] > 1:
+        return True
     errors = measures.errors_of(precise, miss.truth)
-    is_accurate = (errors / miss.limit).abs().median() <= ACCURATE_IN_FP32
+    is_accurate = (errors / miss.limit).abs().median() <= ACCURATE_IN_FP32  # else it rounds to 16 bits even then
     return bool(is_accurate and ((errors - miss.errors).abs() <= miss.limit)[unusual].any())
 
 
