@@ -45,9 +45,8 @@ def named_faults(label, model, inputs, placements, choices, **options):
         (name, phase), factor = choices.choice(places), choices.choice([0.98, 1.02])
         with plant(model.get_submodule(name), phase, factor):
             found = nt.compare_layers(model, inputs, **options).first_divergence
-        if found is not None and (found.name, found.phase) == (name, phase):
-            right += 1
-        else:
-            print(f"  planted {factor} in {name!r}, {phase}; found {found}", flush=True)
+        is_named = found is not None and (found.name, found.phase) == (name, phase)
+        right += is_named
+        print(f"  {factor} in {name!r}, {phase}: {'named' if is_named else f'MISSED; found {found}'}", flush=True)
     print(f"{label:<14} clean: {'passes' if clean.passed else 'FALSE ALARM'}   named: {right}/{placements}", flush=True)
     return clean.passed and 20 * right >= 19 * placements

@@ -1,6 +1,7 @@
 """`record_layers`, and `compare_layers` with a recording as the reference."""
 
 import copy
+import importlib
 import random
 import re
 import signal
@@ -276,3 +277,41 @@ def test_a_full_temporary_folder_is_not_put_down_to_the_device(path):
     full = mock.Mock(**{"write.side_effect": OSError("No space left")})
     with mock.patch("tempfile.TemporaryFile", return_value=full), pytest.raises(OSError, match="set TMPDIR"):
         nt.compare_layers(model, reference=path)
+
+
+def test_dropout_that_only_one_side_fuses_is_explained(path):
+    def attend(self, x):
+        if x.is_cpu:
+            return nn.functional.dropout((x @ x.mT).softmax(-1)) @ x
+        return nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5, scale=1)
+
+    report = nt.compare_layers(recorded(Function(attend), torch.randn(1, 1, 8, 8), path), reference=path)
+    assert not report.passed and "Only one side has its dropout inside scaled_dot_product_attention" in str(report)
+
+
+def test_a_value_that_a_checkpoint_computes_again_keeps_its_verdict(path):
+    def part(self, x):
+        return self.last(cancelling(self, x))
+
+    layers = {name: nn.Linear(64, 64) for name in ("first", "second", "last")}
+    model = Function(lambda self, x: checkpoint(part, self, x, use_reentrant=False).sin(), **layers).bfloat16()
+    nt.compare_layers(recorded(model, torch.randn(32, 64).bfloat16(), path), reference=path).assert_passed()
+
+
+def test_a_parameter_that_a_module_returns_is_not_overwritten(path):
+    table = Function(lambda self: self.weight[:2], weight=nn.Parameter(torch.ones(4, 8)))
+    model = recorded(Function(lambda self: self.table().exp(), table=table), (), path).to(nt.device())
+    table.weight.data.fill_(2)
+    assert blamed(nt.compare_layers(model, reference=path, gradients=False))[0] == ("table", "forward")
+    assert table.weight.cpu().eq(2).all()
+
+
+def test_a_kept_recording_still_serves(monkeypatch):
+    """`checks/gpu_recording.py` made it, in format version 1."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "checks")
+    model, _ = importlib.import_module("gpu_recording").MODELS["tiny"]()
+    report = nt.compare_layers(model, reference=STORED / "recording")
+    report.assert_passed()
+    assert not any(line.startswith(("Weights", "Inputs")) for line in report.differences)
+    report = nt.compare_layers(plant(model, "layers.0.linear1", "backward", 1.02), reference=STORED / "recording")
+    assert blamed(report) == [("layers.0.linear1", "backward")]

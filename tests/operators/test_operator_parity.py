@@ -165,3 +165,10 @@ def test_the_page_draws_a_bounded_number_of_calls(tmp_path, monkeypatch):
     report.save_html(tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert "Error by operator call" in page and "testkit_tests.scale wrong" in page and page.count("<img") == 2
+
+
+def test_a_lazy_module_gets_its_weights_inside_the_block():
+    layer = nn.LazyLinear(4, device=nt.device())
+    with nt.assert_operator_parity() as report:
+        layer(on_device(2, 8))
+    assert report.checked

@@ -170,6 +170,7 @@ def test_steps_that_change_nothing_are_weak(monkeypatch):
         (lambda: compare(AdamW, count=1, steps=2), ValueError, "batches ended after 1"),
         (lambda: compare(AdamW, steps=0), ValueError, "steps must be"),
         (lambda: compare("adam"), TypeError, "optimizer must be"),
+        (lambda: compare(functools.partial(AdamW, capturable=True)), ValueError, "give reference_optimizer="),
         (lambda: compare(list), TypeError, "returned list, not an Optimizer"),
         (lambda: compare(AdamW(mlp().parameters())), ValueError, "not the model's"),
         (lambda: compare(lambda _: AdamW(mlp().parameters())), ValueError, "that it is given"),

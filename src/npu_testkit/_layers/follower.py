@@ -55,7 +55,7 @@ class Follower(Walker):
         super().__init__(trace, names, tick)
         self._look, self._force, self._store = look, force, store
         self._outliner: Outliner | None = None
-        self._outcome = Outcome()
+        self._outcome = Outcome(turned_off=self.draws.turned_off)
         self._paths: dict[Call, dict[str, str]] = {}
         self._awaited: dict[Value, None] = {}
         self._order = 0.0

@@ -30,6 +30,7 @@ class Outcome:
         strays: The modules that only this run called, each with its caller.
         missing: The values that only the reference has.
         one_sided: The parameters that only one side uses.
+        turned_off: The functions whose drawing this run turned off.
         altered: Whether any value differed from the reference's by so much as a bit.
         error: The exception in which the run ended.
         record: The forward pass of the model as a whole.
@@ -42,6 +43,7 @@ class Outcome:
     problems: list[Problem] = field(default_factory=list)
     missing: dict[str, None] = field(default_factory=dict)
     one_sided: list[str] = field(default_factory=list)
+    turned_off: set[str] = field(default_factory=set)
     altered: bool = False
     error: Exception | None = None
     record: Record | None = None

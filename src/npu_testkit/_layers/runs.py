@@ -69,6 +69,11 @@ class Check(Reruns, ABC):
             else:
                 self.case = case
         notes = [*self._notes(), *outcome.notes()]
+        if not outcome.error and (one_sided := outcome.turned_off ^ trace.turned_off):
+            notes.append(
+                f"Only one side has its dropout inside {some(sorted(one_sided))}, where no mask can be shared, so the "
+                "module that uses it differs for that reason alone; try model.eval()"
+            )
         self._settle(seen, outcome)
         measurements = list(seen.by_key.values())
         if not (outcome.problems or any(measurement.failure for measurement in measurements)):

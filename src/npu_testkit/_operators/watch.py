@@ -43,7 +43,7 @@ class OperatorWatch(Interceptor):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if any(kind is not torch.Tensor for kind in types):
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a subclass such as DTensor goes first, so that its local operators are seen
         return self.call(func, args, kwargs or {})
 

@@ -81,7 +81,7 @@ class Trainer:
         if isinstance(optimizer, Optimizer):
             self._optimizer = self._copied(optimizer, names)
             return
-        with self._run.entered():
+        with self._stepping():
             self._optimizer = optimizer(list(self.parameters.values()))
         if not isinstance(self._optimizer, Optimizer):
             raise TypeError(f"the optimizer function returned {type(self._optimizer).__name__}, not an Optimizer")
@@ -165,8 +165,14 @@ class Trainer:
     @contextlib.contextmanager
     def _stepping(self) -> Iterator[None]:
         fused = contextlib.nullcontext() if self._on_device else StandIns()
-        with self._run.entered(), fused, torch.autocast(self._device.type, enabled=False):
-            yield
+        try:
+            with self._run.entered(), fused, torch.autocast(self._device.type, enabled=False):
+                yield
+        except (RuntimeError, AssertionError) as error:
+            if self._on_device:
+                raise
+            advice = "give reference_optimizer=, such as torch.optim.AdamW with the same settings"
+            raise ValueError(f"the optimizer cannot run on the CPU ({error}); {advice}") from error
 
     def _copied(self, optimizer: Optimizer, names: Mapping[int, str]) -> Optimizer:
         counts_on_device = any(group.get("fused") or group.get("capturable") for group in optimizer.param_groups)

@@ -6,10 +6,13 @@ import contextlib
 from collections.abc import Iterator
 from typing import cast
 
+import torch
 from torch import nn
 
 from npu_testkit._device.selection import backend
+from npu_testkit._execution.bits import on_host
 from npu_testkit._execution.case import Case
+from npu_testkit._execution.copying import storage_key
 from npu_testkit._execution.running import running_as
 from npu_testkit._execution.setting import Setting
 from npu_testkit._layers.follower import Follower, Force, Look
@@ -20,6 +23,7 @@ from npu_testkit._layers.recording.reading import Recording
 from npu_testkit._layers.recording.sharing import SharingRun
 from npu_testkit._layers.recording.verdicts import Verdicts
 from npu_testkit._layers.runs import Check
+from npu_testkit._layers.trace import Value
 from npu_testkit._layers.walker import ModelRun
 from npu_testkit._storage.shards import Scratch
 
@@ -66,6 +70,16 @@ class RecordedCheck(Check):
         ):
             backend().place_module(cast(nn.Module, run.function))
         return run
+
+    def _forcing(self, setting: Setting) -> Force:
+        force = super()._forcing(setting)
+        shared = {storage_key(each) for each in self.case.subject.tensors.values() if isinstance(each, nn.Parameter)}
+
+        def sparing(value: Value, tensor: torch.Tensor) -> torch.Tensor:
+            """A module may pass on a view of its parameter, which is the caller's own and must keep its values."""
+            return on_host(tensor, copy=True) if storage_key(tensor) in shared else force(value, tensor)
+
+        return sparing
 
     def _follower(self, run: ModelRun, look: Look, force: Force | None) -> Follower:
         return Follower(self.trace, self.names, self.progress.tick, look, force=force, store=self._scratch.add)

@@ -47,7 +47,7 @@ class Verdicts:
     def __init__(self, runs: Reruns, recording: Recording, store: Callable[[torch.Tensor], Source]) -> None:
         self.by_key: dict[Key, Measurement] = {}
         self._runs, self._recording, self._store, self._rules = runs, recording, store, runs.case.rules
-        self._missed: dict[Call, dict[Key, Source]] = defaultdict(dict)
+        self._missed: dict[tuple[Call, bool], dict[Key, Source]] = defaultdict(dict)
         self._settled: dict[tuple[int, int], LeafComparison] = {}
 
     def see_device(self, value: Value, actual: torch.Tensor) -> None:
@@ -73,7 +73,7 @@ class Verdicts:
             if leaf.passed and not self._rules.standard._at(whole.label)._needs_baseline:
                 measurement.leaf = leaf
             else:
-                self._missed[value.producer][value.key] = self._store(actual)
+                self._missed[value.producer, value.call.recomputed][value.key] = self._store(actual)
 
     def settle(self, outcome: Outcome) -> None:
         def turn(key: Key) -> tuple[bool, float]:
@@ -81,13 +81,11 @@ class Verdicts:
 
         self._runs.progress.start("modules that missed", len(self._missed))
         wrong: list[tuple[bool, float]] = []
-        for call, actuals in sorted(self._missed.items(), key=lambda item: min(map(turn, item[1]))):
+        for (call, is_repeat), actuals in sorted(self._missed.items(), key=lambda item: min(map(turn, item[1]))):
             self._runs.progress.tick()
             # A checkpoint computes its values twice, and the second time may stop halfway.
             twins = {key: (id(self.by_key[key].value.source), id(source)) for key, source in actuals.items()}
-            leaves = {
-                key: self._settled[twins[key]] for key in actuals if call.recomputed and twins[key] in self._settled
-            }
+            leaves = {key: self._settled[twins[key]] for key in actuals if is_repeat and twins[key] in self._settled}
             if rest := {key: load(source) for key, source in actuals.items() if key not in leaves}:
                 is_late = sum(earlier < min(map(turn, rest)) for earlier in wrong) >= _CALLS_EXPLAINED
                 leaves |= self._by_recording(rest, _NOT_TRIED) if is_late else self._by_truth(outcome, call, rest)
