@@ -140,8 +140,8 @@ class Attempts:
         subject = self._subject
         if case is subject.case:
             return subject.reference, self.plain.values if self.plain.passed else {}
-        if (compact := vars(subject).get("compact")) and case is compact[0].case:
-            return compact[0], compact[1].values
+        if case in subject.known_cases and subject.compact:
+            return subject.compact[0], subject.compact[1].values
         return None
 
     def _reference_for(self, variant: Variant) -> Reference:

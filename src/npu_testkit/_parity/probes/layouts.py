@@ -136,7 +136,11 @@ def probe(subject: Subject) -> Iterator[Variant]:
         for label, layout in _LAYOUTS.items():
             if fitting := subject.fitting(names, lambda shape, layout=layout: layout(shape) is not None):  # type: ignore[misc]
                 setting = Setting(placements=dict.fromkeys(fitting, functools.partial(_place, layout)))
-                # One layout keeps the full size, since a kernel may have a path of its own for large inputs.
-                case = subject.case if layout is _transposed and target != UPSTREAM else subject.cheap_case
+                # One variant keeps the full size, since a kernel may have a path of its own for large inputs.
+                case = (
+                    subject.case
+                    if layout is _transposed and target == next(iter(subject.targets))
+                    else subject.cheap_case
+                )
                 yield Variant(label.split()[-1], f"{target} {label}", case, setting, strided=True)
     yield from _expanded(subject)

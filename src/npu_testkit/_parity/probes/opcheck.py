@@ -63,7 +63,7 @@ def _other_sizes(subject: Subject) -> Iterator[Case]:
     for dimension in subject.sizing.dimensions:
         with contextlib.suppress(NotApplicableError):
             variant = Variant("", "", subject.sizing.resize(subject.cheap_case, {dimension: _OTHER_SIZE}))
-            with contextlib.closing(Rehearsal[int](subject.reference, [variant].__getitem__, subject.seconds)) as copy:
+            with contextlib.closing(Rehearsal[int](subject, [variant].__getitem__)) as copy:
                 is_safe = copy.hazard(0) is None
             if is_safe:
                 yield variant.case

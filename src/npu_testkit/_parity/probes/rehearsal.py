@@ -28,7 +28,7 @@ from npu_testkit._parity.probes.safety import TOO_COSTLY, Budget
 from npu_testkit._verdict.reference import Reference
 
 if TYPE_CHECKING:
-    from npu_testkit._parity.probes.variant import Variant
+    from npu_testkit._parity.probes.variant import Subject, Variant
 
 M = TypeVar("M")
 
@@ -125,15 +125,14 @@ def run_reference(
     return Step.RAN
 
 
-def _run_device(case: Case, setting: Setting, *, has_bands: bool) -> Step | Hazard:
+def _run_device(case: Case, setting: Setting, *, adds_bands: bool) -> Step | Hazard:
     @contextlib.contextmanager
     def context() -> Iterator[None]:
-        with setting.context(), contextlib.nullcontext() if has_bands else Allocations(None):
+        with setting.context(), Allocations(None) if adds_bands else contextlib.nullcontext():
             yield
 
-    bands = dict.fromkeys(
-        (name for name in _dense_inputs(case) if case.inputs[name].is_contiguous()), guarded(finite=False, before=0)
-    )
+    names = [name for name in _dense_inputs(case) if adds_bands and case.inputs[name].is_contiguous()]
+    bands = dict.fromkeys(names, guarded(finite=False, before=0))
     watched = dataclasses.replace(setting, placements={**bands, **setting.placements}, context=context)
     try:
         with backend().collect_findings():
@@ -152,28 +151,39 @@ def _run_device(case: Case, setting: Setting, *, has_bands: bool) -> Step | Haza
 class Rehearsal(Generic[M]):
     """Rehearses the variants that `make` gives for a message, which the copy of the process makes for itself."""
 
-    def __init__(self, plain: Reference, make: Callable[[M], Variant], plain_seconds: float) -> None:
-        self._plain, self._make, self._plain_case = plain, make, for_a_copy(plain.case)
-        self._stage = Stage[tuple[M, bool]](self._work, plain_seconds)
+    def __init__(self, subject: Subject, make: Callable[[M], Variant]) -> None:
+        self._plain, self._make, self._plain_case = subject.reference, make, for_a_copy(subject.case)
+        self._usual = subject.known_cases[-1].inputs
+        self._stage = Stage[tuple[M, bool]](self._work, subject.seconds)
 
     def _work(self, message: tuple[M, bool] | None) -> Step | Hazard:
         if message is None:
             step = run_reference(self._plain, self._plain_case, fence=False)
-            return _run_device(self._plain_case, Setting(), has_bands=False) if can_copy_device() else step
+            return _run_device(self._plain_case, Setting(), adds_bands=True) if can_copy_device() else step
         try:
             variant = self._make(message[0])
         except NotApplicableError:
             return Step.RAISED
+        plain, case = self._plain, variant.case
+        # With the plain input's shapes and indices, nothing new can be out of range.
+        is_resized = any(
+            name not in self._usual
+            or (
+                tensor is not self._usual[name]
+                and (tensor.shape != self._usual[name].shape or not tensor.is_floating_point())
+            )
+            for name, tensor in case.inputs.items()
+        )
         if message[1]:
-            return _run_device(variant.case, variant.setting, has_bands=variant.poison is not None)
-        case = variant.case.with_values({**self._plain_case.values, **variant.case.values})
+            return _run_device(case, variant.setting, adds_bands=is_resized and variant.poison is None)
+        case = case.with_values({**self._plain_case.values, **case.values})
         if variant.grows:
-            return run_reference(self._plain, case, *variant.rules, Budget())
+            return run_reference(plain, case, *variant.rules, Budget())
         # Another dtype may have another kernel. The run that settles the gradients is the wide one.
-        has_both = self._plain.has_native and bool(self._plain.wide)
-        step = run_reference(self._plain, case, *variant.rules, backward=not has_both)
+        has_both = plain.has_native and bool(plain.wide)
+        step = run_reference(plain, case, *variant.rules, fence=is_resized, backward=not has_both)
         if step is Step.RAN and has_both:
-            run_reference(self._plain, case, wide=True)
+            run_reference(plain, case, wide=True, fence=False)
         return step
 
     def hazard(self, message: M, *, new_input: bool = True) -> Hazard | None:

@@ -130,13 +130,18 @@ class Search:
         self._run(sorted(chosen, key=lambda pair: bool(pair[1].crossed)))
 
     def _run(self, variants: Sequence[tuple[str, Variant]]) -> None:
-        subject = self.subject
-        known = [subject.case, *([compact[0].case] if (compact := vars(subject).get("compact")) else [])]
+        subject, known = self.subject, self.subject.known_cases
+
+        def stand_in(at: int) -> Variant:
+            """A large input is rehearsed as its smaller part."""
+            variant = variants[at][1]
+            return dataclasses.replace(variant, case=known[-1]) if variant.case is subject.case else variant
+
         # All are rehearsed before any runs here, so that one copy of the process serves.
-        with contextlib.closing(Rehearsal[int](subject.reference, lambda at: variants[at][1], subject.seconds)) as copy:
+        with contextlib.closing(Rehearsal[int](subject, stand_in)) as copy:
             hazards = [
                 None
-                if variant.skipped or variant.bitwise or variant.trial
+                if variant.skipped or variant.bitwise or variant.trial or (variant.first and subject.is_large)
                 else copy.hazard(at, new_input=variant.case not in known)
                 for at, (_, variant) in enumerate(variants)
             ]
@@ -191,7 +196,7 @@ class Search:
         paths = {leaf.path for leaf in failure.outcome.leaves if not leaf.passed}
         sizes: dict[Dimension, int] = {}
         smallest, budget, dimensions = None, _SHRINKING_ATTEMPTS, sizing.dimensions
-        with contextlib.closing(Rehearsal(self.subject.reference, make, self.subject.seconds)) as copy:
+        with contextlib.closing(Rehearsal(self.subject, make)) as copy:
             for dimension in dimensions:
                 for size in [size for size in _SMALLER if size < sizing.size_in(variant.case, dimension)][:budget]:
                     budget -= 1

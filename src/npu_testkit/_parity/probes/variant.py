@@ -90,17 +90,27 @@ class Subject:
     def case(self) -> Case:
         return self.reference.case
 
+    @property
+    def is_large(self) -> bool:
+        return any(tensor.numel() >= 2 * LARGE for tensor in self.case.inputs.values())
+
+    @property
+    def known_cases(self) -> list[Case]:
+        """The cases that have run on both sides so far: the plain one, and then its compact form."""
+        compact = vars(self).get("compact")
+        return [self.case, *([compact[0].case] if compact else [])]
+
     @cached_property
     def compact(self) -> tuple[Reference, Outcome] | None:
         """A large input cut along its leading dimensions, if it passes so. Rows keep their length."""
         case = self.case
-        if all(tensor.numel() < 2 * LARGE for tensor in case.inputs.values()):
+        if not self.is_large:
             return None
         with optional_run(on_device=True):  # the whole input serves as well
             for dimension in sorted(
                 (each for each in self.sizing.dimensions if each.axes), key=lambda each: each.axes[0][1]
             ):
-                excess = max(case.inputs[name].numel() for name, _ in dimension.axes) // LARGE
+                excess = max(case.inputs[name].numel() for name, _ in dimension.axes) // (LARGE // 2)
                 blocks, tail = divmod(dimension.size, _BLOCK)
                 if excess > 1 and blocks > 1:
                     case = self.sizing.resize(case, {dimension: max(blocks // excess, 1) * _BLOCK + tail})
