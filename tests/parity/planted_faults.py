@@ -391,7 +391,7 @@ def zeros_never_written(broken, x):
     return torch.where(torch.ones_like(x).tril().bool(), x, out)
 
 
-@plant(row_sum, ROWS, "memory", "only with fresh allocations poisoned with NaN")
+@plant(row_sum, ROWS, "memory", "only with fresh allocations poisoned with NaN|the plain input fails")
 def accumulator_cleared_by_a_product_with_zero(broken, x):
     total = x.new_empty(len(x))
     stale = total.isnan().all()  # as a recycled block can be; a clean one may hold a stray NaN too, but not only NaNs

@@ -58,7 +58,7 @@ def test_a_failure_names_the_size_and_its_rerun_line_works():
 def test_an_inputs_function_is_seeded_and_may_give_keywords():
     seen, state = [], torch.get_rng_state()
     for _ in range(2):
-        nt.assert_parity(lambda x: seen.append(x.sum().item()) or x, inputs=lambda n=3: {"x": torch.randn(n)})
+        nt.assert_parity(lambda x: seen.append(x[0].item()) or x, inputs=lambda n=3: {"x": torch.randn(n)})
     assert seen[0] == seen[-1] and torch.equal(state, torch.get_rng_state())
 
 

@@ -87,6 +87,7 @@ def test_values_stay_in_the_reference_s_domain(capsys):
 
 
 @needs_fork
+@pytest.mark.simulator
 def test_operators_that_trust_their_caller_get_valid_inputs():
     bags = torch.tensor([0, 1, 2, 1]), torch.randn(3, 4), torch.tensor([0, 2])
     nt.assert_parity(F.embedding_bag, bags, probes="sizes", skip_probes="sizes: large")
@@ -213,4 +214,5 @@ def test_probing_stops_when_the_device_does(monkeypatch, capsys):
     monkeypatch.setattr(backend(), "fatal_error", None)
     with pytest.raises(nt.DeviceError, match="the AI core stopped"):
         nt.assert_parity(kernel, (torch.randn(4, 8),), reference=double, probes="layouts", may_refuse="all")
+    monkeypatch.undo()  # before the plugin looks at the device
     assert "argument 0 transposed" in capsys.readouterr().err

@@ -88,7 +88,7 @@ def passes(script, monkeypatch, *arguments):
     [
         ("tail", "sizes: unaligned"),
         ("strides", "layouts: transposed"),
-        ("unwritten", "memory"),
+        pytest.param("unwritten", "memory", marks=pytest.mark.simulator),  # a caching allocator keeps old poison
         ("overrun", "memory"),
         ("gaps", "layouts: stepped"),
         ("refusal", "sizes: empty"),

@@ -39,6 +39,11 @@ def _undefined_at_poles(expected: torch.Tensor, actual: torch.Tensor) -> torch.T
     return ~expected.isfinite()
 
 
+def _undefined_beyond_the_truth(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
+    """An overflow in higher precision is that of the reference's formula, such as log(1 + exp(x))."""
+    return ~expected.isfinite() | _undefined_once_overflowed(expected, actual)
+
+
 _SPECIAL = {
     "NaN": (math.nan, None),
     "+inf": (math.inf, _undefined_by_overflow),
@@ -54,7 +59,8 @@ def _scaled(case: Case, names: list[str], fp16_peak: float, peak: float, **chang
         largest = float(given.abs().nan_to_num(0, 0, 0).max()) or 1.0
         factor = (fp16_peak if given.dtype == torch.float16 else peak) / largest
         values[name] = (given.double() * factor).to(given.dtype)
-    return case.with_values(values, extreme=True, undefined=_undefined_once_overflowed, **changes)
+    undefined = _undefined_once_overflowed if case.is_test else _undefined_beyond_the_truth  # a test has no wide run
+    return case.with_values(values, extreme=True, undefined=undefined, **changes)
 
 
 def _with_special(tensor: torch.Tensor, special: float) -> torch.Tensor:
