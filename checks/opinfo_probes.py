@@ -58,6 +58,8 @@ def examine(make_call, label, verbose):
         text = str(error) if isinstance(error, nt.MismatchError) else traceback.format_exc()
         print(f"false alarm: {label}: {text if verbose else ' | '.join(text.splitlines()[:2])}", flush=True)
         return FALSE_ALARM
+    if verbose:
+        print(f"passed: {label}", flush=True)
     return PASSED
 
 
@@ -74,7 +76,7 @@ def main():
     parser.add_argument("--dtype", nargs="+", choices=DTYPES, default=["fp32", "fp16"])
     parser.add_argument("--shard", default="0/1", help="K/N: every Nth entry, from the Kth")
     parser.add_argument("--only", nargs="+", help="names of entries")
-    parser.add_argument("--verbose", action="store_true", help="print each failure in full")
+    parser.add_argument("--verbose", action="store_true", help="print each entry, and each failure in full")
     options = parser.parse_args()
     shard, shards = map(int, options.shard.split("/"))
     warnings.simplefilter("ignore")

@@ -19,7 +19,12 @@ from checks.calibration import KERNELS
 from checks.calibration.__main__ import DTYPES
 from tests.parity.planted_faults import FAULTS
 
-CONTRACTS = {}
+CONTRACTS = {
+    # At x = 0, autograd gives clamp and abs one-sided slopes that do not add up to the function's.
+    "stable_binary_cross_entropy": {"skip_probes": ["values: zeros", "values: tiny"]},
+    # Its variance overflows in fp16, and so does the cube of rsqrt(eps) in the backward pass of a constant row.
+    "layer_norm_in_16_bits": {"skip_probes": ["values", "sizes: one"]},
+}
 """By kernel, the keywords that it needs besides `inputs`."""
 
 
