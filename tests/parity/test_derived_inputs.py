@@ -141,6 +141,8 @@ def test_probes_run_where_nothing_survives_a_fork():
         return os._exit(1) if os.getpid() != parent else 2 * x * (len(x) != 17)
 
     assert "(17,): output: 17 of 17" in failure(kernel, (torch.randn(8),), reference=double, probes="sizes: unaligned")
+    options = {"reference": lambda x: x * {parent: 2}[os.getpid()], "probes": "sizes: unaligned"}
+    assert "(17,): output" in failure(lambda x: 2 * x * (len(x) != 17), (torch.randn(8),), **options)
 
 
 @pytest.mark.simulator
@@ -167,9 +169,13 @@ def test_a_whole_tile_stored_at_a_tail_never_reaches_this_process():
     assert "wrote past the end" in failure(kernel, (torch.randn(256),), reference=double, probes="sizes: one")
 
 
-def test_a_guarded_allocation_may_be_resized():
+def test_a_guarded_allocation_may_be_resized_and_written_in_parts():
     def kernel(x):
-        return x.new_empty(1).resize_(x.shape).copy_(2 * x)
+        y = x.new_empty(1).resize_(x.shape).copy_(2 * x)
+        z = torch.empty_like(x)
+        torch.add(y[:9], 0, out=z[:9])
+        torch.add(y[9:], 0, out=z[9:])
+        return z
 
     nt.assert_parity(kernel, (torch.randn(64, 64),), reference=double, probes="memory")
 

@@ -72,10 +72,10 @@ class Allocations(Interceptor):
         if key := _kernel_key(operator, operands):
             with self:  # so as to see what the operator's kernel allocates
                 return operator.redispatch(key, *args, **kwargs)
-        if operator._schema.is_mutable:
-            return self._write(operator, args, kwargs, operands)
+        if base_name(operator) in ("resize_", "resize_as_"):
+            self._release(args[0])
         result = operator(*args, **kwargs)
-        if operator.is_view:
+        if operator.is_view or operator._schema.is_mutable:
             return result
         is_blank = base_name(operator) in _UNINITIALISED
         self._count += 1
@@ -93,16 +93,11 @@ class Allocations(Interceptor):
 
         return map_operands(guard, result)
 
-    def _write(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], operands: list[torch.Tensor]) -> Any:
-        """An operator may resize what it writes to. It must then have memory of its own, without bands."""
-        may_resize = [*tensors_in(kwargs), *(operands[:1] if "resize" in base_name(operator) else ())]
-        for tensor in may_resize:
-            guarded = self._guarded.get(key := storage_key(tensor))
-            if guarded and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 3:
-                guarded.check()
-                del self._guarded[key]
-                tensor.set_(tensor.clone())  # type: ignore[arg-type]
-        return operator(*args, **kwargs)
+    def _release(self, tensor: torch.Tensor) -> None:
+        """Give a tensor that is about to be resized memory of its own, without bands."""
+        if guarded := self._guarded.pop(storage_key(tensor), None):
+            guarded.check()
+            tensor.set_(tensor.clone())  # type: ignore[arg-type]
 
     def _moved(self, tensor: torch.Tensor, *, is_blank: bool) -> torch.Tensor:
         # A native kernel may take a new tensor's storage for its address, so the offset stays 0. A band before it

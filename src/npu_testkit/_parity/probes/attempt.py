@@ -71,7 +71,7 @@ class Attempts:
             return variant.trial()
         reference, accepted = self._known(variant.case) or (self._reference_for(variant), None)
         if hazard:
-            return Outcome((failure(("", hazard.text)),), error=OutOfBoundsError(hazard.text))
+            return Outcome((failure(("", hazard.text)),), error=KernelFaultError(hazard.text))
         with backend().collect_findings() as findings:
             outcome = self._judged(variant, reference, accepted)
         for finding in findings:

@@ -58,7 +58,8 @@ class DerivedSizes:
     @cached_property
     def dimensions(self) -> list[Dimension]:
         with contextlib.closing(_Finder(self._reference, self._roles, self._plain_seconds)) as finder:
-            return list(finder.find())
+            found = list(finder.find())
+            return found if found or not finder.leave_sandbox() else list(finder.find())
 
     def size_in(self, case: Case, dimension: Dimension) -> int:
         name, axis = dimension.axes[0]
@@ -99,6 +100,13 @@ class _Finder:
                 free = {other: length for other, length in free.items() if other not in found.axes}
                 if found.size > _CUT:
                     self._cut[found] = _CUT
+
+    def leave_sandbox(self) -> bool:
+        """Go on in this process if the reference refuses even the plain input in a copy of it. Tell whether so."""
+        if self._stage.call({}) is not Step.RAISED:
+            return False
+        self._stage.is_available, self._attempts = False, 0
+        return True
 
     def close(self) -> None:
         self._stage.close()

@@ -55,12 +55,12 @@ class Stage(Generic[M]):
 
     def __init__(self, work: Callable[[M | None], Step | Hazard], plain_seconds: float) -> None:
         self._sandbox = Sandbox(work, _CPU_SECONDS + _PLAIN_RUNS * plain_seconds)
-        self._is_available, self._is_proved = not several_ranks(), False
+        self.is_available, self._is_proved = not several_ranks(), False
 
     def call(self, message: M) -> Step | Hazard | Crash | None:
         """Return None if there is no sandbox to be had."""
         with contextlib.suppress(UnavailableError):
-            if self._is_available:
+            if self.is_available:
                 result = self._sandbox.call(message)
                 if isinstance(result, Hazard):
                     self.close()  # its memory may be spoilt
@@ -69,7 +69,7 @@ class Stage(Generic[M]):
                 if not isinstance(self._sandbox.call(None), Crash):
                     self._is_proved = True
                     return result
-        self._is_available = False
+        self.is_available = False
         return None
 
     def close(self) -> None:
