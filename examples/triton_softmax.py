@@ -1,4 +1,4 @@
-"""A Triton softmax with two faults, a wrong tail and a block that is too large, found and mended without a card."""
+"""A Triton softmax with two faults, a wrong tail and a block that is too large, found and fixed without a card."""
 
 import functools
 
@@ -23,7 +23,7 @@ def whole_row(x, out, width, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def mended(x, out, width, BLOCK: tl.constexpr):
+def fixed(x, out, width, BLOCK: tl.constexpr):
     """Loops over a row in blocks, and fills the lanes after its end with a value that counts for nothing."""
     first = tl.program_id(0).to(tl.int64) * width
     largest, total = -float("inf"), 0.0
@@ -70,7 +70,7 @@ except nt.UnsupportedError as error:
 else:
     print("A row of 65,536 ran. With the extra [triton-ascend], Huawei's compiler says that it does not fit.\n")
 
-right = functools.partial(softmax, kernel=mended, largest_block=4096)
+right = functools.partial(softmax, kernel=fixed, largest_block=4096)
 check(right, 100, probes=["memory", "repeat"])
 check(right, 65_536)
-print("The mended kernel passes, with a tail and on long rows.")
+print("The fixed kernel passes, with a tail and on long rows.")
