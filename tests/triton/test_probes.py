@@ -10,7 +10,6 @@ import npu_testkit as nt
 pytestmark = pytest.mark.simulator
 
 
-@triton.autotune([triton.Config({"BLOCK": block}) for block in (16, 4)], [])
 @triton.jit
 def row_sums(x, out, width, FAULT: tl.constexpr, BLOCK: tl.constexpr):
     row, total = tl.program_id(0), 0.0
@@ -23,9 +22,11 @@ def row_sums(x, out, width, FAULT: tl.constexpr, BLOCK: tl.constexpr):
 
 
 def check(fault, **options):
+    tuned = triton.autotune([triton.Config({"BLOCK": block}) for block in (16, 4)], [])(row_sums)
+
     def sum_rows(x):
         out = x.new_empty(len(x))
-        row_sums[(len(x),)](x, out, x.shape[1], fault)
+        tuned[(len(x),)](x, out, x.shape[1], fault)
         return out
 
     nt.assert_parity(sum_rows, (torch.randn(3, 10),), reference=lambda x: x.sum(1), **options)
