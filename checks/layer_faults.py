@@ -21,6 +21,7 @@ import safetensors.torch
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
+from planting import plant
 from torch import nn
 
 import npu_testkit as nt
@@ -121,33 +122,6 @@ MODELS = {
     "distilgpt2": lambda: pretrained_decoder("distilbert/distilgpt2"),
     "resnet18": resnet18,
 }
-
-
-class Scale(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, values, forward_factor, backward_factor):
-        ctx.factor = backward_factor
-        return values * forward_factor
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * ctx.factor, None, None
-
-
-def plant(module, phase, factor):
-    """Scale the module's float outputs, or only the gradients that enter them, on the device alone."""
-    factors = (factor, 1.0) if phase == "forward" else (1.0, factor)
-
-    def spoil(_module, _args, output):
-        if isinstance(output, torch.Tensor):
-            return Scale.apply(output, *factors) if output.is_floating_point() and not output.is_cpu else output
-        if isinstance(output, tuple):
-            return tuple(spoil(_module, _args, item) for item in output)
-        for key in list(output) if isinstance(output, dict) else ():
-            output[key] = spoil(_module, _args, output[key])
-        return output
-
-    return module.register_forward_hook(spoil)
 
 
 def cast(inputs, dtype):

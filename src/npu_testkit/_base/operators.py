@@ -61,3 +61,6 @@ SAVING_IN_OWN_FORM = (
     *("ctc_loss", "nll_loss", "multilabel_margin_loss_forward", "npu_fusion_attention"),
 )
 """How the names begin of the operators whose results after the first mean what each device's backward pass needs."""
+
+GROWING = frozenset("addmm bmm cumsum exp mm mul pow sum".split())
+"""The operators in which a formula usually overflows fp16."""

@@ -67,7 +67,7 @@ def form_problem(case: Case, got: torch.Tensor, shape: torch.Size, dtype: torch.
     if (
         got.dtype == dtype
         or (lacks_double and all(tensor.dtype != dtype for tensor in case.inputs.values()))
-        or (autocast_dtype() and got.is_floating_point() and dtype.is_floating_point)
+        or {got.dtype, dtype} == {torch.float32, autocast_dtype()}
     ):
         return ""
     hint = " (if the reference widens on purpose, end it with a cast back)"

@@ -52,8 +52,9 @@ class Runs(Protocol):
 
 
 def needs_inquiry(value: Value, leaf: LeafComparison) -> bool:
-    """A pass needs one too if it looks scaled, or if the CPU is far from the truth, which may be another function."""
-    return not leaf.passed or looks_scaled(value) or (value.cpu is not value.actual and _is_apart(value))
+    """A pass needs one too if it looks scaled, or if the truth may have overflowed or be another function."""
+    is_narrow = value.truth is not None and value.truth.dtype == torch.float16
+    return not leaf.passed or is_narrow or looks_scaled(value) or (value.cpu is not value.actual and _is_apart(value))
 
 
 def looks_scaled(value: Value) -> bool:
@@ -180,7 +181,9 @@ class Inquiry:
         """The device's results when it is given its 16-bit inputs as fp32; empty if it does not take them."""
         results = self.runs.on_device(Setting(dict.fromkeys(HALVES, torch.float32)), self.values) or {}
         return {
-            key: got for key, got in results.items() if got.itemsize > 2 and got.shape == self.values[key].actual.shape
+            key: got
+            for key, got in results.items()
+            if got.dtype not in HALVES and got.shape == self.values[key].actual.shape
         }
 
     def _is_exact(self, choice: Choice) -> bool:
@@ -250,6 +253,12 @@ class Inquiry:
         }
         self._require_repeat(self.run(use.observe, wide=False, wanted=first) if first else {}, first)
         return None if self.obstacle else use
+
+    def overflow_in_truth(self, key: Hashable) -> str:
+        """Return the operator in which a reference overflows, if that has no run in higher precision to show it."""
+        truth = self.values[key].truth
+        is_narrow = not self.runs.same_code and truth is not None and truth.dtype == torch.float16
+        return self._dtype_use.overflow if is_narrow and self._dtype_use else ""
 
     def _keep_the_function(self) -> None:
         if (use := self._dtype_use) and (self.runs.draws or use.is_essential):

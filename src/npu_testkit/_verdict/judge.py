@@ -55,11 +55,7 @@ def judge(values: Mapping[K, Value], runs: Runs, rules: Rules) -> dict[K, LeafCo
     for key, value in values.items():
         if miss := inquiry.misses.get(key) or given_up.get(key):
             leaves[key] = _unexplained(miss, inquiry)
-        elif (
-            key not in apart
-            and inquiry.allowed.get(key) not in _PROOFS
-            and (scaled := _scaled_in_fp32_too(inquiry, key))
-        ):
+        elif key not in apart and (scaled := _scaled_in_fp32_too(inquiry, key)):
             leaves[key] = scaled
         elif key in inquiry.allowed:
             leaves[key] = _allowed(value, inquiry.values[key], inquiry.allowed[key], rules)
@@ -67,7 +63,21 @@ def judge(values: Mapping[K, Value], runs: Runs, rules: Rules) -> dict[K, LeafCo
             standard = rules.standard._at(value.label)
             expected = value.cpu if standard._same_dtype else inquiry.values.get(key, value).truth
             leaves[key] = first_look(value, value.truth if expected is None else expected, standard, explain=True)
+        if key in leaves and leaves[key].passed and key not in apart and (text := _rests_on_a_wrong_run(inquiry, key)):
+            leaves[key] = dataclasses.replace(leaves[key], weaknesses=(Weakness(CPU_IS_WRONG, text),))
     return leaves
+
+
+def _rests_on_a_wrong_run(inquiry: Inquiry, key: Hashable) -> str:
+    """Return why a pass says little, if it rests on a run of the CPU that the device's dtype has ruined."""
+    value, standard = inquiry.values[key], inquiry.standard(key)
+    if operator := inquiry.overflow_in_truth(key):
+        return f"the reference overflows fp16 in {operator}, and has no run in higher precision to show the effect"
+    if standard._needs_baseline and value.truth is not None and not value.is_gradient:
+        miss = Miss(value, standard)
+        if miss.is_gross(miss.errors):
+            return f"it is {_how_far(miss, miss.errors)} from the truth, and passed only because the baseline is too"
+    return ""
 
 
 def _is_comparable(value: Value, rules: Rules) -> bool:
@@ -86,7 +96,7 @@ def _try_allowances(inquiry: Inquiry) -> dict[Hashable, Miss]:
                 del inquiry.misses[key]
                 inquiry.allowed[key] = name
         for key, miss in list(inquiry.misses.items()):
-            is_known = miss.perturbed and miss.errors.numel() >= _LARGE
+            is_known = miss.perturbed and miss.errors.numel() >= _LARGE and not inquiry.beside_input
             if is_known and max(miss.excess(overall=True), miss.common_error()[0]) > HOPELESS:
                 given_up[key] = inquiry.misses.pop(key)
     return {key: miss for key, miss in given_up.items() if key not in inquiry.allowed}
@@ -95,6 +105,8 @@ def _try_allowances(inquiry: Inquiry) -> dict[Hashable, Miss]:
 def _scaled_in_fp32_too(inquiry: Inquiry, key: Hashable) -> LeafComparison | None:
     """Too few values have no median. But a factor that the kernel has in fp32 too, beyond the noise, is no chance."""
     value, standard = inquiry.values[key], inquiry.standard(key)
+    if inquiry.allowed.get(key) in _PROOFS:
+        return None
     if not (isinstance(standard, Default) and inquiry.wide and looks_scaled(value) and key in inquiry.device_in_fp32):
         return None
     miss, precise, dtype = Miss(value, standard), inquiry.device_in_fp32[key], value.actual.dtype
@@ -143,7 +155,7 @@ def _unexplained(miss: Miss, inquiry: Inquiry) -> LeafComparison:
         if cpu_errors is not None and miss.is_gross(cpu_errors):
             text = (
                 f"the device is {far} from the result in higher precision, and the CPU at the same dtype "
-                f"{_how_far(miss, cpu_errors)} (relative RMS): this code does not work in {value.actual.dtype}"
+                f"{_how_far(miss, cpu_errors)} (relative RMS): this code does not work in {inquiry.dtype}"
             )
             if inquiry.runs.same_code:
                 return _passed(
@@ -151,8 +163,8 @@ def _unexplained(miss: Miss, inquiry: Inquiry) -> LeafComparison:
                 )
             notes.append(f"{text}. To accept that, give standard=standards.same_dtype()")
         if miss.within_noise:
-            text = f"one rounding of the inputs moves this result as far as the device is from it ({far})"
-            if miss.is_small:
+            text = f"one rounding moves this result as far as the device is from it ({far})"
+            if miss.is_small or not inquiry.wide:
                 return _passed(leaf, allowance="conditioning", weaknesses=(Weakness(ILL_CONDITIONED, text),))
             leaf, notes = dataclasses.replace(leaf, pattern=ILL_CONDITIONED, reading=""), [*notes, text]
     leaf = dataclasses.replace(leaf, passed=False, notes=(*leaf.notes, *notes))

@@ -52,10 +52,11 @@ def errors_of(actual: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
     return (got.clamp(-largest, largest) - wanted).nan_to_num(math.inf, math.inf, -math.inf).masked_fill(same, 0)
 
 
-def relative_errors(errors: torch.Tensor, signal: torch.Tensor) -> tuple[float, float]:
+def relative_errors(errors: torch.Tensor, signal: torch.Tensor, lightest: float = 1.0) -> tuple[float, float]:
     """Return the relative RMS error of the whole and of the worst row.
 
-    No element weighs more than a typical one, and masks weigh nothing, so that neither hides the rest.
+    No element weighs more than a typical one, and masks weigh nothing, so that neither hides the rest. A row may
+    cancel, so it counts as at least `lightest` times a typical one.
     """
     signal = finite(signal).abs()
     typical = typical_magnitudes(signal)
@@ -64,7 +65,9 @@ def relative_errors(errors: torch.Tensor, signal: torch.Tensor) -> tuple[float, 
     right = as_rows(finite(signal / sizes).masked_fill((signal > MASK * typical) & (errors == 0), 0)).norm(dim=1)
     if not (wrong.any() and right.any()):
         return (math.inf, math.inf) if wrong.any() else (0.0, 0.0)
-    return float(wrong.norm() / right.norm()), float((wrong / right.clamp(min=right[right > 0].median())).max())
+    return float(wrong.norm() / right.norm()), float(
+        (wrong / right.clamp(min=lightest * right[right > 0].median())).max()
+    )
 
 
 def is_gross(whole: float, worst_row: float) -> bool:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from npu_testkit._base import operators
-from npu_testkit._execution.interception import Proceed, family
+from npu_testkit._execution.copying import is_dense
+from npu_testkit._execution.interception import Proceed, family, tensors_in
 from npu_testkit._execution.precision import Dtypes
 from npu_testkit._verdict.thresholds import ROUNDING
 
@@ -36,10 +37,11 @@ class DtypeUse:
 
     Attributes:
         is_essential: It reads the bits of floats, or calls an operator that the dtype defines. It has no wider run.
+        overflow: The first operator that overflowed fp16.
     """
 
     def __init__(self, wide: Dtypes) -> None:
-        self.is_essential = False
+        self.is_essential, self.overflow = False, ""
         self._constants: set[float] = set()
         forms = [(torch.finfo(narrow), torch.finfo(wider)) for narrow, wider in wide.items() if narrow in ROUNDING]
         self._ratios = [
@@ -55,7 +57,11 @@ class DtypeUse:
         self.is_essential |= views_bits or name in operators.DEFINED_BY_DTYPE
         args = _with_stated_limits(name, args)
         self._constants.update(filter(None, (_constant(operator, value) for value in (*args, *kwargs.values()))))
-        return proceed(*args, **kwargs)
+        may_overflow = name in operators.GROWING and all(is_dense(x) and x.isfinite().all() for x in tensors_in(args))
+        result = proceed(*args, **kwargs)
+        if may_overflow and not self.overflow and result.dtype == torch.float16 and result.isinf().any():
+            self.overflow = name
+        return result
 
     def restore(self, operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Put back each constant that follows `torch.finfo`, such as an epsilon or a mask of the smallest value."""

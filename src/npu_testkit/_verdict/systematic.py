@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -13,41 +14,66 @@ from npu_testkit._compare.limits import typical_magnitudes
 from npu_testkit._execution.precision import HALVES
 from npu_testkit._execution.sampling import sample
 from npu_testkit._verdict import thresholds
-from npu_testkit._verdict.measures import as_rows
+from npu_testkit._verdict.measures import as_rows, finite
 from npu_testkit._verdict.thresholds import FEWEST, MASK, ROUNDING
 
 _SAMPLE, _SIDE = 2**13, 2**7
-_PARTS = 4
+_LINES = 8
+_HEADS = 32  # an axis up to this long may count heads or experts
 _FEW = 32
 
 
+def _steps(shape: torch.Size) -> tuple[int, int]:
+    """Return the steps between the rows and the columns of a sample. They are odd, so as not to follow blocks."""
+    columns = shape[-1] if shape else 1
+    rows = shape.numel() // columns
+    row_step = rows // max(_SIDE, _SAMPLE // columns) | 1
+    return row_step, -(-rows // row_step) * columns // _SAMPLE | 1
+
+
 def _grid(values: torch.Tensor) -> torch.Tensor:
-    """Return evenly spaced rows and columns. The steps are odd, so as not to fall in line with blocks."""
-    rows = as_rows(values)
-    rows = rows[:: len(rows) // max(_SIDE, _SAMPLE // rows.shape[1]) | 1]
-    return rows[:, :: rows.numel() // _SAMPLE | 1].double()
+    row_step, column_step = _steps(values.shape)
+    return as_rows(values)[::row_step, ::column_step].double()
 
 
-def _parts(rows: int, columns: int) -> Iterator[tuple[str, tuple[slice, slice]]]:
-    """A part spans eight lines or more, since one line may share its rounding errors."""
-    whole = slice(None)
-    yield "", (whole, whole)
-    for axis, (name, length) in enumerate((("rows", rows), ("columns", columns))):
-        for part in range(_PARTS if length >= 8 * _PARTS else 0):
-            cut = slice(part * length // _PARTS, (part + 1) * length // _PARTS)
-            yield f" in quarter {part + 1} of the {name}", (whole, cut) if axis else (cut, whole)
+@functools.lru_cache(256)
+def _parts(shape: torch.Size) -> list[tuple[list[str], Values]]:
+    """Return the parts that a kernel may treat apart, for the sample's rows and for its columns: names and masks.
+
+    A part spans eight lines or more, since one line may share its rounding errors.
+    """
+    steps, lengths = _steps(shape), (shape.numel() // shape[-1], shape[-1])
+    rows, columns = (np.arange(0, length, step) for length, step in zip(lengths, steps, strict=True))
+    by_row = {f" in quarter {n + 1} of the rows": 4 * rows // lengths[0] == n for n in range(4)}
+    for axis, indices in enumerate(np.unravel_index(rows, shape[:-1] or (1,))):
+        by_row |= {f" at index {n} of axis {axis}": indices == n for n in range(shape[axis] * (shape[axis] <= _HEADS))}
+    by_column = {f" in quarter {n + 1} of the columns": 4 * columns // lengths[1] == n for n in range(4)}
+    by_column |= {" in the even columns": columns % 2 == 0, " in the odd columns": columns % 2 == 1}
+    by_column[f" in the last {_LINES} columns"] = columns >= lengths[1] - _LINES
+    tables = [{name: mask for name, mask in table.items() if mask.sum() >= _LINES} for table in (by_row, by_column)]
+    tables[0] = {"": rows >= 0, **tables[0]}
+    return [(list(table), np.array(list(table.values()))) for table in tables]
+
+
+def _one_sided_parts(shape: torch.Size, beyond: Values, chosen: Values) -> Iterator[tuple[str, Values]]:
+    """Yield the parts in which half of the chosen errors are beyond the limit on one side, as a median there needs."""
+    for axis, (names, masks) in enumerate(_parts(shape)):
+        if names:
+            above, below, count = (masks @ each.sum(1 - axis) for each in (beyond > 0, beyond < 0, chosen))
+            for index in np.flatnonzero((2 * np.maximum(above, below) >= count) & (count >= FEWEST)):
+                yield names[index], chosen & np.expand_dims(masks[index], 1 - axis)
 
 
 def common_error(
-    actual: torch.Tensor, truth: torch.Tensor, perturbed: Sequence[torch.Tensor] = (), share: float = 1
+    actual: torch.Tensor, truth: torch.Tensor, perturbed: Sequence[torch.Tensor] = ()
 ) -> tuple[float, str]:
     """Return the largest common factor or offset as a multiple of its limit, and in words. Up to 1 is no fault.
 
-    `perturbed` are correct runs, which show what common error rounding causes here. `share` narrows the limit.
+    `perturbed` are correct runs, which show what common error rounding causes here.
     """
     if actual.dtype not in ROUNDING or actual.numel() < FEWEST:
         return 0.0, ""
-    noise = share * max(ROUNDING[actual.dtype], ROUNDING[torch.float16])  # HF32 has the same
+    noise = max(ROUNDING[actual.dtype], ROUNDING[torch.float16])  # HF32 has the same
     centre, got = _grid(truth), _grid(actual).numpy()
     wanted, worst = centre.numpy(), (0.0, "")
     sizes = np.abs(wanted)
@@ -63,15 +89,13 @@ def common_error(
     with np.errstate(all="ignore"):
         for unit, window, roundings in kinds:
             errors, chosen = (got - wanted) / unit, usable & window
-            sides = (np.sign(errors) * (np.abs(errors) > roundings * noise)) * chosen
-            for where, part in _parts(*wanted.shape):
-                # A median beyond the limit needs half of the errors there. Equal values have equal errors.
-                beyond = max(np.count_nonzero(sides[part] > 0), np.count_nonzero(sides[part] < 0))
-                if 2 * beyond < np.count_nonzero(chosen[part]) or len(np.unique(wanted[part][chosen[part]])) < FEWEST:
+            beyond = np.where(chosen & (np.abs(errors) > roundings * noise), errors, 0)
+            for where, part in _one_sided_parts(actual.shape, beyond, chosen):
+                if len(np.unique(wanted[part])) < FEWEST:  # equal values have equal errors
                     continue
-                shown = [np.median(((run - wanted) / unit)[part][chosen[part]]) for run in others]
-                median, excess = _excess(errors[part][chosen[part]], roundings * noise, noise, np.nan_to_num(shown))
-                if excess > worst[0]:
+                shown = [np.median(((run - wanted) / unit)[part]) for run in others]
+                median, excess = _excess(errors[part], roundings * noise, noise, np.nan_to_num(shown))
+                if excess > worst[0] * (1.5 if where and worst[0] > 1 else 1):  # name the whole if it is all off
                     size = f"{1 + median:.4g} times" if unit is wanted else f"about {median * typical.mean():+.2g} from"
                     worst = excess, f"the device's values{where} are {size} the reference's"
     return worst[0], f"{worst[1]}, which rounding does not explain"
@@ -138,3 +162,10 @@ def unanimous_factor(
         excess = ((got - wanted) * np.sign(wanted) / limits)[chosen]
         is_unanimous = chosen.any() and ((excess > 1).all() or (excess < -1).all())
     return float(np.median(got[chosen] / wanted[chosen])) if is_unanimous else 1.0
+
+
+def is_scaled(actual: torch.Tensor, truth: torch.Tensor, limit: float) -> bool:
+    """Tell whether quantised values are too large or too small on average, by more than `limit`. Most are equal."""
+    got, wanted = (finite(sample(each, _SAMPLE).double()) for each in (actual, truth))
+    products = (got - wanted) * wanted
+    return bool(products.sum().abs() > limit * wanted.square().sum() + thresholds.STANDARD_ERRORS * products.norm())

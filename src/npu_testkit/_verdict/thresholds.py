@@ -13,6 +13,12 @@ GROSS = 0.1
 GROSS_IN_A_ROW = 0.5
 """The same for one row. A row shares its errors, so the worst of thousands has five times the RMS."""
 
+LIGHTEST_ROW = 1 / 8
+"""As a share of a typical row. One outlier makes the rest of a normalised row of 64 this light.
+
+A gradient's rows count as typical ones, since whole rows of it cancel, as the first of causal attention does.
+"""
+
 MASK = 32.0
 """A value this many times the typical one is a mask or an outlier. Normal data ends below 8."""
 

@@ -6,16 +6,24 @@ import contextlib
 import dataclasses
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import Any
+
+import torch
 
 from npu_testkit._compare.result import LeafComparison
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.bits import same_bits
+from npu_testkit._execution.case import Case
 from npu_testkit._execution.collectives import several_ranks
+from npu_testkit._execution.copying import storage_key
+from npu_testkit._execution.interception import Interceptor, Proceed, tensors_in
 from npu_testkit._execution.record import AFTER, GRADIENT, STORED_GRADIENT, Record, Values
 from npu_testkit._execution.running import NEVER_CAUGHT, Run, optional_run
 from npu_testkit._execution.setting import NotApplicableError, Setting
 from npu_testkit._verdict import contract
 from npu_testkit._verdict.judge import judge as judge_values
+from npu_testkit._verdict.judge import look
+from npu_testkit._verdict.noise import in_backward
 from npu_testkit._verdict.reference import Reference
 from npu_testkit._verdict.saved_statistics import conform_statistics
 from npu_testkit._verdict.value import Value
@@ -76,7 +84,12 @@ def try_on_device(
         ):
             # Where each side draws its own random numbers, no allowance can help.
             rules = dataclasses.replace(case.rules, allowances=frozenset()) if draws and reference.draws else case.rules
-            leaves = judge_values(dict(_values(actual, reference)), _Reruns(reference, setting), rules)
+            values = dict(_values(actual, reference))
+            if case.is_test and not all(look(value, rules).passed for value in values.values()):
+                values |= {
+                    path: dataclasses.replace(values[path], is_gradient=True) for path in _returned_gradients(case)
+                }
+            leaves = judge_values(values, _Reruns(reference, setting), rules)
     found = {path: contract.failure((path, problem)) for path, problem in problems}
     every = (*found.values(), *(leaf for label, leaf in leaves.items() if label not in found or not leaf.passed))
     return Outcome(every, record, actual, fallbacks=tuple(fallbacks), draws=draws)
@@ -115,6 +128,23 @@ def _values(actual: Values, reference: Reference) -> Iterator[tuple[str, Value]]
                     mask=reference.native.undefined.get(label),
                 ),
             )
+
+
+def _returned_gradients(case: Case) -> list[str]:
+    """Return the outputs that come from a backward pass which the function ran itself."""
+    found: dict[object, torch.Tensor] = {}
+
+    def follow(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        result = proceed(*args, **kwargs)
+        if in_backward() or any(storage_key(operand) in found for operand in tensors_in(args)):
+            found.update((storage_key(tensor), tensor) for tensor in tensors_in(result))
+        return result
+
+    with optional_run():
+        run = Run(case, Setting(context=lambda: Interceptor(follow)), on_device=False)
+        run.forward()
+        return [path for path, output in run.outputs.items() if storage_key(output) in found]
+    return []
 
 
 class _Reruns:

@@ -18,7 +18,7 @@ from npu_testkit._execution.bits import same_bits
 from npu_testkit._verdict import measures
 from npu_testkit._verdict.measures import finite, real, rms
 from npu_testkit._verdict.systematic import common_error, common_error_of_change
-from npu_testkit._verdict.thresholds import CHANGE, FEWEST, NOISE_PEAK, NOISE_RMS, rounding
+from npu_testkit._verdict.thresholds import CHANGE, FEWEST, LIGHTEST_ROW, NOISE_PEAK, NOISE_RMS, rounding
 
 _SIDES = Pairing(("device", "reference"))
 
@@ -107,17 +107,17 @@ class Miss:
     def signal(self) -> torch.Tensor:
         """What the call computed: for a tensor that it changed in place, the change."""
         before, truth = self.value.before, real(self.truth)
-        if before is None or before.shape != self.truth.shape or not before.isfinite().all():
+        if before is None or before.shape != self.truth.shape:
             return truth
-        return truth - real(before.to(self.truth.dtype))
+        return truth - finite(real(before.to(self.truth.dtype)))
 
     @cached_property
     def limit(self) -> torch.Tensor:
         """The default standard's limit on each element, and on its change."""
         limit = measures.limits(self.truth, self.value.actual.dtype)
-        if self.value.before is None or self.truth.is_complex():
+        if self.value.before is None:
             return limit
-        return limit.minimum(measures.limits(self.signal, self.value.actual.dtype) + self._storing_error)
+        return limit.minimum(measures.limits(self.signal, self.value.actual.dtype.to_real()) + self._storing_error)
 
     @cached_property
     def _storing_error(self) -> torch.Tensor | float:
@@ -138,7 +138,11 @@ class Miss:
 
     def distance(self, errors: torch.Tensor) -> tuple[float, float]:
         """Return the relative error of the whole and of the worst row, beyond that of storing the result."""
-        return measures.relative_errors((errors.abs() - self._storing_error).clamp(min=0), self.signal)
+        beyond = (errors.abs() - self._storing_error).clamp(min=0)
+        if self.value.is_gradient:
+            return measures.relative_errors(beyond, self.signal)
+        shape = (-1, 1) if beyond.dim() == 1 else beyond.shape  # one value for each row of the input
+        return measures.relative_errors(beyond.view(shape), self.signal.reshape(shape), LIGHTEST_ROW)
 
     def is_gross(self, errors: torch.Tensor) -> bool:
         return not self.cancels and measures.is_gross(*self.distance(errors))
@@ -155,7 +159,7 @@ class Miss:
     def common_error(self) -> tuple[float, str]:
         if not isinstance(self.standard, Default) or self.cancels or not self.truth.is_floating_point():
             return 0.0, ""
-        found = common_error(self.value.actual, self.truth + self.subgradient, self.perturbed)
+        found = common_error(self.value.actual, real(self.truth) + self.subgradient, self.perturbed)
         if self.value.before is None:
             return found
         return max(found, common_error_of_change(self.unproved(), self.signal, self.truth, self.value.actual.dtype))

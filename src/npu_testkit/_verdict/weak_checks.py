@@ -19,6 +19,7 @@ from npu_testkit._execution.running import Run, optional_run
 from npu_testkit._execution.setting import Setting
 from npu_testkit._execution.tensor_hooks import unrun_hooks
 from npu_testkit._verdict.contract import is_opaque
+from npu_testkit._verdict.measures import is_inexact, real
 from npu_testkit._verdict.reference import Reference
 from npu_testkit._verdict.trial import Outcome
 
@@ -70,10 +71,11 @@ def ran_same_operators(case: Case) -> bool:
 
 def lacks_numbers(value: torch.Tensor) -> str:
     """Return what to say of a result that is all NaN or infinite, which most wrong kernels would give too."""
-    if not value.is_floating_point() or not value.numel() or value[(0,) * value.dim()].double().isfinite():
+    if not is_inexact(value) or not value.numel() or real(value[(0,) * value.dim()]).isfinite().all():
         return ""
     kind = "NaN" if value.isnan().all() else "infinite or NaN"
-    return "" if value.double().isfinite().any() else f"every value is {kind} on both sides, so nothing was compared"
+    has_numbers = (value if value.is_complex() else value.double()).isfinite().any()
+    return "" if has_numbers else f"every value is {kind} on both sides, so nothing was compared"
 
 
 def weak_leaf(path: str, kind: str, text: str) -> LeafComparison:

@@ -62,7 +62,7 @@ def _within(inquiry: Inquiry, keys: list[Hashable], source: Source, count: int) 
     for key, runs, noise in _noise(inquiry, keys, source, count):
         miss = inquiry.misses[key]
         miss.perturbed, miss.noise = runs, noise
-        miss.cancels = (miss.value.is_gradient or not inquiry.wide) and _is_below(miss, noise, cancelled)
+        miss.cancels = miss.value.is_gradient and _is_below(miss, noise, cancelled)
         if _stays_in_fp32(inquiry, key):
             miss.perturbed, miss.noise = [miss.truth], 0 * noise
         elif miss.fits():
@@ -70,12 +70,12 @@ def _within(inquiry: Inquiry, keys: list[Hashable], source: Source, count: int) 
 
 
 def _stays_in_fp32(inquiry: Inquiry, key: Hashable) -> bool:
-    """Tell whether a common or an unusual error, which noise could explain, is the same when the kernel is given fp32."""
+    """Tell whether a common or an unusual error that noise could explain stays when the kernel is given fp32."""
     miss = inquiry.misses[key]
     actual = miss.value.actual
     if actual.dtype not in HALVES or not inquiry.wide or miss.excess() > 1 or miss.common_error()[0] > 1:
         return False
-    is_common = common_error(actual, miss.truth + miss.subgradient)[0] > 1
+    is_common = not miss.cancels and common_error(actual, miss.truth + miss.subgradient)[0] > 1
     unusual = miss.unproved().abs() > miss.limit + NOISE_RMS * miss.noise
     if not (is_common or unusual.any()) or (precise := inquiry.device_in_fp32.get(key)) is None:
         return False
@@ -115,7 +115,7 @@ def _meets(miss: Miss, result: torch.Tensor) -> bool:
 def of_cancelled_terms(inquiry: Inquiry, count: int) -> Iterator[Hashable]:
     # The truth's own error is the noise times the ratio of the two precisions.
     share = NOISE_PEAK * rounding(inquiry.wide.get(inquiry.dtype, torch.int8)) / rounding(inquiry.dtype)
-    near_zero = [key for key, miss in inquiry.misses.items() if share and _is_below(miss, miss.errors, CANCELLED[2])]
+    near_zero = [key for key, miss in inquiry.misses.items() if share and _is_below(miss, miss.errors, CANCELLED[4])]
     for key, runs, noise in _noise(inquiry, near_zero, "operators", count):
         miss = inquiry.misses[key]
         if miss.matches_cpu and _is_below(miss, noise, CANCELLED[4]):  # the terms cancel inside one operator

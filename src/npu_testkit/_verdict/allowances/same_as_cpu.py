@@ -12,12 +12,20 @@ from collections.abc import Hashable, Iterator
 
 import torch
 
-from npu_testkit._compare.standards.linear import Exact
+from npu_testkit._execution.sampling import sample
 from npu_testkit._layout.rounding import round_mantissa
 from npu_testkit._verdict.inquiry import Inquiry, Results
+from npu_testkit._verdict.measures import finite
 from npu_testkit._verdict.noise import shortened_operands
-from npu_testkit._verdict.systematic import common_error
+from npu_testkit._verdict.thresholds import rounding
 from npu_testkit._verdict.value import Miss, first_look
+
+
+def _is_unbiased(actual: torch.Tensor, cpu: torch.Tensor) -> bool:
+    """Tell whether the two have no common factor between them, not even half a rounding."""
+    got, theirs = (sample(each, 4096).double() for each in (actual, cpu))
+    factor = finite(got / theirs - 1)[theirs != 0].median().nan_to_num()
+    return bool(factor.abs() <= max(rounding(actual.dtype), rounding(torch.float16)) / 2)
 
 
 def matches(miss: Miss, cpu: torch.Tensor) -> bool:
@@ -25,10 +33,10 @@ def matches(miss: Miss, cpu: torch.Tensor) -> bool:
     if miss.standard._needs_baseline or not first_look(miss.value, cpu, miss.standard).passed:
         return False
     # Else two common errors within the limit, the CPU's and the device's from it, would add up to one beyond it.
-    if miss.common_error()[0] > 1 and common_error(miss.value.actual, cpu, share=0.25)[0] > 1:
+    if miss.common_error()[0] > 1 and not _is_unbiased(miss.value.actual, cpu):
         return False
     miss.matches_cpu = True
-    return isinstance(miss.standard, Exact) or not miss.is_gross(miss.unproved())
+    return not miss.is_gross(miss.unproved())
 
 
 def _matching(inquiry: Inquiry, results: Results) -> Iterator[Hashable]:

@@ -15,26 +15,41 @@ from npu_testkit._verdict.inquiry import Inquiry, Results
 from npu_testkit._verdict.measures import errors_of, finite, real
 from npu_testkit._verdict.noise import Jitter
 from npu_testkit._verdict.thresholds import JUMP, ROUNDING, SHARES, SUBGRADIENT_STEP, rounding
+from npu_testkit._verdict.value import Miss
+
+_MOST_PAIRS = 64  # of runs: by then each of 12 equal values has been the largest, but for one in 70,000
 
 
 def apply(inquiry: Inquiry, count: int) -> Iterator[Hashable]:
     if not any(miss.value.is_gradient for miss in inquiry.misses.values()) or not inquiry.can_rerun():
         return
-    for attempt in range(count // 2, count):
-        if attempt and not inquiry.beside_input:  # the first pair of runs met no jump
-            return
-        runs = (_run_beside(inquiry, Jitter(f"subgradient {attempt}"), direction) for direction in (1, -1))
-        inquiry.beside_input += [run for run in runs if run]
-    gradients = {key: value for key, value in inquiry.values.items() if value.is_gradient and value.truth is not None}
+    passed: list[Hashable] = []
+    while count == 1 or inquiry.beside_input:  # else the first pair of runs met no jump
+        for attempt in range(count // 2, count):
+            runs = (_run_beside(inquiry, Jitter(f"subgradient {attempt}"), direction) for direction in (1, -1))
+            inquiry.beside_input += [run for run in runs if run]
+        passed = list(_explained(inquiry))
+        left = (miss for key, miss in inquiry.misses.items() if key not in passed)
+        if not 8 <= count < _MOST_PAIRS or not any(map(_is_mostly_explained, left)):
+            break
+        count *= 2
+    yield from passed
+
+
+def _is_mostly_explained(miss: Miss) -> bool:
+    return bool(2 * (miss.unproved().abs() > miss.limit).sum() < (miss.errors.abs() > miss.limit).sum())
+
+
+def _explained(inquiry: Inquiry) -> Iterator[Hashable]:
+    gradients = [key for key, value in inquiry.values.items() if value.is_gradient and value.truth is not None]
     jumps = {key: _jumps(inquiry, key) for key in gradients}
     if not any(jump.any() for jump in jumps.values()):
         inquiry.beside_input.clear()
         return
     for key, miss in inquiry.misses.items():
-        if key in jumps and _shares_add_up(inquiry, jumps, miss.value.group):
-            miss.subgradient = finite(miss.errors).clamp(
-                jumps[key].amin(0).clamp(max=0), jumps[key].amax(0).clamp(min=0)
-            )
+        if key in jumps:
+            is_valid = _shares_add_up(inquiry, jumps, miss.value.group)
+            miss.subgradient = finite(miss.errors).clamp(jumps[key].amin(0), jumps[key].amax(0)) * is_valid
             if miss.fits():
                 yield key
 
@@ -84,7 +99,9 @@ def _shares_add_up(inquiry: Inquiry, jumps: dict[Hashable, torch.Tensor], group:
         value, at_jump = inquiry.values[key], moves.any(0)
         if value.group == group and value.truth is not None:
             totals = totals + moves[:, at_jump].sum(1)
-            error += float(finite(errors_of(value.actual, value.truth))[at_jump].sum())
+            errors = finite(errors_of(value.actual, value.truth))
+            # An element that no run has reached yet may hold a share too.
+            error += float(errors[at_jump | (at_jump.any() & (value.truth == 0))].sum())
             squares += float((finite(real(value.truth)) + moves)[:, at_jump].square().sum(1).max())
             noise = max(noise, rounding(value.actual.dtype))
     return bool((totals.abs() > JUMP * squares**0.5).any()) or abs(error) <= SHARES * noise * squares**0.5
