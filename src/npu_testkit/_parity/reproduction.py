@@ -21,7 +21,7 @@ from npu_testkit._execution.reproducer.writer import Expected, Reproducer, expec
 from npu_testkit._execution.running import Run
 from npu_testkit._execution.setting import UPSTREAM, NotApplicableError, Setting
 from npu_testkit._parity.probes import repeat
-from npu_testkit._parity.probes.attempt import is_memory_fault, reference_of
+from npu_testkit._parity.probes.attempt import is_memory_fault, reference_in_layout
 from npu_testkit._parity.probes.embedding import guarded
 from npu_testkit._parity.probes.search import Result
 from npu_testkit._verdict.reference import Reference
@@ -45,7 +45,7 @@ def save(failure: Result, title: str, folder: Path) -> Path:
         torch.set_grad_enabled(case.gradients),
         backend().collect_findings(),
     ):
-        reference = reference_of(case, Setting(placements=placements if variant.strided else {}))
+        reference = reference_in_layout(variant)
         if is_memory_fault(failure.outcome) and not variant.exotic:  # found between guard bands
             bare = [name for name, tensor in case.inputs.items() if name in case.shared and tensor.is_contiguous()]
             placements = dict.fromkeys(set(bare) - case.subject.resident, guarded(finite=False, before=0)) | placements

@@ -19,7 +19,7 @@ from npu_testkit._execution.copying import is_dense
 from npu_testkit._execution.interception import Interceptor, Proceed, Rule, base_name, family, tensors_in
 from npu_testkit._execution.record import Values
 from npu_testkit._execution.running import NEVER_CAUGHT, Run, optional_run
-from npu_testkit._execution.setting import NotApplicableError, Setting
+from npu_testkit._execution.setting import NotApplicableError, Placed, Setting
 from npu_testkit._parity.probes import locations
 from npu_testkit._parity.probes.allocations import BUILT_IN, OutOfBoundsError
 from npu_testkit._parity.probes.rehearsal import Hazard
@@ -30,6 +30,9 @@ from npu_testkit._verdict.judge import CPU_IS_WRONG, ILL_CONDITIONED
 from npu_testkit._verdict.reference import Reference
 from npu_testkit._verdict.thresholds import rounding
 from npu_testkit._verdict.trial import Outcome, try_on_device
+
+_FLOOR = 2  # roundings
+_VANISHED = 2.0**-16  # large values are at most 2^10 times the usual ones, so no mere scaling comes near this
 
 
 def is_refusal(outcome: Outcome) -> bool:
@@ -53,6 +56,18 @@ def reference_of(case: Case, setting: Setting | None = None, rules: Sequence[Rul
         raise NotApplicableError(f"the reference refuses it with {type(error).__name__}") from error
     reference.setting = setting  # the rules are for the input, not for the judge's perturbed runs
     return reference
+
+
+def reference_in_layout(variant: Variant) -> Reference:
+    """Run the reference with the variant's layouts. The CPU has no formats, so those give contiguous tensors."""
+
+    def contiguous(values: torch.Tensor, _device: torch.device) -> Placed:
+        return Placed(values.clone(memory_format=torch.contiguous_format))
+
+    placements = variant.setting.placements
+    return reference_of(
+        variant.case, Setting(placements=placements if variant.strided else dict.fromkeys(placements, contiguous))
+    )
 
 
 class Attempts:
@@ -90,9 +105,10 @@ class Attempts:
             raise NotApplicableError(outcome.record.not_placed)
         if is_memory_fault(outcome):
             return dataclasses.replace(outcome, leaves=(failure(("", str(outcome.error))),))
-        if variant.strided and not outcome.passed:
-            # The reference ran on contiguous tensors. With this layout it may refuse, or copy where it gave a view.
-            outcome = try_on_device(reference_of(variant.case, Setting(placements=setting.placements)), setting)
+        if setting.placements and not outcome.passed:
+            # The reference ran on the caller's own layouts. With others it may refuse, copy where it gave a view,
+            # or read other cells of the storage.
+            outcome = try_on_device(reference_in_layout(variant), setting, aliasing=variant.aliasing)
         if outcome.passed:
             if any(weakness.kind == CPU_IS_WRONG for leaf in outcome.leaves for weakness in leaf.weaknesses):
                 raise NotApplicableError("the same code fails on the CPU too, in the device's dtype")
@@ -105,7 +121,7 @@ class Attempts:
         if all(leaf.passed or leaf.pattern == ILL_CONDITIONED for leaf in outcome.leaves):
             return "one rounding of these inputs changes the result grossly"
         if variant.case.extreme and variant.kind == "large" and self._is_negligible(reference, outcome):
-            return "a result all but vanishes, and the error is below one rounding of the plain input's result"
+            return "a result all but vanishes with them"
         if variant.control and not try_on_device(reference, Setting()).passed:
             return "these values fail in any layout: they are tied or degenerate"
         if variant.kind == "empty" and outcome.error and locations.is_from_a_stand_in(outcome.error):
@@ -130,8 +146,12 @@ class Attempts:
             actual, plain = outcome.values.get(label), self._subject.reference.expected.get(label)
             if actual is None or plain is None or not actual.is_floating_point() or not plain.numel():
                 return False
-            error = (actual.double() - reference.expected[label]).abs().max()
-            return bool(error <= rounding(actual.dtype) * plain.double().abs().median())
+            truth, usual = reference.expected[label].double(), plain.double().abs()
+            if (actual - truth).abs().max() <= _FLOOR * rounding(actual.dtype) * usual.mean():
+                return True
+            # What is left of a gradient there is a difference of nearly equal terms. It only has to be finite.
+            has_vanished = truth.abs().median() < _VANISHED * usual.median()
+            return label not in reference.native.results and bool(has_vanished and actual.isfinite().all())
 
         return all(leaf.passed or (leaf.size and is_negligible(leaf.path)) for leaf in outcome.leaves)
 
