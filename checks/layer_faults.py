@@ -27,6 +27,7 @@ from torch import nn
 import npu_testkit as nt
 
 TARGET = 19 / 20
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "A person porting a model sees a wrong loss, and needs to know which layer is the first to go wrong."
 
 
@@ -79,6 +80,22 @@ def pretrained_decoder(name):
     return transformers.AutoModelForCausalLM.from_pretrained(name).train(), with_labels(words(name))
 
 
+def fused_attention(module, query, key, value, mask, scaling, **options):
+    """Causal attention that is ported to `npu_fusion_attention` on an Ascend device."""
+    if query.device.type != "npu":
+        return transformers.AttentionInterface()["sdpa"](module, query, key, value, mask, scaling=scaling, **options)
+    future = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).triu(1)
+    fused = torch.ops.npu.npu_fusion_attention
+    return fused(query, key, value, query.shape[1], "BNSD", atten_mask=future, scale=scaling)[0].transpose(1, 2), None
+
+
+def ported_decoder(name):
+    transformers.AttentionInterface.register("fused", fused_attention)
+    model, draw = pretrained_decoder(name)
+    model.set_attn_implementation("fused")
+    return model, draw
+
+
 def llama():
     sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 12, "num_attention_heads": 8}
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=1000, **sizes)), with_labels(random_tokens)
@@ -114,7 +131,8 @@ def vit():
 
 MODELS = {
     "llama": llama,
-    "smollm2": lambda: pretrained_decoder("HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "smollm2": lambda: pretrained_decoder(SMOLLM2),
+    "smollm2-npu": lambda: ported_decoder(SMOLLM2),
     "experts": mixture_of_experts,
     "t5": t5,
     "whisper": whisper,
@@ -165,7 +183,7 @@ def check(name, dtype, options):
         if planted != found:
             print(f"  missed {sorted(planted - found)}; also named {sorted(found - planted)}")
     print(
-        f"{name:<11}{str(dtype).removeprefix('torch.'):<9} silent: {silent}/{options.seeds}   "
+        f"{name:<12}{str(dtype).removeprefix('torch.'):<9} silent: {silent}/{options.seeds}   "
         f"named: {named}/{len(chosen)}   time: {ratio:.1f} times a CPU step plus a device step",
         flush=True,
     )

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import npu_testkit as nt
+from npu_testkit._compare.limits import typical_magnitudes
 from npu_testkit._verdict.choices import Choice
 from npu_testkit._verdict.measures import deviation, is_gross, limits, relative_errors
 from npu_testkit._verdict.systematic import common_error
@@ -207,3 +208,12 @@ def test_an_error_that_stays_in_fp32_is_not_noise_if_the_kernel_is_accurate_ther
     errors[1, 7] = 3.2 * limit[1, 7]
     kernel = in_fp32(lambda x: x.exp() + errors.to(x.device))
     assert parity(kernel, x, reference=torch.exp) == expected
+
+
+@SIDES
+def test_how_light_a_row_counts(margin, within):
+    truth = signs(torch.ones(16, 64)).double() * torch.where(torch.arange(16) == 3, 0, 1)[:, None]
+    miss = miss_with(torch.zeros(16, 64), truth)
+    errors = torch.zeros_like(truth).index_fill(0, torch.tensor(3), 0.5 / 8 * margin / 2)
+    errors *= float(typical_magnitudes(truth).expand_as(truth)[3, 0])
+    assert miss.is_gross(errors) != within

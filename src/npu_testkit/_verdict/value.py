@@ -15,11 +15,13 @@ from npu_testkit._compare.result import LeafComparison
 from npu_testkit._compare.standard import Standard
 from npu_testkit._compare.standards.linear import RMS_LIMIT, Default
 from npu_testkit._execution.bits import same_bits
+from npu_testkit._execution.sampling import sample
 from npu_testkit._verdict import measures
 from npu_testkit._verdict.measures import finite, real, rms
 from npu_testkit._verdict.systematic import common_error, common_error_of_change
-from npu_testkit._verdict.thresholds import CHANGE, FEWEST, LIGHTEST_ROW, NOISE_PEAK, NOISE_RMS, rounding
+from npu_testkit._verdict.thresholds import CHANGE, FEWEST, LIGHTEST_ROW, NOISE_PEAK, NOISE_RMS, ROUNDING, rounding
 
+_GLANCE = 1024
 _SIDES = Pairing(("device", "reference"))
 
 
@@ -63,11 +65,21 @@ class Value:
         return expected
 
 
+def _is_rounded_truth(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    """No result can be better. A sample nearly always says no, and one of zeros may hide an underflow."""
+    if actual.shape != expected.shape or actual.dtype not in ROUNDING or not expected.is_floating_point():
+        return False
+    got, wanted = sample(actual, _GLANCE), sample(expected, _GLANCE)
+    return bool(got.any()) and same_bits(got, wanted.to(got.dtype)) and same_bits(actual, expected.to(got.dtype))
+
+
 def first_look(
     value: Value, expected: torch.Tensor | None, standard: Standard, *, explain: bool = False
 ) -> LeafComparison:
     """Hold a value to its standard, with no allowance. Without `explain`, the leaf holds only the verdict."""
     actual, expected = value.actual, value.against(expected)
+    if not explain and isinstance(standard, Default) and _is_rounded_truth(actual, expected):
+        return LeafComparison(value.label, passed=True)
     engine = Engine(standard, _SIDES, measure=explain, explain=explain)
     (leaf,) = engine.run(actual, expected, value.cpu if standard._needs_baseline else None, value.label)
     if not (leaf.passed and isinstance(standard, Default) and rounding(actual.dtype) and actual.numel()):
