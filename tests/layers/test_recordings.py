@@ -219,11 +219,10 @@ import os, signal, sys, torch, npu_testkit as nt
 
 class Dying(torch.nn.Tanh):
     def forward(self, x):
-        if x.requires_grad:
-            os.kill(os.getpid(), signal.SIGKILL)
+        x.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
         return x
 
-nt.record_layers(torch.nn.Linear(8, 8), torch.ones(8), path=sys.argv[3])
+nt.record_layers(torch.nn.Linear(8, 8), torch.ones(8), path=sys.argv[3], gradients=False)
 assert not hasattr(torch, "npu")
 model = torch.nn.Sequential(torch.nn.Linear(8, 4096), Dying())
 if child := os.fork():
@@ -247,7 +246,7 @@ def test_a_killed_recording_is_refused_and_keeps_the_earlier_one(path, tmp_path)
     ("misuse", "error", "text"),
     [
         (lambda path: nt.compare_layers(mlp(), reference=path / "no"), FileNotFoundError, "no layer recording at"),
-        (lambda path: nt.compare_layers(mlp(), reference=path), ValueError, "not an npu-testkit layer recording"),
+        (lambda path: nt.compare_layers(mlp(), reference=path), ValueError, "the folder is empty"),
         (lambda path: nt.compare_layers(mlp(), reference=STORED / "report.json"), ValueError, "report.json: it is not"),
         (lambda path: nt.compare_layers(mlp(), reference=path, name_map={"9": "0"}), ValueError, "the model lacks"),
         (lambda path: nt.compare_layers(mlp(), reference=path, name_map={"0": "2"}), ValueError, "gives both"),
@@ -307,7 +306,7 @@ def test_a_parameter_that_a_module_returns_is_not_overwritten(path):
 
 
 def test_a_kept_recording_still_serves(monkeypatch):
-    """`checks/gpu_recording.py` made it, in format version 1."""
+    """`checks/gpu_recording.py` made it on an H100 with torch 2.11, in format version 1."""
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "checks")
     model, _ = importlib.import_module("gpu_recording").MODELS["tiny"]()
     report = nt.compare_layers(model, reference=STORED / "recording")

@@ -11,8 +11,7 @@ import torch
 from torch import nn
 
 import npu_testkit as nt
-from npu_testkit._base import current_run
-from npu_testkit._layers import progress
+from npu_testkit._base import current_run, progress
 from tests.layers.models import Function, mlp, plant
 
 STORED = Path(__file__).parent / "stored"

@@ -21,6 +21,7 @@ def _reproducers_in_the_tests_folder(monkeypatch, tmp_path):
     if nt.device().type == "cpu":
         pytest.skip("faults are planted by telling the device from the CPU")
     monkeypatch.setenv("NPU_TESTKIT_REPRODUCERS", str(tmp_path))
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # its operators have no CPU kernel
     torch.manual_seed(0)
 
 
@@ -161,6 +162,7 @@ def test_the_page_draws_a_bounded_number_of_calls(tmp_path, monkeypatch):
     with pytest.raises(nt.MismatchError), nt.assert_operator_parity() as report:
         ten_operators(on_device(8, 8), "backward").square().sum().backward()
     calls = report._record()["calls"]
+    assert not report._record()["same_operators"]
     assert len(calls) <= 4 and (calls[-1]["number"], calls[-1]["passed"]) == (report.checked, False)
     report.save_html(tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()

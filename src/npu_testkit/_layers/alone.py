@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
+from npu_testkit._base.progress import Progress
 from npu_testkit._execution.case import Case
 from npu_testkit._execution.copying import CPU
 from npu_testkit._execution.running import Run
@@ -24,7 +25,6 @@ from npu_testkit._layers.follower import Follower, Force, Look
 from npu_testkit._layers.names import join
 from npu_testkit._layers.outcome import Outcome
 from npu_testkit._layers.outline import Slot, fill
-from npu_testkit._layers.progress import Progress
 from npu_testkit._layers.reruns import Reruns
 from npu_testkit._layers.trace import Call, Key, Role, Trace, Value
 from npu_testkit._layers.walker import NO_CALLER, ModelRun

@@ -15,6 +15,7 @@ from torch import nn
 
 from npu_testkit._base import settings
 from npu_testkit._base.probe_settings import REPRODUCERS_VARIABLE
+from npu_testkit._base.progress import Progress
 from npu_testkit._compare.api import is_strict
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.case import Rules
@@ -24,7 +25,6 @@ from npu_testkit._execution.running import optional_run
 from npu_testkit._execution.setting import Context, Setting
 from npu_testkit._layers.alone import Alone
 from npu_testkit._layers.cases import model_case, with_input_gradient
-from npu_testkit._layers.progress import Progress
 from npu_testkit._layers.recording import fingerprint, reading
 from npu_testkit._layers.recording.comparing import RecordedCheck
 from npu_testkit._layers.recording.differences import differences
@@ -92,7 +92,7 @@ def _report(check: Check, options: Options) -> LayerReport:
     if blamed is None or results.outcome.error or several_ranks():
         return report
     # The user's standard is for modules' values, and may name the model's outputs.
-    watch, error = OperatorWatch(Rules(allowances=options.rules.allowances)), None
+    watch, error = OperatorWatch(Rules(allowances=options.rules.allowances), check.progress.tick), None
     with optional_run(on_device=True):
         alone = Alone(check, results.outcome, blamed)
         backward = report.divergences[0].phase == "backward"

@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 import torch
 
+from npu_testkit._base.progress import Progress
 from npu_testkit._execution.case import Case
 from npu_testkit._execution.collectives import several_ranks
 from npu_testkit._execution.precision import Dtypes, widenings
@@ -15,7 +16,6 @@ from npu_testkit._layers import cases
 from npu_testkit._layers.boundaries import keep
 from npu_testkit._layers.follower import Follower, Force, Look
 from npu_testkit._layers.outcome import Outcome
-from npu_testkit._layers.progress import Progress
 from npu_testkit._layers.trace import Key, Trace, Value
 from npu_testkit._layers.walker import ModelRun
 

@@ -9,6 +9,7 @@ from typing import Protocol, cast
 
 import torch
 
+from npu_testkit._base.progress import Progress
 from npu_testkit._compare.result import Weakness
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.case import Case
@@ -22,7 +23,6 @@ from npu_testkit._layers import cases
 from npu_testkit._layers.measurements import Measurement, Measurements, see_drift
 from npu_testkit._layers.names import some
 from npu_testkit._layers.outcome import Outcome, Problem
-from npu_testkit._layers.progress import Progress
 from npu_testkit._layers.recorder import Recorder
 from npu_testkit._layers.reruns import Reruns
 from npu_testkit._layers.trace import Key, Role, Trace, Value

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from npu_testkit._base import current_run
 from npu_testkit._base.errors import MismatchError, WeakCheckWarning
 from npu_testkit._base.probe_settings import REPRODUCERS_VARIABLE
+from npu_testkit._base.progress import Progress
 from npu_testkit._compare.api import STRICT_PROBLEM, choose_standard, is_strict
 from npu_testkit._compare.result import Comparison, LeafComparison
 from npu_testkit._compare.standard import Standard
@@ -46,10 +47,11 @@ def assert_operator_parity(
         WeakCheckWarning: No operator ran on the device, or one had no reference, or was handed to the CPU.
     """
     __tracebackhide__ = True
-    watch = OperatorWatch(Rules(choose_standard(standard), choose_allowances(allowances)))
+    rules, progress = Rules(choose_standard(standard), choose_allowances(allowances)), Progress("operators checked", 0)
+    watch = OperatorWatch(rules, progress.tick)
     report = watch.report
     try:
-        with leaving_no_mode(), backend().cpu_fallbacks() as fallbacks, watch:
+        with contextlib.closing(progress), leaving_no_mode(), backend().cpu_fallbacks() as fallbacks, watch:
             yield report
     except Exception:
         if report.passed:  # otherwise the wrong operator is the likely cause, and the error becomes its context

@@ -180,6 +180,7 @@ class OperatorReport:
                 "allowances": self._allowances,
                 "operators": map(dataclasses.asdict, self._rows.values()),
                 "calls": self._calls,
+                "same_operators": self._device.kind == "simulated" and all(n.startswith("aten.") for n in self._rows),
                 "failure": None if self._failure is None else self._failure._record(),
             }
         )

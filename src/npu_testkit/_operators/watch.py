@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -29,8 +29,9 @@ _BOOKKEEPING = ("record_stream", "_pin_memory", "is_pinned", "_local_scalar_dens
 class OperatorWatch(Interceptor):
     """Fills in `report`. The program goes on with the device's own results, and each operator runs there once."""
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, tick: Callable[[], None]) -> None:
         super().__init__()
+        self._tick = tick
         self.report = OperatorReport(backend().info)
         self._judged_by, self._device, self._origins = rules, backend().device, Origins()
         self._saved: Saved = weakref.WeakKeyDictionary()
@@ -72,6 +73,7 @@ class OperatorWatch(Interceptor):
             return result
 
     def _judge(self, call: OperatorCall, name: str, result: Any, origin: Origin) -> None:
+        self._tick()
         state = torch.get_rng_state()
         leaves = call.judge(result, self._judged_by, is_gradient=origin.phase == "backward")
         if not torch.equal(state, torch.get_rng_state()):  # the device drew from the CPU's stream

@@ -107,6 +107,8 @@ def reading(path: Path, kind: str, version: int) -> Iterator[Folder]:
         cause = f"it is not an npu-testkit {kind}, which is a folder that holds {INDEX}"
         if path.is_dir() and _shard_names(path):
             cause = f"it is half-written: {INDEX} is missing, so the writing or the copying did not finish"
+        elif path.is_dir() and not any(path.iterdir()):
+            cause = f"the folder is empty, so no {kind} was written there, or its writing did not finish"
         raise ValueError(f"Cannot read {path}: {cause}")
     with contextlib.ExitStack() as stack:
         with naming(path / INDEX):

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from npu_testkit._base import current_run, settings
 from npu_testkit._base.errors import WeakCheckWarning
+from npu_testkit._base.progress import Progress
 from npu_testkit._compare.api import choose_standard
 from npu_testkit._compare.standard import Standard
 from npu_testkit._execution.case import Rules
@@ -24,7 +25,6 @@ from npu_testkit._layers.api import check_flags, check_model
 from npu_testkit._layers.cases import model_case
 from npu_testkit._layers.engine import Options
 from npu_testkit._layers.names import some
-from npu_testkit._layers.progress import Progress
 from npu_testkit._training.engine import Training
 from npu_testkit._training.report import TrainingReport
 from npu_testkit._training.trainer import Loss, MakeOptimizer, Objective, parameters_of

@@ -9,6 +9,7 @@ from typing import cast
 import torch
 from torch import nn
 
+from npu_testkit._base.progress import Progress
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.bits import on_host
 from npu_testkit._execution.case import Case
@@ -17,7 +18,6 @@ from npu_testkit._execution.running import running_as
 from npu_testkit._execution.setting import Setting
 from npu_testkit._layers.follower import Follower, Force, Look
 from npu_testkit._layers.outcome import Outcome, Problem
-from npu_testkit._layers.progress import Progress
 from npu_testkit._layers.recording import host_random
 from npu_testkit._layers.recording.reading import Recording
 from npu_testkit._layers.recording.sharing import SharingRun

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from npu_testkit._base.current_run import DeviceInfo
+from npu_testkit._base.progress import Progress
 from npu_testkit._device.ascend import AscendBackend
 from npu_testkit._device.backend import Backend
 from npu_testkit._device.selection import started_backend
@@ -22,7 +23,6 @@ from npu_testkit._execution.bits import on_host
 from npu_testkit._execution.case import Call, describe_call
 from npu_testkit._layers import cases
 from npu_testkit._layers.names import all_names
-from npu_testkit._layers.progress import Progress
 from npu_testkit._layers.recorder import Recorder
 from npu_testkit._layers.recording import document, fingerprint, host_random
 from npu_testkit._layers.recording.sharing import SharingRun

@@ -22,19 +22,19 @@ class Progress:
         self._title, self._expected, self._runs = title, expected_steps, 0
         is_terminal = shown and sys.stderr is not None and sys.stderr.isatty()
         options = {"leave": False, "delay": _DELAY_SECONDS, "mininterval": _REFRESH_SECONDS, "miniters": 1}
-        self._bar: Any = _Bar(desc=title, total=expected_steps, unit="", **options) if is_terminal else None
+        self._bar: Any = _Bar(desc=title, total=expected_steps or None, unit="", **options) if is_terminal else None
 
     def start(self, label: str, steps: int | None = None) -> None:
         if (bar := self._bar) is not None:
             self._expected = bar.n if self._runs == 1 else self._expected
             self._runs += 1
             # Not `reset`, which draws at once and so ignores the delay.
-            bar.n, bar.last_print_n, bar.total = 0, 0, steps or self._expected
+            bar.n, bar.last_print_n, bar.total = 0, 0, steps or self._expected or None
             bar.set_description_str(f"{self._title}: {label}", refresh=False)
 
     def tick(self) -> None:
         if (bar := self._bar) is not None:
-            bar.total = max(bar.total, bar.n + 1)
+            bar.total = bar.total and max(bar.total, bar.n + 1)
             bar.update()
 
     def close(self) -> None:
