@@ -314,3 +314,22 @@ def test_a_kept_recording_still_serves(monkeypatch):
     assert not any(line.startswith(("Weights", "Inputs")) for line in report.differences)
     report = nt.compare_layers(plant(model, "layers.0.linear1", "backward", 1.02), reference=STORED / "recording")
     assert blamed(report) == [("layers.0.linear1", "backward")]
+
+
+@pytest.mark.parametrize("from_recording", [False, True])
+def test_a_returned_input_is_judged_on_its_change(path, from_recording):
+    def stepping(sign_on_device):
+        return Function(lambda self, p, g: p.add_(g, alpha=3e-6 * (1 if p.is_cpu else sign_on_device)))
+
+    args = torch.rand(32, 32) + 1, torch.rand(32, 32) + 1
+    options = {"reference": nt.record_layers(stepping(1), args, path=path) if from_recording else None}
+    nt.compare_layers(stepping(1), args, gradients=False, **options).assert_passed()
+    assert blamed(nt.compare_layers(stepping(-1), args, gradients=False, **options)) == [("", "forward")]
+
+
+@pytest.mark.filterwarnings("ignore::npu_testkit.PortabilityWarning")
+@pytest.mark.parametrize("from_recording", [False, True])
+def test_a_result_in_eight_bits(path, from_recording):
+    model, x = Function(lambda self, x: x.detach().to(torch.float8_e4m3fn)), torch.randn(8, 8)
+    reference = nt.record_layers(model, x, path=path) if from_recording else None
+    nt.compare_layers(model, x, reference=reference).assert_passed()

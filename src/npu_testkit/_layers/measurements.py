@@ -105,11 +105,9 @@ class Measurements:
         return judged_value(value, self._actual[key], truth, cpu, self._before(value))
 
     def _before(self, value: Value) -> torch.Tensor | None:
-        if value.role is Role.CHANGED:
-            return self._trace.of(value.call, Role.INPUT)[value.path].tensor
         name = f"buffer {value.call.name}.{value.path}".replace(" .", " ")
         was_changed = value.role is Role.BUFFER and name in self._trace.record.after
-        return self._case.inputs[name].detach().cpu() if was_changed else None
+        return self._case.inputs[name].detach().cpu() if was_changed else self._trace.before(value)
 
     def _form_problem(self, value: Value, actual: torch.Tensor) -> str:
         expected = value.tensor

@@ -126,7 +126,7 @@ def _nan_weakness(results: Results) -> Iterator[Weakness]:
     last = max(gradients, key=lambda value: value.order, default=None)
     for value in (*trace.of(trace.root, Role.OUTPUT).values(), *([last] if last else [])):
         tensor = value.tensor
-        if tensor.is_floating_point() and tensor.numel() and math.isnan(tensor.max()):
+        if tensor.is_floating_point() and tensor.isnan().any():
             yield Weakness("reference_nan", f"the reference itself has NaN in the {_where(value)}, and NaN matches NaN")
             return
         if (text := lacks_numbers(tensor)) and any(m.value is value and not m.error for m in results.measurements):

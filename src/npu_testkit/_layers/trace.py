@@ -131,6 +131,12 @@ class Trace:
     def of(self, call: Call, role: Role) -> dict[str, Value]:
         return self.values.get((call, role), {})
 
+    def before(self, value: Value) -> torch.Tensor | None:
+        """Return the earlier values of an input that the call changed in place, also where the call returns it."""
+        changed = self.of(value.call, Role.CHANGED).values() if value.role is Role.OUTPUT else [value]
+        paths = (each.path for each in changed if each.role is Role.CHANGED and each.source is value.source)
+        return next((self.of(value.call, Role.INPUT)[path].tensor for path in paths), None)
+
     def add(self, call: Call, role: Role, path: str, source: Source) -> None:
         self.event_count += 1
         self.values.setdefault((call, role), {})[path] = Value(call, role, path, source, self.event_count)

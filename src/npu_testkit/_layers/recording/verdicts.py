@@ -147,10 +147,8 @@ class Verdicts:
         self, value: Value, actual: torch.Tensor, truth: torch.Tensor, recorded: torch.Tensor | None
     ) -> judged.Value:
         """The recording plays the CPU's part for a standard that is stated against the reference at the same dtype."""
-        before = None
-        if value.role is Role.CHANGED:
-            before = self._runs.trace.of(value.call, Role.INPUT)[value.path].tensor
-        elif value.role is Role.BUFFER:
+        before = self._runs.trace.before(value)
+        if value.role is Role.BUFFER:
             initial = self._runs.case.inputs.get(f"buffer {value.call.name}.{value.path}".replace(" .", " "))
             before = None if initial is None or same_bits(initial, actual) else initial.detach().cpu()
         whole = judged_value(value, actual, truth, None, before)
