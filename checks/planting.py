@@ -19,16 +19,16 @@ class Scale(torch.autograd.Function):
 
 
 def plant(module, phase, factor):
-    """Scale the module's main output, or only the gradient that enters it, on the device alone."""
+    """Scale the module's float outputs, or only the gradients that enter them, on the device alone."""
     factors = (factor, 1.0) if phase == "forward" else (1.0, factor)
 
     def spoil(_module, _args, output):
         if isinstance(output, torch.Tensor):
-            return output if output.is_cpu else Scale.apply(output, *factors)
+            return Scale.apply(output, *factors) if output.is_floating_point() and not output.is_cpu else output
         if isinstance(output, tuple):
-            return (spoil(_module, _args, output[0]), *output[1:])
-        key = next(iter(output))
-        output[key] = spoil(_module, _args, output[key])
+            return tuple(spoil(_module, _args, item) for item in output)
+        for key in list(output) if isinstance(output, dict) else ():
+            output[key] = spoil(_module, _args, output[key])
         return output
 
     return module.register_forward_hook(spoil)
