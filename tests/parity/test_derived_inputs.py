@@ -222,3 +222,11 @@ def test_probing_stops_when_the_device_does(monkeypatch, capsys):
         nt.assert_parity(kernel, (torch.randn(4, 8),), reference=double, probes="layouts", may_refuse="all")
     monkeypatch.undo()  # before the plugin looks at the device
     assert "argument 0 transposed" in capsys.readouterr().err
+
+
+def test_a_layout_that_the_reference_misreads_too_is_skipped(capsys):
+    def reference(x):
+        return 2 * x if x.is_contiguous() else 3 * x
+
+    nt.assert_parity(lambda x: 2 * x * x.is_contiguous(), (torch.randn(4, 8),), reference=reference, probes="layouts")
+    assert "the reference itself gives other values in this layout" in capsys.readouterr().err

@@ -28,7 +28,7 @@ from npu_testkit._sim.triton.switches import KernelFaultError
 from npu_testkit._verdict.contract import failure
 from npu_testkit._verdict.judge import CPU_IS_WRONG, ILL_CONDITIONED
 from npu_testkit._verdict.reference import Reference
-from npu_testkit._verdict.thresholds import rounding
+from npu_testkit._verdict.thresholds import GROSS, rounding
 from npu_testkit._verdict.trial import Outcome, try_on_device
 
 _FLOOR = 2  # roundings
@@ -108,7 +108,10 @@ class Attempts:
         if setting.placements and not outcome.passed:
             # The reference ran on the caller's own layouts. With others it may refuse, copy where it gave a view,
             # or read other cells of the storage.
-            outcome = try_on_device(reference_in_layout(variant), setting, aliasing=variant.aliasing)
+            laid_out = reference_in_layout(variant)
+            outcome = try_on_device(laid_out, setting, aliasing=variant.aliasing)
+            if not outcome.passed and not outcome.error and not _agree(laid_out.expected, reference.expected):
+                raise NotApplicableError("the reference itself gives other values in this layout")
         if outcome.passed:
             if any(weakness.kind == CPU_IS_WRONG for leaf in outcome.leaves for weakness in leaf.weaknesses):
                 raise NotApplicableError("the same code fails on the CPU too, in the device's dtype")
@@ -181,6 +184,20 @@ class Attempts:
         with backend().collect_findings() as findings:
             try_on_device(self._subject.reference, Setting(), judge=False)
         return {(finding.operator, finding.limit) for finding in findings}
+
+
+def _agree(first: Values, second: Values) -> bool:
+    """Tell whether two runs of the reference differ by less than a gross error."""
+
+    def is_near(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+        if ours.shape != theirs.shape or not ours.is_floating_point():
+            return True
+        error = (ours.double() - theirs.double()).nan_to_num(0, 0, 0).norm()
+        return torch.equal(ours.isnan(), theirs.isnan()) and bool(
+            error <= GROSS * theirs.double().nan_to_num(0, 0, 0).norm()
+        )
+
+    return all(is_near(value, second[label]) for label, value in first.items() if label in second)
 
 
 def _watch(reference: Reference, setting: Setting, rule: Rule, *, on_device: bool) -> None:
