@@ -97,7 +97,7 @@ class Allocations(Interceptor):
         """Give a tensor that is about to be resized memory of its own, without bands."""
         if guarded := self._guarded.pop(storage_key(tensor), None):
             guarded.check()
-            tensor.set_(tensor.clone())  # type: ignore[arg-type]
+            tensor.set_(tensor.clone())  # type: ignore[call-overload]
 
     def _moved(self, tensor: torch.Tensor, *, is_blank: bool) -> torch.Tensor:
         # A native kernel may take a new tensor's storage for its address, so the offset stays 0. A band before it
