@@ -118,7 +118,8 @@ def oldest(session):
     """Run the test suite on the oldest declared version of each dependency. torch has sessions of its own."""
     # transformers would raise several of the bounds, so the few tests that need it are skipped.
     tools = [line for line in group("test") if not line.startswith(("transformers", "triton"))]
-    install(session, *oldest_versions(), "triton==3.2.0; sys_platform == 'linux'", *tools)
+    # Newer releases of pyparsing warn about the calls of the oldest matplotlib.
+    install(session, *oldest_versions(), "pyparsing<3.3", "triton==3.2.0; sys_platform == 'linux'", *tools)
     session.run(*PYTEST, *session.posargs, env=ONE_THREAD)
 
 

@@ -32,15 +32,25 @@ def test_examples_run(tmp_path):
     assert done.stdout.count("test_page_was_imported PASSED") == len(pages) > 10
 
 
+def numbers(text):
+    return set(re.findall(r"[0-9]+(?:[.,][0-9]+)*", text))
+
+
 def test_the_translated_readme_has_the_same_code_links_and_figures():
     def facts(name):
         text = (ROOT / name).read_text(encoding="utf-8")
         blocks = re.findall(r"^```.*?^```", text, re.M | re.S)
         code = [re.sub(r" *# .*", "", block) for block in blocks]
         links = set(re.findall(r"\]\((?!README)([^)]+)\)", text))
-        return code, links, set(re.findall(r"[0-9]+(?:[.,][0-9]+)*", text))
+        return code, links, numbers(text)
 
     assert facts("README.zh-CN.md") == facts("README.md")
+
+
+def test_the_headline_figures_are_those_of_the_measurements():
+    headlines = (ROOT / "README.md").read_text(encoding="utf-8").split("## Figures")[1].split("\n## ")[0]
+    measured = (ROOT / "docs/measurements.md").read_text(encoding="utf-8")
+    assert set() < numbers(headlines) <= numbers(measured)
 
 
 def anchors(page):
