@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from npu_testkit._base import operators
 from npu_testkit._base.current_run import Finding
 from npu_testkit._compare.api import evaluate
 from npu_testkit._compare.standards.linear import Exact
@@ -31,6 +32,8 @@ from npu_testkit._verdict.reference import Reference
 from npu_testkit._verdict.thresholds import GROSS, rounding
 from npu_testkit._verdict.trial import Outcome, try_on_device
 
+_HALF = torch.finfo(torch.float16)
+_PRODUCTS = {**operators.CONVOLUTIONS, **operators.MATRIX_PRODUCTS, **operators.FUSED_PRODUCTS}
 _FLOOR = 2  # roundings
 _VANISHED = 2.0**-16  # large values are at most 2^10 times the usual ones, so no mere scaling comes near this
 
@@ -139,7 +142,7 @@ class Attempts:
             return "a result follows it to the CPU"
         overflows = not outcome.error and backend().saturates() and _overflows(reference)
         if overflows and (variant.case.extreme or not _overflows(self._subject.reference)):
-            return "fp16 overflows with it, which this chip turns into the largest finite value"
+            return "it leaves the range of fp16, in which this chip saturates and multiplies"
         return ""
 
     def _is_negligible(self, reference: Reference, outcome: Outcome) -> bool:
@@ -222,12 +225,22 @@ def _refusing_operator(reference: Reference, setting: Setting) -> str:
 
 
 def _overflows(reference: Reference) -> bool:
-    """Tell whether some fp16 value of the reference, on the way or at the end, is not finite."""
+    """Tell whether an fp16 value of the reference, or a factor of a product, leaves the range of fp16."""
     found = False
 
     def note(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
         nonlocal found
         result = proceed(*args, **kwargs)
+        factors = (
+            args[at]
+            for at in _PRODUCTS.get(family(operator), ())
+            if torch.is_tensor(args[at]) and args[at].is_floating_point() and args[at].numel()
+        )
+        found |= any(
+            not _HALF.tiny <= peak <= _HALF.max
+            for each in factors
+            if is_dense(each) and (peak := float(each.abs().max()))
+        )
         halves = (each for each in tensors_in(result) if each.dtype == torch.float16 and is_dense(each))
         found |= (
             not operator.is_view
