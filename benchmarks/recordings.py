@@ -1,8 +1,8 @@
 """Time and peak memory of record_layers and of compare_layers with a recording, beside one training step.
 
 Each is measured in a process of its own, as in layers.py. Recording is on the CPU, beside a CPU step. Comparing is on
-the device, beside a device step. A step has no optimizer. In "same" the device gives the recording's very bits, as the
-simulator does in fp32. In "other" the recording has other last bits everywhere, as one from another machine has.
+the device, beside a device step. A step has no optimizer. In "same" the weights are the recorded ones, so most
+values have the recording's bits. In "other" each weight is one step off, so none has, as on another machine.
 """
 
 from __future__ import annotations

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import torch
 
 import npu_testkit as nt
@@ -34,19 +36,26 @@ def plant(module, phase, factor):
     return module.register_forward_hook(spoil)
 
 
-def named_faults(label, model, inputs, placements, choices, **options):
-    """Tell whether the clean model passes, and 19 in 20 faults are named with their phase."""
+def named_faults(label, model, inputs, placements, choices, *, together=1, **options):
+    """Tell whether the clean model passes, and 19 in 20 faults are named with their phase.
+
+    To save time, `together` faults of one phase share a run. None of them counts if a sound module is blamed there.
+    """
     clean = nt.compare_layers(model, inputs, **options)
     print(*clean.differences, *clean.notes, sep="\n") if clean.passed else print(clean)
-    places = [(row.name, "forward") for row in clean.rows]
-    places += [(row.name, "backward") for row in clean.rows if row.input_gradient or row.parameter_gradients]
+    differentiable = (row for row in clean.rows if row.input_gradient or row.parameter_gradients)
+    places = {"forward": {row.name for row in clean.rows}, "backward": {row.name for row in differentiable}}
     right = 0
-    for _ in range(placements):
-        (name, phase), factor = choices.choice(places), choices.choice([0.98, 1.02])
-        with plant(model.get_submodule(name), phase, factor):
-            found = nt.compare_layers(model, inputs, **options).first_divergence
-        is_named = found is not None and (found.name, found.phase) == (name, phase)
-        right += is_named
-        print(f"  {factor} in {name!r}, {phase}: {'named' if is_named else f'MISSED; found {found}'}", flush=True)
+    for run, done in enumerate(range(0, placements, together)):
+        phase = ("forward", "backward")[run % 2]
+        names = choices.sample(sorted(places[phase]), min(together, placements - done))
+        with contextlib.ExitStack() as faults:
+            for name in names:
+                faults.enter_context(plant(model.get_submodule(name), phase, choices.choice([0.98, 1.02])))
+            report = nt.compare_layers(model, inputs, **options)
+        found = {each.name for each in report.divergences if each.phase == report.first_divergence.phase == phase}
+        named = len(found) if found <= set(names) else 0
+        right += named
+        print(f"  {phase} in {names}: {'named' if named == len(names) else f'MISSED; found {found}'}", flush=True)
     print(f"{label:<14} clean: {'passes' if clean.passed else 'FALSE ALARM'}   named: {right}/{placements}", flush=True)
     return clean.passed and 20 * right >= 19 * placements

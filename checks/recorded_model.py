@@ -36,6 +36,7 @@ def main():
     parser.add_argument("--reference", metavar="FOLDER", help="only compare, with this recording")
     parser.add_argument("--device", default="cpu", help="where to record")
     parser.add_argument("--placements", type=int, default=20)
+    parser.add_argument("--together", type=int, default=1, choices=range(1, 6), help="faults in one run")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if options.record:
@@ -46,9 +47,10 @@ def main():
         if not options.reference:
             subprocess.run([sys.executable, __file__, "--record", folder, "--device", options.device], check=True)
         choices, reference = random.Random(options.seed), options.reference or folder
-        sys.exit(
-            0 if named_faults("SmolLM2-135M", *load("sdpa"), options.placements, choices, reference=reference) else 1
+        named = named_faults(
+            "SmolLM2-135M", *load("sdpa"), options.placements, choices, together=options.together, reference=reference
         )
+        sys.exit(0 if named else 1)
 
 
 if __name__ == "__main__":

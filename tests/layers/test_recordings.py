@@ -333,3 +333,14 @@ def test_a_result_in_eight_bits(path, from_recording):
     model, x = Function(lambda self, x: x.detach().to(torch.float8_e4m3fn)), torch.randn(8, 8)
     reference = nt.record_layers(model, x, path=path) if from_recording else None
     nt.compare_layers(model, x, reference=reference).assert_passed()
+
+
+def test_many_faults_do_not_make_the_sound_modules_between_them_wrong(path):
+    def block():
+        return nn.Sequential(nn.LayerNorm(64), Function(cancelling, first=nn.Linear(64, 64), second=nn.Linear(64, 64)))
+
+    model = nn.Sequential(*(block() for _ in range(6))).bfloat16()
+    recorded(model, torch.randn(32, 64).bfloat16(), path, gradients=False)
+    for number in range(6):
+        plant(model, f"{number}.0", "forward")
+    assert blamed(nt.compare_layers(model, reference=path)) == [(f"{number}.0", "forward") for number in range(6)]

@@ -31,7 +31,7 @@ from npu_testkit._verdict import contract, judge
 from npu_testkit._verdict import value as judged
 from npu_testkit._verdict.distance import relative_error
 
-_CALLS_EXPLAINED = 5  # with other weights every module is wrong, and each would get all the judge's further runs
+_WRONG_IN_A_ROW = 5  # with other weights every module is wrong, and each would get all the judge's further runs
 
 _NOT_TRIED = "earlier modules are wrong, so no run in higher precision was made, and rounding may explain this"
 _NO_RUN = "the module cannot be run by itself on the CPU, so the recording had to serve as the truth"
@@ -87,14 +87,15 @@ class Verdicts:
             twins = {key: (id(self.by_key[key].value.source), id(source)) for key, source in actuals.items()}
             leaves = {key: self._settled[twins[key]] for key in actuals if is_repeat and twins[key] in self._settled}
             if rest := {key: load(source) for key, source in actuals.items() if key not in leaves}:
-                is_late = sum(earlier < min(map(turn, rest)) for earlier in wrong) >= _CALLS_EXPLAINED
+                is_late = sum(earlier < min(map(turn, rest)) for earlier in wrong) >= _WRONG_IN_A_ROW
                 leaves |= self._by_recording(rest, _NOT_TRIED) if is_late else self._by_truth(outcome, call, rest)
             for key, leaf in leaves.items():
                 measurement = self.by_key[key]
                 measurement.leaf = self._settled[twins[key]] = dataclasses.replace(
                     leaf, path=measurement.value.describe()
                 )
-            wrong += sorted(turn(key) for key, leaf in leaves.items() if not leaf.passed)[:1]
+            failures = [turn(key) for key, leaf in leaves.items() if not leaf.passed]
+            wrong = [*wrong, min(failures)] if failures else []
 
     def _by_truth(self, outcome: Outcome, call: Call, actuals: dict[Key, torch.Tensor]) -> dict[Key, LeafComparison]:
         values = [self.by_key[key].value for key in actuals]
