@@ -18,6 +18,7 @@ def test_a_start_from_another_thread_with_two_cards():
                 roots[f"torch.{path}"] = functools.reduce(getattr, path.split("."), torch)
             return {f"{root}.{name}": value for root, owner in roots.items() for name, value in vars(owner).items()}
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
         nt.device
         before = snapshot()
         starter = threading.Thread(target=nt.device)

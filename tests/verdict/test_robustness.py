@@ -6,12 +6,17 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch._dynamo import eval_frame
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import npu_testkit as nt
 from tests.device.like_a_card import backward_in_another_thread
 from tests.verdict.verdicts import Ported, draw
+
+
+def compiles():
+    return eval_frame._stance.stance == "default"
 
 
 def test_checks_in_two_threads_leave_the_warning_filters_alone():
@@ -24,6 +29,7 @@ def test_checks_in_two_threads_leave_the_warning_filters_alone():
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         list(pool.map(check, range(6)))
     assert (warnings.filters, warnings.showwarning) == before
+    assert compiles()
 
 
 @pytest.mark.parametrize("check", [nt.assert_parity, nt.compare_layers])
@@ -40,6 +46,7 @@ def test_an_interrupt_leaves_no_mode_active(monkeypatch, check, method):
         patch.setattr(TorchDispatchMode, method, interrupted)
         check(Ported(torch.sin, torch.cos), (draw(8),))
     assert torch._C._len_torch_dispatch_stack() == 0
+    assert compiles()
 
 
 def nested(value, depth):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,26 +19,51 @@ Rule = Callable[[Any, Proceed, list[Any], dict[str, Any]], Any]
 """Is given an operator, the function that computes it, and its arguments. Returns the result."""
 
 
+class _EagerStance:
+    """Keeps torch.compile eager while any thread is in a mode.
+
+    A compiled function that is first called under a mode stays uncompiled for good, and so would go unchecked.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._depths = threading.Lock(), dict[int, int]()
+        self._stance: contextlib.ExitStack | None = None
+
+    @property
+    def depth(self) -> int:
+        return self._depths.get(threading.get_ident(), 0)
+
+    def set_depth(self, depth: int) -> None:
+        with self._lock:
+            self._depths[threading.get_ident()] = depth
+            if self._stance and not any(self._depths.values()):
+                self._stance.close()
+                self._stance = None
+            elif depth and not self._stance and "torch._dynamo" in sys.modules:
+                self._stance = contextlib.ExitStack()
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+_eager = _EagerStance()
+
+
 class Interceptor(TorchDispatchMode):
     """A context in which every operator goes through `call`: by default through the rules, the first outermost."""
 
     def __init__(self, *rules: Rule) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self._rules = rules
-        self._entries: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> Self:
-        entry = contextlib.ExitStack()
-        # A compiled function that is first called under a mode stays uncompiled for good, and so would go unchecked.
-        if "torch._dynamo" in sys.modules:
-            entry.enter_context(torch.compiler.set_stance("force_eager"))
-        self._entries.append(entry)
+        _eager.set_depth(_eager.depth + 1)
         super().__enter__()  # type: ignore[no-untyped-call, unused-ignore]
         return self
 
     def __exit__(self, *failure: object) -> None:
-        with self._entries.pop():
+        try:
             super().__exit__(*failure)  # type: ignore[no-untyped-call, unused-ignore]
+        finally:
+            _eager.set_depth(_eager.depth - 1)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -61,7 +87,7 @@ class Interceptor(TorchDispatchMode):
 def leaving_no_mode() -> Iterator[None]:
     """An interrupt that lands while a mode is entered or left would leave it active for the rest of the process."""
     dispatch, function = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
-    depths = dispatch(), function()
+    depths = dispatch(), function(), _eager.depth
     try:
         yield
     finally:
@@ -69,6 +95,7 @@ def leaving_no_mode() -> Iterator[None]:
             _pop_mode()  # type: ignore[no-untyped-call, unused-ignore]
         while function() > depths[1]:
             torch._C._pop_torch_function_stack()
+        _eager.set_depth(depths[2])
 
 
 def base_name(operator: Any) -> str:

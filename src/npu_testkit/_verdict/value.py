@@ -176,7 +176,7 @@ class Miss:
             return found
         return max(found, common_error_of_change(self.unproved(), self.signal, self.truth, self.value.actual.dtype))
 
-    def fits(self, errors: torch.Tensor | None = None) -> bool:
+    def fits(self, errors: torch.Tensor | None = None, common_limit: float = 1.0) -> bool:
         """Tell whether what was found explains the errors. Noise never explains a gross one, or a common one."""
         unproved, actual = self.unproved(), self.value.actual
         errors = unproved if errors is None else errors
@@ -184,7 +184,7 @@ class Miss:
             explained = self.excess(errors) <= 1
         else:
             explained = first_look(self.value, self._nearest_truth(errors), self.standard).passed
-        if not explained or self.common_error()[0] > 1:
+        if not explained or self.common_error()[0] > common_limit:
             return False
         self.within_noise = bool(self.noise.any())
         return not (measures.is_inexact(actual) and self.is_gross(unproved))

@@ -11,16 +11,20 @@ from collections.abc import Hashable, Iterator
 
 from npu_testkit._compare.standards.linear import Default
 from npu_testkit._execution.precision import HALVES
+from npu_testkit._execution.sampling import sample
 from npu_testkit._verdict.inquiry import Inquiry
 from npu_testkit._verdict.measures import errors_of
-from npu_testkit._verdict.thresholds import UNFUSED_EXCESS, UNFUSED_SHARE
+from npu_testkit._verdict.thresholds import COMMON_FACTOR, FEWEST, UNFUSED_EXCESS, UNFUSED_SHARE
 from npu_testkit._verdict.value import Miss
 
 
 def _fits_but_for_a_few(miss: Miss) -> bool:
     errors = miss.unproved().flatten()
     worst = (errors / miss.limit.flatten()).abs().topk(math.floor(UNFUSED_SHARE * len(errors))).indices
-    return miss.fits(errors.index_copy(0, worst, errors[worst] / UNFUSED_EXCESS).view(miss.errors.shape))
+    softened = errors.index_copy(0, worst, errors[worst] / UNFUSED_EXCESS).view(miss.errors.shape)
+    # Nearly equal results share their last rounding too.
+    is_flat = len(sample(miss.value.actual, 4096).float().unique()) < FEWEST
+    return miss.fits(softened, (COMMON_FACTOR + is_flat) / COMMON_FACTOR)
 
 
 def apply(inquiry: Inquiry, count: int) -> Iterator[Hashable]:
