@@ -21,10 +21,10 @@ from npu_testkit._execution.running import Run
 from npu_testkit._execution.setting import Setting
 from npu_testkit._layers import boundaries
 from npu_testkit._layers.cases import model_case
-from npu_testkit._layers.follower import Follower, Force, Look
 from npu_testkit._layers.names import join
 from npu_testkit._layers.outcome import Outcome
 from npu_testkit._layers.outline import Slot, fill
+from npu_testkit._layers.replay import Force, Look, Replay
 from npu_testkit._layers.reruns import Reruns
 from npu_testkit._layers.trace import Call, Key, Role, Trace, Value
 from npu_testkit._layers.walker import NO_CALLER, ModelRun
@@ -97,10 +97,10 @@ class Alone(Reruns):
         self._dtypes, self._on_device = setting.dtypes, on_device
         return Run(self.case, dataclasses.replace(setting, context=context), on_device=on_device)
 
-    def _follower(self, run: ModelRun, look: Look, force: Force | None) -> Follower:
-        follower = _Replaying(self.trace, self.names, self.progress.tick, look, force=force)
-        follower.results, follower.dtypes, follower.on_device = self._results, self._dtypes, self._on_device
-        return follower
+    def _make_replay(self, run: ModelRun, look: Look, force: Force | None) -> Replay:
+        replay = _WithRecordedChildren(self.trace, self.names, self.progress.tick, look, force=force)
+        replay.results, replay.dtypes, replay.on_device = self._results, self._dtypes, self._on_device
+        return replay
 
 
 def _weights(module: nn.Module, name: str, replayed: Collection[str]) -> Iterator[torch.Tensor]:
@@ -120,7 +120,7 @@ def _case(whole: Case, module: nn.Module, args: Any, kwargs: Any, unused: Collec
     return case.with_values(empty)
 
 
-class _Replaying(Follower):
+class _WithRecordedChildren(Replay):
     results: Mapping[Call, Any]
     dtypes: Mapping[torch.dtype, torch.dtype]
     on_device: bool

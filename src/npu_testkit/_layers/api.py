@@ -38,7 +38,7 @@ def compare_layers(
 ) -> LayerReport:
     """Run a model forward and backward on the device and on the CPU, and find the first module that is wrong.
 
-    Each module is judged on the reference's inputs and upstream gradients, so that it is never blamed for error that
+    Each module is judged on the reference's inputs and upstream gradients, so that it never fails for error that
     earlier ones passed to it. Copies are run: the model, its arguments and the random state are left as they were.
 
     Args:

@@ -1,4 +1,4 @@
-"""From a model and its reference to a report, and from the module that is blamed to its first wrong operator."""
+"""From a model and its reference to a report, and from the first wrong module to its first wrong operator."""
 
 from __future__ import annotations
 
@@ -88,13 +88,13 @@ def _running(model: nn.Module, options: Options) -> Iterator[tuple[dict[str, Any
 
 def _report(check: Check, options: Options) -> LayerReport:
     results = check.perform(allow_cpu_fallback=options.allow_cpu_fallback)
-    report, blamed = summarise(results, cast(nn.Module, check.case.subject.function), strict=is_strict())
-    if blamed is None or results.outcome.error or several_ranks():
+    report, wrong_call = summarise(results, cast(nn.Module, check.case.subject.function), strict=is_strict())
+    if wrong_call is None or results.outcome.error or several_ranks():
         return report
     # The user's standard is for modules' values, and may name the model's outputs.
     watch, error = OperatorWatch(Rules(allowances=options.rules.allowances), check.progress.tick), None
     with optional_run(on_device=True):
-        alone = Alone(check, results.outcome, blamed)
+        alone = Alone(check, results.outcome, wrong_call)
         backward = report.divergences[0].phase == "backward"
         setting = Setting(context=lambda: watch)
         error = alone.follow("", setting, lambda *_: None, on_device=True, backward=backward).error

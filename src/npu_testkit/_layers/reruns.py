@@ -14,8 +14,8 @@ from npu_testkit._execution.running import Run, optional_run
 from npu_testkit._execution.setting import Setting
 from npu_testkit._layers import cases
 from npu_testkit._layers.boundaries import keep
-from npu_testkit._layers.follower import Follower, Force, Look
 from npu_testkit._layers.outcome import Outcome
+from npu_testkit._layers.replay import Force, Look, Replay
 from npu_testkit._layers.trace import Key, Trace, Value
 from npu_testkit._layers.walker import ModelRun
 
@@ -49,14 +49,14 @@ class Reruns:
     ) -> Outcome:
         self.progress.start(label)
         run = self._run(setting, on_device=on_device)
-        follower = self._follower(run, look, self._forcing(setting) if forced else None)
-        return follower.run(run, self.dtype, **options)
+        replay = self._make_replay(run, look, self._forcing(setting) if forced else None)
+        return replay.run(run, self.dtype, **options)
 
     def _run(self, setting: Setting, *, on_device: bool) -> ModelRun:
         return Run(self.case, setting, on_device=on_device)
 
-    def _follower(self, run: ModelRun, look: Look, force: Force | None) -> Follower:
-        return Follower(self.trace, self.names, self.progress.tick, look, force=force)
+    def _make_replay(self, run: ModelRun, look: Look, force: Force | None) -> Replay:
+        return Replay(self.trace, self.names, self.progress.tick, look, force=force)
 
     def _rerun(self, setting: Setting, wanted: Collection[Key], *, on_device: bool) -> dict[Key, torch.Tensor] | None:
         found: dict[Key, torch.Tensor] = {}

@@ -1,4 +1,4 @@
-"""From the runs' measurements to a report: who is charged with what, and in which order."""
+"""From the runs' measurements to a report: which call has which error, and in which order."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def summarise(results: Results, model: nn.Module, *, strict: bool) -> tuple[Laye
     judged = (Weakness(kind, f"{where}: {text}") for where, leaf in leaves for kind, text in leaf.weaknesses)
     weaknesses = (*results.weaknesses, *_nan_weakness(results), *judged)
     findings = _findings(results, shown)
-    blamed = findings[0].call if findings else None
+    wrong_call = findings[0].call if findings else None
     if strict and weaknesses and not findings:
         problem = f"{STRICT_PROBLEM}: {weaknesses[0].text}"
         findings = [_Finding(results.trace.root, "forward", 0, LeafComparison("output", False, problem))]
@@ -84,7 +84,7 @@ def summarise(results: Results, model: nn.Module, *, strict: bool) -> tuple[Laye
         ),
         results.same_operators,
     )
-    return report, blamed
+    return report, wrong_call
 
 
 def _where(value: Value) -> str:

@@ -97,7 +97,7 @@ class Walker(ABC):
     @contextlib.contextmanager
     def _stopping_in(self, model: nn.Module) -> Iterator[None]:
         # Module.__call__ prefers this attribute. Unlike a hook it runs outside all of the module's own hooks, so that
-        # what they do is charged to the module.
+        # what they do counts as the module's.
         modules = [(name, module) for name, module in model.named_modules() if name in self._names]
         for name, module in modules:
             vars(module)["_compiled_call_impl"] = functools.partial(self._call, name, module)
@@ -183,7 +183,7 @@ class Walker(ABC):
 
     @contextlib.contextmanager
     def _own_parameters(self, call: Call, module: nn.Module) -> Iterator[None]:
-        """Lend the call leaves of its own, so that a tied or reused weight's gradient can be charged to one call."""
+        """Lend the call leaves of its own, so that a tied or reused weight's gradient can be assigned to one call."""
         table = module._parameters
         lends = call.own_gradients and isinstance(table, dict) and torch.is_grad_enabled()
         lent: dict[str, tuple[nn.Parameter, nn.Parameter]] = {}

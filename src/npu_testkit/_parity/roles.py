@@ -1,4 +1,4 @@
-"""`roles=`: the arguments that a call only writes, may spoil, or needs as they are."""
+"""`roles=`: the arguments that a call only writes, may overwrite, or needs as they are."""
 
 from __future__ import annotations
 

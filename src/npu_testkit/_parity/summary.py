@@ -18,7 +18,7 @@ _IDLE = {"opcheck": "the call uses no custom operator"}
 def headline(search: Search) -> str:
     first, *others = search.failures
     if search.is_unsafe:
-        return "the plain input fails with guard bands round the kernel's allocations"
+        return "the plain input fails with guard bands around the kernel's allocations"
     return f"plain input passes; fails only with {first.variant.description}{' or as listed below' if others else ''}"
 
 

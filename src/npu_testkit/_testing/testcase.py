@@ -24,10 +24,10 @@ _PERF_VARIABLE = "PERF_TEST_ENABLE"
 
 
 class TestCase(SparseHelpers, Expectations):
-    """A unittest base class with the vocabulary of `torch_npu.testing`.
+    """A unittest base class with the assertions of `torch_npu.testing`.
 
     Before each test it starts the device and seeds Python, numpy and torch with `SEED` (666 by default), whatever
-    a subclass overrides. After each it waits for the device, so that an asynchronous error is charged to that test.
+    a subclass overrides. After each it waits for the device, so that an asynchronous error fails that test.
 
     Attributes:
         npu_device: The device under test, such as "npu:0".

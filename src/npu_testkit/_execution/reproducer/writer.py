@@ -25,7 +25,7 @@ from npu_testkit._storage.files import require_safetensors
 
 SCRIPT = "reproduce.py"
 _TENSORS = "tensors.safetensors"
-_CPU_ERRORS = 4  # a mended kernel may be this many times as far from the truth as the CPU is
+_CPU_ERRORS = 4  # a correct kernel may be this many times as far from the truth as the CPU is
 _STORABLE = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _STORABLE += (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # type: ignore[assignment]
 

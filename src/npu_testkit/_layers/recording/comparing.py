@@ -16,12 +16,12 @@ from npu_testkit._execution.case import Case
 from npu_testkit._execution.copying import storage_key
 from npu_testkit._execution.running import running_as
 from npu_testkit._execution.setting import Setting
-from npu_testkit._layers.follower import Follower, Force, Look
 from npu_testkit._layers.outcome import Outcome, Problem
 from npu_testkit._layers.recording import host_random
 from npu_testkit._layers.recording.reading import Recording
 from npu_testkit._layers.recording.sharing import SharingRun
 from npu_testkit._layers.recording.verdicts import Verdicts
+from npu_testkit._layers.replay import Force, Look, Replay
 from npu_testkit._layers.runs import Check
 from npu_testkit._layers.trace import Value
 from npu_testkit._layers.walker import ModelRun
@@ -81,5 +81,5 @@ class RecordedCheck(Check):
 
         return sparing
 
-    def _follower(self, run: ModelRun, look: Look, force: Force | None) -> Follower:
-        return Follower(self.trace, self.names, self.progress.tick, look, force=force, store=self._scratch.add)
+    def _make_replay(self, run: ModelRun, look: Look, force: Force | None) -> Replay:
+        return Replay(self.trace, self.names, self.progress.tick, look, force=force, store=self._scratch.add)

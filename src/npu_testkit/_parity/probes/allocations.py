@@ -1,4 +1,4 @@
-"""Poison in the tensors that a kernel allocates, and guard bands round them."""
+"""Poison in the tensors that a kernel allocates, and guard bands around them."""
 
 from __future__ import annotations
 

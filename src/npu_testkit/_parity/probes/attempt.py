@@ -127,7 +127,7 @@ class Attempts:
         if all(leaf.passed or leaf.pattern == ILL_CONDITIONED for leaf in outcome.leaves):
             return "one rounding of these inputs changes the result grossly"
         if variant.case.extreme and variant.kind == "large" and self._is_negligible(reference, outcome):
-            return "a result all but vanishes with them"
+            return "they make a result almost zero"
         if variant.control and not try_on_device(reference, Setting()).passed:
             return "these values fail in any layout: they are tied or degenerate"
         if variant.kind == "empty" and outcome.error and locations.is_from_a_stand_in(outcome.error):

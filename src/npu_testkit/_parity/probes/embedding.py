@@ -16,7 +16,7 @@ _LARGE = 3e4  # finite in fp16
 
 
 def sentinel(dtype: torch.dtype, *, finite: bool) -> float:
-    """Return a value that spoils a result. NaN alone will not do: a maximum may drop it, and adding to it is unseen."""
+    """Return a value that corrupts a result. NaN is not enough: a maximum may drop it, and a sum leaves it as is."""
     if dtype.is_floating_point or dtype.is_complex:
         return min(_LARGE, torch.finfo(dtype).max) if finite else torch.nan
     return not finite if dtype == torch.bool else _INTEGER_SENTINEL

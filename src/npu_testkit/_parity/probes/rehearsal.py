@@ -1,4 +1,4 @@
-"""Trying derived inputs in a copy of the process first, so that none can crash this one or spoil its memory."""
+"""Trying derived inputs in a copy of the process first, so that none can crash this one or corrupt its memory."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class Stage(Generic[M]):
             if self.is_available:
                 result = self._sandbox.call(message)
                 if isinstance(result, Hazard):
-                    self.close()  # its memory may be spoilt
+                    self.close()  # its memory may be corrupted
                 if not isinstance(result, Crash) or self._is_proved:
                     return result
                 if not isinstance(self._sandbox.call(None), Crash):
@@ -143,8 +143,8 @@ def _run_device(case: Case, setting: Setting, *, adds_bands: bool) -> Step | Haz
         raise
     except BaseException:
         return Step.RAISED
-    if spoilt := [name for name, intact in record.placed.items() if not intact and name not in setting.placements]:
-        return Hazard(f"the device wrote outside the view of {spoilt[0]}, past its end", is_fault=True)
+    if corrupted := [name for name, intact in record.placed.items() if not intact and name not in setting.placements]:
+        return Hazard(f"the device wrote outside the view of {corrupted[0]}, past its end", is_fault=True)
     return Step.RAN
 
 
@@ -197,7 +197,7 @@ class Rehearsal(Generic[M]):
         first = self._stage.call((message, True))
         if not isinstance(first, Crash):
             return first if isinstance(first, Hazard) else None
-        # An earlier variant may have spoilt that copy's memory. The next copy is fresh.
+        # An earlier variant may have corrupted that copy's memory. The next copy is fresh.
         if isinstance(again := self._stage.call((message, True)), Crash):
             return Hazard(f"the device side crashed the process: {again.cause}", is_fault=True)
         return again if isinstance(again, Hazard) else Hazard(f"it crashed a copy of the process once ({first.cause})")

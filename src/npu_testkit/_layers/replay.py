@@ -34,7 +34,7 @@ Force = Callable[[Value, torch.Tensor], torch.Tensor]
 """Is shown the reference's value and this run's tensor. Returns the values to go on with."""
 
 
-class Follower(Walker):
+class Replay(Walker):
     """Follows a trace.
 
     Args:
