@@ -52,7 +52,7 @@ def stand_in(
     the device. It may be registered before or after the device starts, and replaces any earlier body of that name.
     On hardware it is never used.
 
-    Example:
+    Examples:
         >>> @nt.sim.stand_in
         ... def npu_double(x):
         ...     return x * 2
