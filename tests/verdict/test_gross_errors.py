@@ -156,3 +156,8 @@ def test_a_flip_reaches_the_result_through_a_later_exact_step():
     x, options = torch.tensor([1.125, 0.1, 0.7]).half(), {"reference": lambda x: (x.float() / 0.03 + 5).round().char()}
     assert parity(lambda x: (x.float() / 0.03 + 5.501).floor().char(), x, **options) == "passes"
     assert parity(lambda x: (x.float() / 0.03 + 5.7).floor().char(), x, **options) == "fails"
+
+
+def test_rows_of_a_gradient_that_nearly_cancel_are_not_gross():
+    args = [(torch.rand(4, 4, rows, 8) * 18 - 9).requires_grad_() for rows in (3, 6, 6)]
+    assert parity(functional.scaled_dot_product_attention, *args) == "passes"

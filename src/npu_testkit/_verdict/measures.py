@@ -59,7 +59,7 @@ def relative_errors(errors: torch.Tensor, signal: torch.Tensor, lightest: float 
     cancel, so it counts as at least `lightest` times a typical one.
     """
     signal = finite(signal).abs()
-    typical = typical_magnitudes(signal)
+    typical = typical_magnitudes(signal if lightest < 1 else signal.flatten())  # else each row has its own
     sizes = signal + typical
     wrong = as_rows((errors / sizes).masked_fill(errors == 0, 0)).norm(dim=1)
     right = as_rows(finite(signal / sizes).masked_fill((signal > MASK * typical) & (errors == 0), 0)).norm(dim=1)

@@ -24,7 +24,7 @@ def apply(inquiry: Inquiry, count: int) -> Iterator[Hashable]:
     if not any(miss.value.is_gradient for miss in inquiry.misses.values()) or not inquiry.can_rerun():
         return
     passed: list[Hashable] = []
-    while count == 1 or inquiry.beside_input:  # else the first pair of runs met no jump
+    while count == 1 or inquiry.beside_input:  # else the first pair of runs met no jump where the device is off
         for attempt in range(count // 2, count):
             runs = (_run_beside(inquiry, Jitter(f"subgradient {attempt}"), direction) for direction in (1, -1))
             inquiry.beside_input += [run for run in runs if run]
@@ -41,20 +41,21 @@ def _is_mostly_explained(miss: Miss) -> bool:
 
 
 def _explained(inquiry: Inquiry) -> Iterator[Hashable]:
-    gradients = [key for key, value in inquiry.values.items() if value.is_gradient and value.truth is not None]
-    jumps = {key: _jumps(inquiry, key) for key in gradients}
-    if not any(jump.any() for jump in jumps.values()):
+    jumps = {key: _jumps(inquiry, key) for key in {key for run in inquiry.beside_input for key in run}}
+    misses = {key: miss for key, miss in inquiry.misses.items() if key in jumps}
+    if not any((jumps[key].any(0) & (miss.errors.abs() > miss.limit)).any() for key, miss in misses.items()):
         inquiry.beside_input.clear()
         return
-    for key, miss in inquiry.misses.items():
-        if key in jumps:
-            is_valid = _shares_add_up(inquiry, jumps, miss.value.group)
-            miss.subgradient = finite(miss.errors).clamp(jumps[key].amin(0), jumps[key].amax(0)) * is_valid
-            if miss.fits():
-                yield key
+    for key, miss in misses.items():
+        is_valid = _shares_add_up(inquiry, jumps, miss.value.group)
+        miss.subgradient = finite(miss.errors).clamp(jumps[key].amin(0), jumps[key].amax(0)) * is_valid
+        if miss.fits():
+            yield key
 
 
 def _run_beside(inquiry: Inquiry, jitter: Jitter, direction: int) -> Results | None:
+    """Return the gradients that jump in a run beside the input; None if an output does."""
+
     def perturb(values: torch.Tensor, dtype: torch.dtype, differentiable: bool) -> torch.Tensor:
         if not (differentiable and rounding(dtype)):
             return values
@@ -63,16 +64,14 @@ def _run_beside(inquiry: Inquiry, jitter: Jitter, direction: int) -> Results | N
         steps = sum(jitter.signs(values.shape) * 2.0**-bit for bit in range(8))
         return values + sizes * steps * (2 * SUBGRADIENT_STEP * direction)
 
-    results = inquiry.run(inquiry.following(), perturb=perturb, wanted=inquiry.values) or {}
-    for key, moved in results.items():
-        value = inquiry.values[key]
-        if (
-            not value.is_gradient
-            and value.truth is not None
-            and _has_jumped(errors_of(moved, value.truth), value.truth).any()
-        ):
-            return None
-    return results
+    groups = {miss.value.group for miss in inquiry.misses.values() if miss.value.is_gradient}
+    truths = {key: value.truth for key, value in inquiry.values.items() if value.group in groups}
+    jumped = {
+        key: moved
+        for key, moved in (inquiry.run(inquiry.following(), perturb=perturb, wanted=truths) or {}).items()
+        if (truth := truths[key]) is not None and _has_jumped(finite(errors_of(moved, truth)), truth).any()
+    }
+    return jumped if all(inquiry.values[key].is_gradient for key in jumped) else None
 
 
 def _has_jumped(moves: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
