@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from npu_testkit._compare.limits import default_limits, typical_magnitudes
+from npu_testkit._compare.scale import QUARTILE
 from npu_testkit._verdict.thresholds import GROSS, GROSS_IN_A_ROW, MASK
 
 _NEIGHBOURS = 32
@@ -65,9 +66,9 @@ def relative_errors(errors: torch.Tensor, signal: torch.Tensor, lightest: float 
     right = as_rows(finite(signal / sizes).masked_fill((signal > MASK * typical) & (errors == 0), 0)).norm(dim=1)
     if not (wrong.any() and right.any()):
         return (math.inf, math.inf) if wrong.any() else (0.0, 0.0)
-    return float(wrong.norm() / right.norm()), float(
-        (wrong / right.clamp(min=lightest * right[right > 0].median())).max()
-    )
+    usual = right[right > 0]
+    usual = usual.kthvalue(math.ceil(QUARTILE * len(usual))).values  # as for elements, since most rows may cancel
+    return float(wrong.norm() / right.norm()), float((wrong / right.clamp(min=lightest * usual)).max())
 
 
 def is_gross(whole: float, worst_row: float) -> bool:
