@@ -1,6 +1,7 @@
 """A check leaves the process as it found it."""
 
 import concurrent.futures
+import gc
 import warnings
 
 import pytest
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import npu_testkit as nt
 from tests.device.like_a_card import backward_in_another_thread
-from tests.verdict.verdicts import Ported, draw
+from tests.verdict.verdicts import Ported, draw, verdict
 
 
 def compiles():
@@ -72,3 +73,11 @@ def test_a_checked_kernel_under_checkpointing_where_backward_has_its_own_thread(
     kernel = nt.dual_execution(reference=torch.sin)(lambda x: (x - torch.pi / 2).cos())
     with backward_in_another_thread():
         nt.assert_parity(lambda x: checkpoint(kernel, x, use_reentrant=False), draw(8, grad=True))
+
+
+def test_no_copy_of_the_weights_outlives_a_check():
+    model = nn.Sequential(nn.Linear(37, 37), nn.ReLU(), Ported(torch.sin, torch.cos)).bfloat16()
+    assert verdict(nt.compare_layers, model, (draw(4, 37, dtype=torch.bfloat16),)) == "fails"
+    gc.collect()
+    tensors = (each for each in gc.get_objects() if type(each) in (torch.Tensor, nn.Parameter))
+    assert [id(each) for each in tensors if not each.is_nested and each.shape == (37, 37)] == [id(model[0].weight)]

@@ -75,12 +75,14 @@ class Interceptor(TorchDispatchMode):
         return self.call(func, args, kwargs or {})
 
     def call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        def proceed(position: int, /, *args: Any, **kwargs: Any) -> Any:
-            if position == len(self._rules):
-                return operator(*args, **kwargs)
-            return self._rules[position](operator, functools.partial(proceed, position + 1), list(args), kwargs)
+        proceed: Proceed = operator
+        for rule in reversed(self._rules):
+            proceed = functools.partial(_apply, rule, operator, proceed)
+        return proceed(*args, **kwargs)
 
-        return proceed(0, *args, **kwargs)
+
+def _apply(rule: Rule, operator: Any, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
+    return rule(operator, proceed, list(args), kwargs)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -53,7 +54,7 @@ class Walker(ABC):
         store: Callable[[torch.Tensor], Source] | None = None,
     ) -> None:
         self.trace = trace
-        self.draws = SharedDraws(trace.draws, self._caller_key, store)
+        self.draws = SharedDraws(trace.draws, functools.partial(Walker._caller_key, weakref.proxy(self)), store)
         self._names, self._tick = names, tick
         self._stack: list[Call | None] = []
         self._occurrences: Counter[tuple[int, str]] = Counter()
@@ -170,8 +171,10 @@ class Walker(ABC):
     def _gates(self, call: Call, role: Role, tensors: Tensors) -> dict[int, torch.Tensor]:
         if not torch.is_grad_enabled():
             return {}
+        # Python's collector cannot follow a cycle through autograd's graph, so the graph must not own the walker.
+        arrive = functools.partial(Walker._arrive, weakref.proxy(self))
         return {
-            id(tensor): boundaries.gate(tensor, functools.partial(self._arrive, call, role, path))
+            id(tensor): boundaries.gate(tensor, functools.partial(arrive, call, role, path))
             for path, tensor in tensors.items()
         }
 
@@ -191,7 +194,8 @@ class Walker(ABC):
             if parameter is not None and parameter.requires_grad and self._compares(call, name):
                 leaf = nn.Parameter(parameter.detach())
                 vars(leaf).update(vars(parameter))
-                leaf.register_post_accumulate_grad_hook(functools.partial(self._accumulated, call, name))
+                accumulated = functools.partial(Walker._accumulated, weakref.proxy(self), call, name)
+                leaf.register_post_accumulate_grad_hook(accumulated)
                 lent[name] = (parameter, leaf)
                 table[name] = leaf
         try:
