@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from npu_testkit._base import current_run
+
 
 @dataclass
 class Outcome:
@@ -35,6 +37,8 @@ def run_pytest(folder, *arguments, plugin="npu_testkit", **files):
         patch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
         patch.delenv("PYTEST_CURRENT_TEST")
         patch.setattr(sys, "path", list(sys.path))
+        patch.setattr(current_run, "findings", [])  # as in a new process
+        patch.setattr(current_run, "tallies", {})
         patch.chdir(folder)
         plugins = [
             *(["-p", plugin] if plugin else []),
