@@ -223,3 +223,17 @@ def test_methods_depend_on_the_attributes_they_read(tmp_path):
     for case.size, case.noise in [(2, 0), (3, 0), (2, 1)]:
         assert case.reference(5) == 5 * case.size
     assert (case.calls, case.fixed(1)) == (2, 2)
+
+
+@pytest.mark.ascend
+@pytest.mark.filterwarnings("ignore:Recorded")
+def test_autocast_on_the_device_has_entries_of_its_own(tmp_path):
+    @nt.golden(tmp_path)
+    def reference(x):
+        return (x.to("npu") @ x.to("npu")).cpu()
+
+    for _ in range(2):
+        with torch.autocast("npu", torch.float16):
+            assert reference(torch.eye(8)).dtype == torch.float16
+        assert reference(torch.eye(8)).dtype == torch.float32
+    assert len(list(tmp_path.glob("*.safetensors"))) == 2

@@ -16,6 +16,8 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
+import torch
+
 from npu_testkit._golden import project
 from npu_testkit._golden.fingerprint import MISSING, Fingerprinter, Met, digest, plain_digest
 from npu_testkit._golden.key import Reference
@@ -67,7 +69,7 @@ class Dependencies:
         self._own: dict[str, Any] = functions[0].__globals__ if functions else {}
         self._folder = Path(self._own.get("__file__") or "reference").resolve().parent
         self._trace = Trace(key.is_users_file, self._on_code)
-        self._environment = dict(os.environ)
+        self._environment, self._autocast = dict(os.environ), _device_autocast()
         self._covered: set[_Place] = set()
         self._found: dict[Fact, State | None] = {}  # with a global's state before its first use
         self._unknown: dict[str, str] = {}
@@ -130,6 +132,7 @@ class Dependencies:
     def _state(self, changing: Collection[str]) -> State:
         if (names := frozenset(changing)) not in self._states:
             self._states[names] = State(self._key, names).add_overlooked(self._key.met)
+            self._states[names].digests.update(self._autocast)
         return self._states[names]
 
     def _on_code(self, frame: FrameType) -> None:
@@ -251,6 +254,13 @@ def disagreements(stored: Sequence[Mapping[str, Any]]) -> list[str]:
     facts = {tuple(fact) for record in stored for fact in record["facts"]}
     counts = collections.Counter(Fact._make(fact[:-1]) for fact in facts)
     return sorted(str(fact) for fact, count in counts.items() if count > 1)
+
+
+def _device_autocast() -> dict[str, str]:
+    """The key holds the CPU's autocast, which a parity check sets to the device's. Any device counts alike."""
+    devices = () if torch.is_autocast_enabled("cpu") else ("cuda", "xpu", torch._C._get_privateuse1_backend_name())
+    enabled = next(filter(torch.is_autocast_enabled, devices), None)
+    return {"autocast": str(torch.get_autocast_dtype(enabled))} if enabled else {}
 
 
 def _functions(walks: Sequence[Fingerprinter]) -> Iterable[Met]:
