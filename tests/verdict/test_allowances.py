@@ -137,6 +137,18 @@ def test_a_router_whose_scores_carry_earlier_error():
     fails(lambda x, w: (x @ w).softmax(-1).topk(3).indices[:, ::2], (x, w), reference=route)
 
 
+@pytest.mark.parametrize("descending", [False, True])
+def test_a_stable_sort_keeps_the_order_of_equal_computed_values(descending):
+    x = (torch.randint(1, 4, (4, 16)) * 0.37).half()
+
+    def stable(x):
+        return (x * 1.3).argsort(stable=True, descending=descending)
+
+    fails(lambda x: 15 - stable(x.flip(-1)), (x,), reference=stable)
+    close = torch.randn(4, 2048).half()  # rounding makes some of these equal, and swaps none that were equal
+    nt.assert_parity(lambda x: (x * 1.3 + 9).argsort(stable=True, descending=descending), (close,), allowances=["ties"])
+
+
 def test_indices_that_no_tie_explains():
     ones = torch.ones(2, 4)
 

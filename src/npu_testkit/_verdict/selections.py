@@ -42,8 +42,9 @@ class Selection:
         tied = (theirs == ours) | (theirs.isnan() & ours.isnan())
         if uncertainty is not None:
             tied |= (theirs - ours).abs() <= self.select(uncertainty, indices) + self.select(uncertainty, self.indices)
-        elif self.options.get("stable"):
-            return torch.equal(indices, self.indices)
+        if self.options.get("stable"):  # rounding may swap close values, but equal ones keep their order
+            order = theirs.argsort(dim=self.dim, descending=bool(self.options.get("descending")), stable=True)
+            tied &= self._aligned(indices).gather(self.dim, order) == self._aligned(self.indices)
         return bool(tied.all())
 
     def _reaches(self, indices: torch.Tensor) -> bool:
