@@ -182,3 +182,13 @@ def test_steps_that_change_nothing_are_weak(monkeypatch):
 def test_misuse(misuse, error, text):
     with pytest.raises(error, match=text):
         misuse()
+
+
+def test_an_optimizer_whose_hooks_would_act_on_the_callers_objects_is_refused():
+    model = mlp()
+    optimizer = SGD(model.parameters(), lr=0.1)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    optimizer.register_step_post_hook(lambda *_: schedule.step())
+    with pytest.raises(ValueError, match="optimizer has step hooks"):
+        compare(optimizer, model=model)
+    assert optimizer.param_groups[0]["lr"] == 0.1

@@ -124,6 +124,11 @@ def _parameter_names(models: list[nn.Module], optimizers: tuple[object, object])
         if isinstance(optimizer, Optimizer):
             if not all(id(parameter) in names for parameter in parameters_of(optimizer)):
                 raise ValueError(f"{role} has parameters that are not the model's")
+            if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+                raise ValueError(
+                    f"{role} has step hooks, which would act on your own objects and not on the copies; "
+                    "give a function that makes the optimizer and registers the hooks"
+                )
         elif not callable(optimizer):
             raise TypeError(f"{role} must be an Optimizer or a function that makes one, not {type(optimizer).__name__}")
     return names
