@@ -11,12 +11,14 @@ execnet = pytest.importorskip("execnet")
 def test_workers_are_numbered_on_each_machine_and_share_only_portable_settings(monkeypatch):
     monkeypatch.setenv("SEED", "7")
     monkeypatch.setenv("SET_NPU_DEVICE", "3")
+    monkeypatch.setenv("NPU_TESTKIT_GOLDEN", "replay")
     texts = ["popen", "ssh=me@a", "ssh=-p 22 a", "ssh=b//env:SEED=8", "popen", "socket=a:8888", "socket=127.0.0.1:1"]
     specs = [execnet.XSpec(text) for text in texts]  # parsed only: nothing connects
     workers.prepare(specs)
     assert [spec.env[workers._SLOT_VARIABLE] for spec in specs] == ["0", "0", "1", "0", "1", "2", "2"]
     assert [spec.env["SEED"] for spec in specs[2:4]] == ["7", "8"]
     assert not any("SET_NPU_DEVICE" in spec.env for spec in specs)
+    assert all(spec.env["NPU_TESTKIT_GOLDEN"] == "replay" for spec in specs)
 
 
 def test_each_worker_takes_its_own_card_and_their_findings_merge(tmp_path):

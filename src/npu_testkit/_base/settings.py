@@ -29,6 +29,12 @@ def read(variable: str) -> str:
     return os.environ.get(variable, "").strip().lower()
 
 
+def given() -> dict[str, str]:
+    """Return the library's own variables that are set."""
+    names = sorted(name for name in os.environ if name.startswith("NPU_TESTKIT_") or name == SEED_VARIABLE)
+    return {name: os.environ[name] for name in names}
+
+
 def parse_choice(text: str, valid: Sequence[str], source: str) -> str:
     """Return the entry of `valid` that `text` spells. `source` names the option or variable in the error."""
     choice = text.strip().lower()

@@ -14,14 +14,7 @@ from npu_testkit._base.version import __version__
 from npu_testkit._device import loading
 
 _PACKAGES = ("torch", "torch_npu", "numpy", "pytest")
-_VARIABLES = (
-    settings.DEVICE_VARIABLE,
-    settings.CHIP_VARIABLE,
-    settings.STRICT_VARIABLE,
-    settings.SURVEY_VARIABLE,
-    settings.DEVICE_COUNT_VARIABLE,
-    settings.STANDARD_VARIABLE,
-    settings.SEED_VARIABLE,
+_OTHER_VARIABLES = (
     settings.CARD_VARIABLE,
     settings.VISIBLE_CARDS_VARIABLE,
     "ASCEND_HOME_PATH",
@@ -34,7 +27,9 @@ def main() -> int:
     """Print the report, and return 0 only if the device starts and passes the self-check."""
     versions = {"npu-testkit": __version__, "Python": f"{platform.python_version()} on {platform.platform()}"}
     _section("Versions", [*versions.items(), *((name, _version(name)) for name in _PACKAGES)])
-    variables = [(name, repr(os.environ[name])) for name in _VARIABLES if name in os.environ]
+    variables = [
+        (name, repr(os.environ[name])) for name in (*settings.given(), *_OTHER_VARIABLES) if name in os.environ
+    ]
     _section("Variables", variables or [("none set", "")])
     current_run.announce_device = False
     try:

@@ -11,8 +11,6 @@ from npu_testkit._base import settings
 from npu_testkit._device import loading
 
 _SLOT_VARIABLE = "NPU_TESTKIT_WORKER_SLOT"
-# Not the variables that choose cards: those describe one machine, and a remote worker has its own.
-_SHARED = (settings.DEVICE_VARIABLE, settings.CHIP_VARIABLE, settings.STRICT_VARIABLE, settings.SEED_VARIABLE)
 
 
 def prepare(specs: Iterable[Any]) -> None:
@@ -22,9 +20,9 @@ def prepare(specs: Iterable[Any]) -> None:
         machine = _machine(spec)
         spec.env[_SLOT_VARIABLE] = str(taken[machine])
         taken[machine] += 1
-        for variable in _SHARED:
-            if variable in os.environ:
-                spec.env.setdefault(variable, os.environ[variable])
+        # Not the variables that choose cards: those describe one machine, and a remote worker has its own.
+        for variable, value in settings.given().items():
+            spec.env.setdefault(variable, value)
 
 
 def take_slot() -> None:
