@@ -59,7 +59,7 @@ def examine(make_call, label, verbose):
         print(f"false alarm: {label}: {text if verbose else ' | '.join(text.splitlines()[:2])}", flush=True)
         return FALSE_ALARM
     if verbose:
-        print(f"passed: {label}", flush=True)
+        print(f"passed: {label}, in {sum(os.times()[:4]):.1f} s of CPU time", flush=True)
     return PASSED
 
 

@@ -230,3 +230,30 @@ def test_a_layout_that_the_reference_misreads_too_is_skipped(capsys):
 
     nt.assert_parity(lambda x: 2 * x * x.is_contiguous(), (torch.randn(4, 8),), reference=reference, probes="layouts")
     assert "the reference itself gives other values in this layout" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("by_function", [False, True])
+def test_a_tensor_with_tied_axes_does_not_grow_without_bound(by_function, capsys):
+    def inputs(size=2):
+        return torch.randn(size, 40), torch.randn(size, size, size, size)
+
+    def mixed(x, table):
+        return torch.einsum("ab,aaaa->ab", x, table)
+
+    given = {"inputs": inputs} if by_function else {"args": inputs()}
+    nt.assert_parity(mixed, **given, probes=["sizes: one", "sizes: aligned", "sizes: large"])
+    assert "argument 1 would be too large" in capsys.readouterr().err
+
+
+@pytest.mark.simulator
+@pytest.mark.usefixtures("internal_formats")
+def test_a_weight_keeps_the_probes_layout_where_the_device_recasts_weights():
+    strides = set()
+    layer = nn.Conv3d(2, 3, 2)
+    layer.register_forward_pre_hook(lambda own, _: None if own.weight.is_cpu else strides.add(own.weight.stride()))
+    torch.npu.set_compile_mode(jit_compile=True)
+    try:
+        nt.assert_parity(layer, (torch.randn(1, 2, 3, 3, 3),), probes=["layouts: transposed", "memory: inputs"])
+    finally:
+        torch.npu.set_compile_mode(jit_compile=False)
+    assert len(strides) == 2

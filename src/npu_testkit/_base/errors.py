@@ -34,8 +34,8 @@ class MismatchError(AssertionError):
         """
         if self._reproducer is None:
             raise ValueError(
-                "only a failure of assert_parity, @dual_execution or @dual_test has a reproducer, "
-                "in the process that raised it"
+                "only a wrong result or an exception under assert_parity, @dual_execution or @dual_test "
+                "has a reproducer, in the process that raised it"
             )
         return self._reproducer(Path(folder))
 

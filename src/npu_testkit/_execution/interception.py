@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode
 from typing_extensions import Self
+
+from npu_testkit._base.operands import tensors_in
 
 Proceed = Callable[..., Any]
 Rule = Callable[[Any, Proceed, list[Any], dict[str, Any]], Any]
@@ -108,15 +109,6 @@ def base_name(operator: Any) -> str:
 def family(operator: Any) -> str:
     """Return the name under which `_base.operators` lists an operator and its in-place form."""
     return base_name(operator).removesuffix("_") if operator.namespace == "aten" else ""
-
-
-def tensors_in(*values: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in _pytree.tree_leaves(values) if isinstance(leaf, torch.Tensor)]
-
-
-def map_operands(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    """Apply a function to the tensors in an operator's arguments or results."""
-    return _pytree.tree_map_only(torch.Tensor, function, value)
 
 
 class Trace(Interceptor):

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from npu_testkit._base.operands import map_tensors, tensors_in
 from npu_testkit._device.selection import backend
-from npu_testkit._execution.interception import Interceptor, Proceed, map_operands, tensors_in
+from npu_testkit._execution.interception import Interceptor, Proceed
 
 Dtypes = Mapping[torch.dtype, torch.dtype]
 
@@ -59,7 +60,7 @@ def _promote(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str,
             raise
     written = args[0] if operator._schema.is_mutable and isinstance(args[0], torch.Tensor) else None
     dtype = max(floats, key=lambda each: each.itemsize) if written is None else written.dtype
-    return proceed(*map_operands(lambda x: x.to(dtype) if x.is_floating_point() else x, args), **kwargs)
+    return proceed(*map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, args), **kwargs)
 
 
 @contextlib.contextmanager

@@ -222,8 +222,18 @@ class Run:
                 vars(module).update({key: _with_numbers(value, numbers) for key, value in vars(module).items()})
         if self._on_device:
             for module in tree.outermost_modules([function, args, kwargs, held]):
-                backend().place_module(module)
+                self._place_module(module)
         return function, args, kwargs, held
+
+    def _place_module(self, module: torch.nn.Module) -> None:
+        """The device may recast weights. Those that the setting has laid out must stay as they are."""
+        placed = {id(self._inputs[name]) for name in self._placed}
+        kept = [(each, each.data) for each in (*module.parameters(), *module.buffers()) if id(each) in placed]
+        for tensor, laid_out in kept:
+            tensor.data = on_host(laid_out).contiguous().to(laid_out.device, copy=True)
+        backend().place_module(module)
+        for tensor, laid_out in kept:
+            tensor.data = laid_out
 
     def _watch(self) -> Watch:
         if self._case.is_test:

@@ -11,6 +11,7 @@ import torch
 from torch.utils import _pytree
 
 from npu_testkit._base import operators
+from npu_testkit._base.operands import tensors_in
 from npu_testkit._compare.result import LeafComparison
 from npu_testkit._compare.tree import leaves
 from npu_testkit._device.formats import format_of
@@ -19,7 +20,7 @@ from npu_testkit._execution.bits import on_host, overwrite
 from npu_testkit._execution.case import Rules
 from npu_testkit._execution.collectives import refuse_collectives, several_ranks
 from npu_testkit._execution.copying import CPU, copy_tensors, is_dense
-from npu_testkit._execution.interception import base_name, tensors_in
+from npu_testkit._execution.interception import base_name
 from npu_testkit._execution.precision import Dtypes, widenings
 from npu_testkit._execution.record import AFTER, Values
 from npu_testkit._execution.reproducer.writer import Reproducer, expecting

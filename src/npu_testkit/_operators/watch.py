@@ -11,11 +11,12 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from typing_extensions import Self
 
+from npu_testkit._base.operands import tensors_in
 from npu_testkit._compare.result import Comparison
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.case import Rules
 from npu_testkit._execution.copying import is_dense
-from npu_testkit._execution.interception import Interceptor, base_name, tensors_in
+from npu_testkit._execution.interception import Interceptor, base_name
 from npu_testkit._operators.call import OperatorCall, Saved, name_of
 from npu_testkit._operators.report import NO_REFERENCE, NOT_DENSE, RANDOM, OperatorReport, WrongOperator
 from npu_testkit._operators.source import Origin, Origins

@@ -17,7 +17,7 @@ from npu_testkit._execution.copying import is_dense
 from npu_testkit._execution.randomness import preserved_random_state
 from npu_testkit._execution.running import NEVER_CAUGHT
 from npu_testkit._execution.setting import NotApplicableError
-from npu_testkit._parity.probes.resizing import Dimension
+from npu_testkit._parity.probes.resizing import Dimension, refuse_huge_inputs
 from npu_testkit._parity.roles import parameters_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -90,6 +90,7 @@ class GivenSizes:
         earlier, values = self._made.get(case.subject, ({}, None))
         if values is None or any(values.get(name) is not tensor for name, tensor in case.values.items()):
             raise NotApplicableError("a probe has changed the values that the inputs function gave")
+        refuse_huge_inputs(case, sizes)
         return self._make(earlier | {dimension.parameter: size for dimension, size in sizes.items()})
 
     def describe(self, case: Case, varied: list[Dimension]) -> str:

@@ -11,6 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from npu_testkit._base.operands import tensors_in
 from npu_testkit._execution.case import Case, align
 from npu_testkit._execution.copying import CPU
 from npu_testkit._execution.running import Run
@@ -32,7 +33,7 @@ class _Arrivals(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        operands = _tensors([*args, *kwargs.values()])
+        operands = tensors_in([*args, *kwargs.values()])
         named = any(value is self._device for value in (*args, *kwargs.values()))
         source = args[0] if func is torch.Tensor.to else None
         # What the test has computed, or what holds nothing yet, is not an input.
@@ -42,7 +43,7 @@ class _Arrivals(TorchFunctionMode):
             elif type(source) is torch.Tensor and source.is_leaf and source not in self._computed:
                 result = self._arrive_connected(result)
         if named or any(operand in self._computed for operand in operands):
-            for tensor in _tensors([result]):
+            for tensor in tensors_in([result]):
                 self._computed[tensor] = True
         return result
 
@@ -63,11 +64,6 @@ class _InPlaceOf(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         return gradients[0], None
-
-
-def _tensors(values: Sequence[Any]) -> list[torch.Tensor]:
-    items = (item for value in values for item in (value if isinstance(value, (list, tuple)) else (value,)))
-    return [item for item in items if isinstance(item, torch.Tensor)]
 
 
 def _call(test: Callable[..., Any], arrive: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:

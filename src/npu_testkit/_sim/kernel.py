@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from npu_testkit._base.operands import map_tensors, tensors_in
 from npu_testkit._sim import memory, state
 from npu_testkit._sim.rules import formats, leniency, placement, precision, randomness
 from npu_testkit._sim.signature import Arguments, Signature, Step
-from npu_testkit._sim.transfer import Transfer, map_tensors, tensors_in
+from npu_testkit._sim.transfer import Transfer
 
 Body = Callable[..., Any]
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from npu_testkit._base.operands import tensors_in
 from npu_testkit._sim.signature import Arguments, Signature
-from npu_testkit._sim.transfer import tensors_in
 
 _COPIES = ("_to_copy", "copy_")
 # torch tags these as having results whose shape depends on values, but that holds only for some arguments.

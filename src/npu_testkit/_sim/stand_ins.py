@@ -50,7 +50,7 @@ def stand_in(
 
     The body receives CPU tensors in the caller's dtypes. Its results, and its changes to its arguments, go back to
     the device. It may be registered before or after the device starts, and replaces any earlier body of that name.
-    On hardware it is never used.
+    A card never runs it; there it is the CPU reference in checks of operators, recordings and training.
 
     Examples:
         >>> @nt.sim.stand_in

@@ -2,31 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from npu_testkit._base.operands import map_tensors
 from npu_testkit._sim import memory, nested, sparse
 from npu_testkit._sim.memory import Memory
 from npu_testkit._sim.operators import quantized_tensors
-
-
-def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """Apply a function to an operator's argument or result: a tensor, a sequence of them, or anything else."""
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if isinstance(value, list | tuple) and value and not isinstance(value[0], int):
-        mapped = [map_tensors(function, item) for item in value]
-        return mapped if isinstance(value, list) else tuple(mapped)
-    return value
-
-
-def tensors_in(*values: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    for value in values:
-        map_tensors(found.append, value)
-    return found
 
 
 class Transfer:

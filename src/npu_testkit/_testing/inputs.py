@@ -38,7 +38,7 @@ def create_common_tensor(
         item: `[dtype, format, shape]`; further fields are ignored. The dtype is numpy's, torch's or a name. The format
             is a Format, its id or its name, and -1 leaves the device's default. The shape is a sequence or one int.
         minValue: The lower bound.
-        maxValue: The upper bound, which is never drawn as an integer.
+        maxValue: The upper bound. For an integer dtype, the draws are rounded towards zero.
         device: Where the second tensor goes. The default is the device under test.
 
     Raises:

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from npu_testkit._base import operators
+from npu_testkit._base.operands import map_tensors, tensors_in
 from npu_testkit._device.backend import OperandBits
 from npu_testkit._execution.copying import is_dense
-from npu_testkit._execution.interception import Proceed, Rule, family, map_operands, tensors_in
+from npu_testkit._execution.interception import Proceed, Rule, family
 from npu_testkit._execution.precision import WIDER, WIDEST
 from npu_testkit._execution.upstream import seeded_generator
 from npu_testkit._verdict.measures import finite
@@ -74,7 +75,7 @@ def noisy_operands(jitter: Jitter, size: float, *, forward: bool) -> Rule:
             return proceed(*args, **kwargs)
         if _computes(operator, tensors_in(args, kwargs)):
             for position, argument in enumerate(operator._schema.arguments[: len(args)]):
-                moved = map_operands(lambda x: jitter(x, size if rounding(x.dtype) else 0), args[position])
+                moved = map_tensors(lambda x: jitter(x, size if rounding(x.dtype) else 0), args[position])
                 is_written = argument.alias_info and argument.alias_info.is_write
                 if not (is_written or argument.name in operators.WRITTEN_UNDECLARED):
                     args[position] = moved
@@ -98,7 +99,7 @@ def rounded_once(jitter: Jitter | None = None) -> Rule:
             return proceed(*args, **kwargs)
         wider = WIDEST if any(operand.dtype == torch.float32 for operand in operands) else WIDER
         copy = operator._schema.is_mutable
-        wide_args, wide_kwargs = map_operands(lambda x: x.to(wider.get(x.dtype, x.dtype), copy=copy), (args, kwargs))
+        wide_args, wide_kwargs = map_tensors(lambda x: x.to(wider.get(x.dtype, x.dtype), copy=copy), (args, kwargs))
         result = precise = proceed(*args, **kwargs)
         with contextlib.suppress(RuntimeError):  # there is no kernel in the wider dtype
             precise = proceed(*wide_args, **wide_kwargs)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from npu_testkit._base import operators
+from npu_testkit._base.operands import tensors_in
 from npu_testkit._execution.copying import is_dense
-from npu_testkit._execution.interception import Proceed, family, tensors_in
+from npu_testkit._execution.interception import Proceed, family
 from npu_testkit._execution.precision import Dtypes
 from npu_testkit._verdict.thresholds import ROUNDING
 

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
+from npu_testkit._base.operands import tensors_in
 from npu_testkit._compare.result import LeafComparison
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.bits import same_bits
 from npu_testkit._execution.case import Case
 from npu_testkit._execution.collectives import several_ranks
 from npu_testkit._execution.copying import storage_key
-from npu_testkit._execution.interception import Interceptor, Proceed, tensors_in
+from npu_testkit._execution.interception import Interceptor, Proceed
 from npu_testkit._execution.record import AFTER, GRADIENT, STORED_GRADIENT, Record, Values
 from npu_testkit._execution.running import NEVER_CAUGHT, Run, optional_run
 from npu_testkit._execution.setting import NotApplicableError, Setting

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from npu_testkit._base.operands import map_tensors, tensors_in
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.bits import on_host, same_bits
 from npu_testkit._execution.copying import is_plain, storage_key
-from npu_testkit._execution.interception import Interceptor, base_name, map_operands, tensors_in
+from npu_testkit._execution.interception import Interceptor, base_name
 from npu_testkit._parity.probes import locations
 from npu_testkit._parity.probes.embedding import sentinel
 
@@ -91,7 +92,7 @@ class Allocations(Interceptor):
                 tensor.fill_(sentinel(tensor.dtype, finite=self._finite))
             return tensor
 
-        return map_operands(guard, result)
+        return map_tensors(guard, result)
 
     def _release(self, tensor: torch.Tensor) -> None:
         """Give a tensor that is about to be resized memory of its own, without bands."""

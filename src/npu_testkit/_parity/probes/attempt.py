@@ -11,13 +11,15 @@ import torch
 
 from npu_testkit._base import operators
 from npu_testkit._base.current_run import Finding
+from npu_testkit._base.operands import tensors_in
 from npu_testkit._compare.api import evaluate
+from npu_testkit._compare.result import LeafComparison
 from npu_testkit._compare.standards.linear import Exact
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.bits import same_bits
 from npu_testkit._execution.case import Case
 from npu_testkit._execution.copying import is_dense
-from npu_testkit._execution.interception import Interceptor, Proceed, Rule, base_name, family, tensors_in
+from npu_testkit._execution.interception import Interceptor, Proceed, Rule, base_name, family
 from npu_testkit._execution.record import Values
 from npu_testkit._execution.running import NEVER_CAUGHT, Run, optional_run
 from npu_testkit._execution.setting import NotApplicableError, Placed, Setting
@@ -152,14 +154,24 @@ class Attempts:
             actual, plain = outcome.values.get(label), self._subject.reference.expected.get(label)
             if actual is None or plain is None or not actual.is_floating_point() or not plain.numel():
                 return False
-            truth, usual = reference.expected[label].double(), plain.double().abs()
-            if (actual - truth).abs().max() <= _FLOOR * rounding(actual.dtype) * usual.mean():
+            error = (actual - reference.expected[label].double()).abs().max()
+            if error <= _FLOOR * rounding(actual.dtype) * plain.double().abs().mean():
                 return True
-            # What is left of a gradient there is a difference of nearly equal terms. It only has to be finite.
-            has_vanished = truth.abs().median() < _VANISHED * usual.median()
-            return label not in reference.native.results and bool(has_vanished and actual.isfinite().all())
+            return label in gradients and cancels and bool(actual.isfinite().all())
 
-        return all(leaf.passed or (leaf.size and is_negligible(leaf.path)) for leaf in outcome.leaves)
+        def has_vanished(leaf: LeafComparison) -> bool:
+            truth, plain = reference.expected[leaf.path], self._subject.reference.expected.get(leaf.path)
+            return plain is not None and bool(truth.abs().double().median() < _VANISHED * plain.abs().double().median())
+
+        missed = [leaf for leaf in outcome.leaves if not leaf.passed]
+        if not all(leaf.size for leaf in missed):
+            return False
+        gradients = {
+            leaf.path: leaf for leaf in missed if leaf.path in reference.expected.keys() - reference.native.results
+        }
+        # The backward pass then takes differences of nearly equal terms. What they feed only has to be finite.
+        cancels = any(leaf.pattern == ILL_CONDITIONED or has_vanished(leaf) for leaf in gradients.values())
+        return all(is_negligible(leaf.path) for leaf in missed)
 
     def _known(self, case: Case) -> tuple[Reference, Values] | None:
         """Return the reference and the device's accepted values for a case that has run before."""

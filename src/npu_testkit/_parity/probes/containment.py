@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import faulthandler
 import functools
+import gc
 import mmap
 import multiprocessing
 import os
@@ -25,8 +26,9 @@ from typing import IO, Any, Generic, NoReturn, TypeVar
 import torch
 
 from npu_testkit._base import settings
+from npu_testkit._base.operands import map_tensors
 from npu_testkit._execution.copying import is_plain
-from npu_testkit._execution.interception import Proceed, map_operands
+from npu_testkit._execution.interception import Proceed
 from npu_testkit._execution.setting import Placed
 from npu_testkit._parity.probes.locations import first_of_the_user
 
@@ -140,6 +142,7 @@ def _isolate(log: IO[bytes], most_bytes: int) -> None:
     for descriptor in (0, 1, 2):
         os.dup2(nowhere.fileno(), descriptor)
     warnings.simplefilter("ignore")
+    gc.freeze()  # a collection would copy the whole heap, and run the finalizers of the parent's garbage
     torch.set_num_threads(1)  # OpenMP's threads were not copied
     os.environ[settings.TRITON_COMPILE_VARIABLE] = "0"  # the compiler's process belongs to the parent
     faulthandler.disable()
@@ -198,4 +201,4 @@ def fence_operands(operator: Any, proceed: Proceed, args: list[Any], kwargs: dic
         )
         return fenced(tensor, tensor.device).tensor if is_ordinary and tensor.nbytes <= _FENCE_BYTES else tensor
 
-    return proceed(*map_operands(fence, args), **kwargs)
+    return proceed(*map_tensors(fence, args), **kwargs)

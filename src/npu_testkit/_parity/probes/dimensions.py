@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from npu_testkit._base.operands import tensors_in
 from npu_testkit._execution.case import Case
 from npu_testkit._execution.copying import is_dense
-from npu_testkit._execution.interception import Proceed, tensors_in
+from npu_testkit._execution.interception import Proceed
 from npu_testkit._execution.setting import NotApplicableError
 from npu_testkit._parity.probes.indices import Axis
 from npu_testkit._parity.probes.rehearsal import Stage, Step, for_a_copy, run_reference

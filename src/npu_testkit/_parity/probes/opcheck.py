@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch._library.utils import has_fake_kernel
 
+from npu_testkit._base.operands import map_tensors
 from npu_testkit._execution.case import Case
 from npu_testkit._execution.copying import copy_tensors
-from npu_testkit._execution.interception import Interceptor, Proceed, map_operands
+from npu_testkit._execution.interception import Interceptor, Proceed
 from npu_testkit._execution.running import Run, optional_run
 from npu_testkit._execution.setting import NotApplicableError, Setting
 from npu_testkit._parity.probes.allocations import BUILT_IN
@@ -39,7 +40,7 @@ def _collect(calls: Calls, case: Case) -> None:
         if operator.namespace in BUILT_IN or operator.namespace.startswith("_") or operator in seen:
             return proceed(*args, **kwargs)
         seen.add(operator)
-        before = map_operands(_copy, (args, kwargs))
+        before = map_tensors(_copy, (args, kwargs))
         result = proceed(*args, **kwargs)
         calls.setdefault(operator, []).append(before)
         return result

@@ -13,6 +13,7 @@ from npu_testkit._execution.bits import on_host
 from npu_testkit._execution.case import Case
 from npu_testkit._execution.copying import is_dense
 from npu_testkit._execution.sampling import sample
+from npu_testkit._execution.setting import NotApplicableError
 from npu_testkit._execution.upstream import seeded_generator
 from npu_testkit._parity.probes import indices
 from npu_testkit._parity.probes.indices import Axis
@@ -20,6 +21,7 @@ from npu_testkit._parity.roles import Roles
 
 _SAMPLE = 4096
 _FEW_LEVELS = 3
+_MOST_GROWTH, _MOST_ELEMENTS = 4, 2**22
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,20 @@ class Sizing(Protocol):
     def describe(self, case: Case, varied: list[Dimension]) -> str: ...
 
 
+def refuse_huge_inputs(case: Case, sizes: Mapping[Dimension, int]) -> None:
+    """A tensor with several tied axes grows by a power of the size. Raise NotApplicableError before it is made."""
+    growth: dict[str, float] = {}
+    for dimension, size in sizes.items():
+        for name, _ in dimension.axes:
+            growth[name] = growth.get(name, 1) * size / max(dimension.size, 1)
+    for name, factor in growth.items():
+        if factor > _MOST_GROWTH and factor * case.inputs[name].numel() > _MOST_ELEMENTS:
+            raise NotApplicableError(f"{name} would be too large")
+
+
 def resize(case: Case, sizes: Mapping[Dimension, int], roles: Roles) -> Case:
     """Return the case with these dimensions cut short or lengthened. Indices and offsets stay valid."""
+    refuse_huge_inputs(case, sizes)
     before = {name: list(tensor.shape) for name, tensor in case.inputs.items() if is_dense(tensor)}
     after = {name: list(shape) for name, shape in before.items()}
     numbers = dict(case.numbers)

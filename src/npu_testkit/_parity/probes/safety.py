@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from npu_testkit._base.operands import tensors_in
 from npu_testkit._execution.copying import is_dense
-from npu_testkit._execution.interception import Proceed, family, tensors_in
+from npu_testkit._execution.interception import Proceed, family
 from npu_testkit._execution.setting import NotApplicableError
 
 TOO_COSTLY = "the reference would need too much time or memory"

@@ -16,12 +16,12 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from npu_testkit._base.operands import tensors_in
 from npu_testkit._sim import deferred, dispatch, queue, tracing
 from npu_testkit._sim.distributed import collectives, loopback, torch_npu_api, work
 from npu_testkit._sim.distributed.group import ProcessGroupHCCL, backend_of, create
 from npu_testkit._sim.distributed.rules import Reduction
 from npu_testkit._sim.operators.support import not_modelled
-from npu_testkit._sim.transfer import tensors_in
 
 _REDUCING_OPTIONS = c10d.AllreduceOptions, c10d.AllreduceCoalescedOptions, c10d.ReduceOptions, c10d.ReduceScatterOptions
 _last_chosen = threading.local()

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from npu_testkit._base.chips import Chip
+from npu_testkit._base.operands import tensors_in
 from npu_testkit._sim import state, tracing
 from npu_testkit._sim.limits import operator_limits, reporting, torch_operators
 from npu_testkit._sim.limits.kinds import ALL_DTYPES
 from npu_testkit._sim.limits.operator_limits import OperatorLimits, in_internal_format
 from npu_testkit._sim.signature import Arguments, Signature, find_operator
-from npu_testkit._sim.transfer import tensors_in
 
 Check = Callable[[tuple[Any, ...], Arguments], None]
 

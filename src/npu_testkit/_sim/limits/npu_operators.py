@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, bfloat16, float16, float32, int8, int32, int64, uint8
 
+from npu_testkit._base.operands import tensors_in
 from npu_testkit._sim.limits.kinds import (
     A2_A3,
     ALL_DTYPES,
@@ -27,7 +28,6 @@ from npu_testkit._sim.limits.kinds import (
     dtype_name,
     either,
 )
-from npu_testkit._sim.transfer import tensors_in
 
 Call = Mapping[str, Any]
 Chips = tuple[str, ...]

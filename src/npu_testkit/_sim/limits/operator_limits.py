@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from npu_testkit._base.chips import Chip
+from npu_testkit._base.operands import tensors_in
 from npu_testkit._sim import memory
 from npu_testkit._sim.limits import reporting, survey, torch_operators, wheel
 from npu_testkit._sim.limits.kinds import ALL_DTYPES, Condition, Limit, RefusedDtypes, applies, no_kernel_for
-from npu_testkit._sim.transfer import tensors_in
 
 # These arguments choose elements, and say nothing of the dtype in which an operator computes.
 _SELECTORS = frozenset({"condition", "index", "indices", "mask", "positions", "repeats"})

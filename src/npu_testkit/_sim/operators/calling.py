@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from npu_testkit._base.operands import tensors_in
 from npu_testkit._sim import queue, state
 from npu_testkit._sim.limits import reporting, stand_in_guard
 from npu_testkit._sim.operators import catalogue, schemas, visibility
@@ -35,10 +36,6 @@ class _NoDerivative(torch.autograd.Function):
         raise RuntimeError(f"derivative for npu::{context.operator} is not implemented, on a card or in the simulator")
 
 
-def _tensors(tree: object) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
 def _named(
     operator: Operator, names: Collection[str], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[str, list[Tensor]]:
@@ -47,7 +44,7 @@ def _named(
         return {}
     positional = [name for name, p in operator.parameters.parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
     passed = dict(zip(positional, args, strict=False), **kwargs)
-    return {name: _tensors(passed.get(name)) for name in names}
+    return {name: tensors_in(passed.get(name)) for name in names}
 
 
 def _common_device(name: str, tensors: list[Tensor]) -> torch.device:
@@ -101,13 +98,13 @@ def _run_on_host(
     host_args, host_kwargs = pytree.tree_map_only(Tensor, lambda tensor: hosts[id(tensor)], (args, kwargs))
     with contextlib.nullcontext() if torch.get_default_device().type == place else torch.device(place):
         result = operator.run(*host_args, **host_kwargs)
-    stand_in_guard.check_results(operator.name, _tensors(result))
+    stand_in_guard.check_results(operator.name, tensors_in(result))
 
     if operator.mutates is None:
         changed = {key for key, host in hosts.items() if _was_changed(host, versions[key], originals[key])}
     else:
         written = [*operator.mutates, *["out"] * operator.has_out]
-        changed = {id(tensor) for tensor in _tensors(_named(operator, written, args, kwargs))}
+        changed = {id(tensor) for tensor in tensors_in(_named(operator, written, args, kwargs))}
     returned = {id(hosts[key]): originals[key].copy_(_saturated(hosts[key])) for key in changed}
 
     def to_device(tensor: Tensor) -> Tensor:
@@ -137,10 +134,10 @@ def _block_gradients(name: str, result: Any, inputs: list[Tensor], versions: lis
 
 def call(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     """Call an operator as `torch_npu` would."""
-    tensors = _tensors((args, kwargs))
+    tensors = tensors_in((args, kwargs))
     on_host = _named(operator, operator.host_arguments, args, kwargs)
     _require_on_host(operator, on_host)
-    exempt = {id(tensor) for tensor in _tensors(on_host)}
+    exempt = {id(tensor) for tensor in tensors_in(on_host)}
     device = _common_device(operator.name, [tensor for tensor in tensors if id(tensor) not in exempt])
     if device.type != "meta":
         built_in = catalogue.built_in().get(operator.name)  # a card's limits hold for whatever body stands in

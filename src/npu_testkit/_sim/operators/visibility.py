@@ -17,6 +17,8 @@ from torch import Tensor
 from torch.utils import _python_dispatch as modes
 from torch.utils import _pytree as pytree
 
+from npu_testkit._base.operands import tensors_in
+
 _native: Any = torch._C
 _AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
 
@@ -51,10 +53,6 @@ class _Substitute(torch.autograd.Function):
         return gradients[0], None
 
 
-def _tensors(*trees: object) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(trees) if isinstance(leaf, Tensor)]
-
-
 def _is_watched() -> bool:
     if not _native._len_torch_dispatch_stack() or _native._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD):
         return False
@@ -75,7 +73,7 @@ def as_one_operator(overload: Any, run: Callable[..., Any], args: tuple[Any, ...
         return _through_modes(overload, run, args, kwargs)
     if call is None or call.has_run or call.overload is not overload:
         return run(*args, **kwargs)
-    if [*map(id, call.tensors)] != [*map(id, _tensors(args, kwargs))]:  # the mode has put in tensors of its own
+    if [*map(id, call.tensors)] != [*map(id, tensors_in(args, kwargs))]:  # the mode has put in tensors of its own
         return run(*args, **kwargs)
     call.has_run = True
     with _native._ForceDispatchKeyGuard(*call.keys), modes._disable_current_modes():
@@ -86,7 +84,7 @@ def as_one_operator(overload: Any, run: Callable[..., Any], args: tuple[Any, ...
 def _through_modes(overload: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with modes._disable_current_modes():
         keys = _native._dispatch_tls_local_include_set(), _native._dispatch_tls_local_exclude_set()
-    call = _Call(overload, _tensors(args, kwargs), keys)
+    call = _Call(overload, tensors_in(args, kwargs), keys)
     outer, _waiting.call = _waiting.call, call
     try:
         with _native._AutoDispatchBelowAutograd():

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from npu_testkit._base.operands import map_tensors, tensors_in
 from npu_testkit._sim import dispatch
 from npu_testkit._sim.signature import find_operator
-from npu_testkit._sim.transfer import map_tensors, tensors_in
 
 _KEY = "AutocastPrivateUse1"
 _AUTOCAST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]

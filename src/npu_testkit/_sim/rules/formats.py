@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import torch
 
+from npu_testkit._base.operands import tensors_in
 from npu_testkit._layout.ids import BASE_OF, PLAIN, Format
 from npu_testkit._sim import memory, state
 from npu_testkit._sim.memory import Blocks, Memory
 from npu_testkit._sim.signature import Arguments, Signature
-from npu_testkit._sim.transfer import Transfer, tensors_in
+from npu_testkit._sim.transfer import Transfer
 
 
 def format_of(tensor: torch.Tensor) -> Format:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from npu_testkit._base import operators
+from npu_testkit._base.operands import map_tensors, tensors_in
 from npu_testkit._sim.limits import kinds
 from npu_testkit._sim.rules import precision
 from npu_testkit._sim.signature import Arguments, Signature, Step
-from npu_testkit._sim.transfer import map_tensors, tensors_in
 
 Adaptation = Callable[[Signature, Step, Arguments, Exception], Step | None]
 """Looks at a call that the CPU refused; returns another way to run it, if Ascend would have accepted it."""

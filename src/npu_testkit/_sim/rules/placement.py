@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
+from npu_testkit._base.operands import tensors_in
 from npu_testkit._sim import machine, memory, state
 from npu_testkit._sim.signature import Arguments, Signature
-from npu_testkit._sim.transfer import tensors_in
 
 _INDEXING = frozenset({"index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_index_put"})
 _HOST_BY_DESIGN = frozenset({"input_lengths", "target_lengths", "batch_sizes", "cpu_nested_shape_example"})

@@ -17,8 +17,8 @@ import triton.language as tl
 from triton import JITFunction, TensorWrapper
 
 from npu_testkit._base import current_run, settings
+from npu_testkit._base.operands import tensors_in
 from npu_testkit._sim import queue
-from npu_testkit._sim.transfer import tensors_in
 from npu_testkit._sim.triton import addresses, program, rewriting, switches
 from npu_testkit._sim.triton.builder import builder, to_tensor
 from npu_testkit._sim.triton.compiler import request, verdict
