@@ -52,10 +52,11 @@ SMALL = {
     "add in place": (small(torch.Tensor.add_), 8),
     "sum": (small(lambda a, b: a.sum()), 8),
     "view": (small(lambda a, b: a.view(16)), 8),
-    # These also pay for a rule: shortened operands, computing in fp32, a list of operands.
-    "matrix product": (small(torch.mm), ""),
-    "add in fp16": (small(torch.add, torch.float16), ""),
-    "cat": (small(lambda a, b: torch.cat([a, b])), ""),
+    "matrix product": (small(torch.mm), 8),
+    "add in fp16": (small(torch.add, torch.float16), 8),
+    "cat": (small(lambda a, b: torch.cat([a, b])), 8),
+    # It is widened to fp32 and rounded again, as most 16-bit operators are.
+    "exp in fp16": (small(lambda a, b: a.exp(), torch.float16), 8),
 }
 
 

@@ -1,8 +1,8 @@
 """Run every probe on correct code, and count the false alarms and the crashes. Exits 1 below a target.
 
 `modules` is torch's module_db and `operators` its OpInfo database: one sample of each entry and dtype, against itself.
-Each entry runs in a process of its own, so that one which kills it is counted. An entry whose plain input fails, or
-that draws random numbers, is left out and counted apart. NPU_TESTKIT_CHIP chooses the chip.
+Each entry runs in a process of its own, so that one which kills it is counted. An entry that does not run on the CPU in
+that dtype, or draws random numbers, is left out and counted apart. NPU_TESTKIT_CHIP chooses the chip.
 
     python checks/opinfo_probes.py [modules] [operators] [--dtype fp32 fp16] [--shard 0/8] [--only conv2d] [--verbose]
 """
@@ -46,10 +46,7 @@ def module_call(entry, dtype):
 
 
 def examine(make_call, label, verbose):
-    try:
-        call = make_call()
-        nt.assert_parity(*call, probes=(), allow_cpu_fallback=True)
-    except Exception:
+    if (call := make_call()) is None:
         return LEFT_OUT
     try:
         with contextlib.redirect_stderr(io.StringIO()):

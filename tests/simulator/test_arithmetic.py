@@ -271,3 +271,13 @@ def test_foreach_rounds_each_step_in_fp16_only():
     assert torch.equal(torch._foreach_sub([low.npu()], [low.npu()], alpha=-5)[0].cpu(), (low.float() * 6).bfloat16())
     with pytest.raises(RuntimeError, match="same number of tensors"):
         torch._foreach_sub(on_card[0], on_card[1] * 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("operator", [torch.add, torch.sub, torch.mul, torch.div])
+def test_16_bit_arithmetic_rounds_once_whatever_the_second_operand(operator, dtype):
+    first, second = (torch.randn(4099).mul(100).to(dtype) for _ in range(2))
+    for other in (second, second[0], 1.2345):
+        is_tensor = torch.is_tensor(other)
+        expected = operator(first.float(), other.float() if is_tensor else other).to(dtype)
+        assert torch.equal(operator(first.npu(), other.npu() if is_tensor else other).cpu(), expected)

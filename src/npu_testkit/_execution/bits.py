@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-_GLANCE = 256
+_GLANCE, _SMALL = 256, 2**15
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def on_host(tensor: torch.Tensor, *, copy: bool = False) -> torch.Tensor:
     """Return a tensor's values as an ordinary dense CPU tensor."""
-    values = tensor.detach().to("cpu", copy=copy)
+    values = tensor.detach()
+    if copy or not values.is_cpu:
+        values = values.to("cpu", copy=copy)
     if values._is_zerotensor():  # some derivatives return zeros that have no memory
         return values.clone()
     if values.is_nested:
@@ -21,7 +23,9 @@ def on_host(tensor: torch.Tensor, *, copy: bool = False) -> torch.Tensor:
         return padded
     if values.is_quantized:
         return values.dequantize()
-    return values.resolve_conj().resolve_neg() if values.layout == torch.strided else values.to_dense()
+    if values.layout != torch.strided:
+        return values.to_dense()
+    return values.resolve_conj().resolve_neg() if values.is_conj() or values.is_neg() else values
 
 
 def is_numeric_array(value: object) -> bool:
@@ -40,13 +44,19 @@ def _as_integers(tensor: torch.Tensor) -> np.ndarray[tuple[int, ...], np.dtype[n
     return values.view(_INTEGERS[values.itemsize]).numpy()
 
 
+def _are_equal(ours: np.ndarray[Any, Any], theirs: np.ndarray[Any, Any]) -> bool:
+    """numpy compares several times faster than torch.equal, and a difference nearly always shows at the start."""
+    if ours.size <= _SMALL:
+        return ours.tobytes() == theirs.tobytes()
+    return ours.flat[:_GLANCE].tobytes() == theirs.flat[:_GLANCE].tobytes() and np.array_equal(ours, theirs)
+
+
 def same_bits(first: torch.Tensor, second: torch.Tensor, *, any_nan: bool = False) -> bool:
     """With `any_nan`, NaNs are the same whatever their sign and payload, which arithmetic on one may change."""
     if first.dtype != second.dtype:
         return False
-    # numpy compares several times faster than torch.equal, and a difference nearly always shows at the start.
     ours, theirs = _as_integers(first), _as_integers(second)
-    if np.array_equal(ours.flat[:_GLANCE], theirs.flat[:_GLANCE]) and np.array_equal(ours, theirs):
+    if ours.shape == theirs.shape and _are_equal(ours, theirs):
         return True
     if not (any_nan and first.is_floating_point() and ours.shape == theirs.shape):
         return False

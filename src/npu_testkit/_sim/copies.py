@@ -17,6 +17,7 @@ from npu_testkit._sim.transfer import Transfer
 
 aten = torch.ops.aten
 _TO_COPY = Signature(aten._to_copy.default)
+_copy_on_host = aten._to_copy.default._op
 
 
 def _called_by_torch() -> bool:
@@ -33,14 +34,14 @@ def _to_copy(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
         state.warn_once("Device do not support double dtype now, dtype cast replace with float.")
         dtype = options["dtype"] = torch.float32
     transfer = Transfer()
-    on_card = tensor.device.type == "npu"
+    on_card = not tensor.is_cpu and tensor.device.type == "npu"
     card = placement.card_of_result(options, tensor.get_device() if on_card else None)
     if card is None:
-        moved: torch.Tensor = aten._to_copy(transfer.read(tensor), **options)
+        moved: torch.Tensor = _copy_on_host(transfer.read(tensor), **options)
         return pinning.mark(moved) if pinned and moved.layout == torch.strided else moved
     placement.refuse_channels_last(_TO_COPY, {"self": tensor, **options})
     source = transfer.read(tensor) if on_card else tensor
-    copy: torch.Tensor = aten._to_copy(source, **options)
+    copy: torch.Tensor = _copy_on_host(source, **options)
     if dtype != tensor.dtype and not tensor.is_cpu:
         copy = precision.narrow(copy, dtype)
     placement.refuse_complex_under_jit([copy])

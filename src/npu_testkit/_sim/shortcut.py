@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ Entry = Callable[[tuple[Any, ...], Arguments], Any]
 """Runs an operator on the device, from the arguments and keywords that torch passed."""
 
 _NO_LIMITS = 1 << 30
+_SIMPLE = ("mm", "bmm", "cat")  # torch's function takes the operator's arguments, and gives one plain tensor
 
 
 def applies_to(signature: Signature) -> bool:
@@ -29,8 +30,8 @@ def applies_to(signature: Signature) -> bool:
 def _quickest_binding(signature: Signature) -> Callable[..., Any]:
     """torch's generated functions parse arguments faster than an operator does. Use one that means this operator."""
     operator = signature.operator
-    is_plain = signature.pointwise and operator.namespace == "aten" and operator._overloadname in ("default", "Tensor")
-    if is_plain and signature.positional == signature.tensors:
+    is_plain = signature.name in _SIMPLE or (signature.pointwise and signature.positional == signature.tensors)
+    if is_plain and operator.namespace == "aten" and operator._overloadname in ("default", "Tensor"):
         return getattr(torch._C._VariableFunctions, signature.name, operator._op)
     return operator._op
 
@@ -46,18 +47,16 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
         unchecked: The same without the check.
     """
     positions = [index for index, name in enumerate(signature.positional) if name in signature.tensors]
+    is_list = positions == [0] and str(signature.operator._schema.arguments[0].type) == "List[Tensor]"
     operator, name, in_place = _quickest_binding(signature), signature.operator.name(), bool(signature.written)
-    always_by_rules, halves, switches, modes = (
-        precision.uses_cube_unit(signature),
-        precision.HALVES,
-        state.switches,
-        queue.modes,
-    )
+    halves, switches, modes = precision.HALVES, state.switches, queue.modes
+    shortens, needs_widening = precision.shortening_test(signature), precision.widening_test(signature)
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
     # torch resolves a lazy conjugate or negation before it calls a kernel, unless the operator handles them itself.
     may_be_lazy = has_kernel("Conjugate") or has_kernel("Negative")
     # Such a kernel is one loop over the elements: autocast cannot reach into it, and its result is a plain tensor.
     is_one_loop = signature.pointwise and not (may_be_lazy or has_kernel("AutocastCPU"))
+    gives_plain = is_one_loop or signature.name in _SIMPLE
     any_autocast, adopt_resolved = torch._C._is_any_autocast_enabled, memory.adopt_resolved
 
     def run(args: tuple[Any, ...], kwargs: Arguments) -> Any:
@@ -70,29 +69,35 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
         else:
             chip, _, safe_dtypes, safe_rank, _ = check.plan
             needs_check = chip is not state.chip or kwargs.get("dtype") not in safe_dtypes
-        hosts, card, by_rules = [*args], None, always_by_rules
-        for position in positions:
-            value = args[position] if position < len(args) else None
+        hosts, card, has_halves = [*args], None, False
+        if is_list:
+            operands = hosts[0] = [*args[0]]
+            places: Iterable[int] = range(len(operands))
+        else:
+            operands, places = hosts, positions
+        for position in places:
+            value = operands[position] if position < len(operands) else None
             if not isinstance(value, Tensor):
                 if type(value) is list:
                     return general(args, kwargs)
                 continue
             held = getattr(value.untyped_storage(), "_npu_memory", None)
-            if held is None or held.alias is None or (may_be_lazy and (value.is_conj() or value.is_neg())):
+            if held is None or (host := held.alias) is None or (may_be_lazy and (value.is_conj() or value.is_neg())):
                 return general(args, kwargs)
             dtype, shape, strides, offset = geometry = value.dtype, value.shape, value.stride(), value.storage_offset()
             if dtype is not held.geometry[0] or (card is not None and held.card != card):
                 return general(args, kwargs)
-            hosts[position] = held.alias if geometry == held.geometry else held.alias.as_strided(shape, strides, offset)
+            operands[position] = host if geometry == held.geometry else host.as_strided(shape, strides, offset)
             card = held.card
             if dtype not in safe_dtypes or len(shape) > safe_rank:
                 needs_check = True
             if dtype in halves:
-                by_rules = True
+                has_halves = True
         if card is None:
             return general(args, kwargs)
         if needs_check and check is not None:
             check(args, kwargs)
+        by_rules = (has_halves and needs_widening(hosts, kwargs)) or (shortens and shortens())
         try:
             result = step(signature.bind(hosts, kwargs)) if by_rules else operator(*hosts, **kwargs)
         except (RuntimeError, IndexError, TypeError):
@@ -101,7 +106,7 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
         else:
             if in_place:
                 return args[0]
-            if is_one_loop and type(result) is Tensor:
+            if gives_plain and type(result) is Tensor:
                 return adopt_resolved(result, card)
             if (
                 type(result) is Tensor

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +33,8 @@ _RESULT_DTYPES_FROM = {
     "_weight_norm_interface_backward": ("saved_v", "saved_g"),
     "_scaled_dot_product_flash_attention_for_cpu_backward": ("query", "key", "value"),
 }
+# For two tensors of one 16-bit dtype, the CPU's kernels of these compute in fp32 and round once, as a card's do.
+_ROUNDED_ONCE = frozenset({"add", "sub", "mul", "div"})
 _MULTIPLIED = operators.CONVOLUTIONS | operators.MATRIX_PRODUCTS
 _FP16_LIMIT = torch.finfo(torch.float16).max
 
@@ -50,9 +54,23 @@ def runs_as_on_the_cpu(signature: Signature) -> bool:
     return bool(wheel.fall_back(signature.operator.name())) and signature.family not in torch_operators.PARTS_OF_WHOLE
 
 
+def _widens(signature: Signature) -> bool:
+    return torch_operators.does_arithmetic(signature) and not runs_as_on_the_cpu(signature)
+
+
+def widening_test(signature: Signature) -> Callable[[Sequence[Any], Arguments], bool]:
+    """Return a test of whether the CPU's own kernel could give a call with 16-bit operands another result."""
+    widens = _widens(signature)
+    if signature.family not in _ROUNDED_ONCE or not widens:
+        return lambda args, kwargs: widens
+    return lambda args, kwargs: (
+        state.switches.saturate or bool(kwargs) or len(args) != 2 or getattr(args[1], "dtype", 0) is not args[0].dtype
+    )
+
+
 def compute_halves_in_fp32(signature: Signature, step: Step) -> Step:
     """Widen 16-bit inputs, run the operator, and round its results once."""
-    if not torch_operators.does_arithmetic(signature) or runs_as_on_the_cpu(signature):
+    if not _widens(signature):
         return step
 
     def run(arguments: Arguments) -> Any:
@@ -113,9 +131,8 @@ def run_widened(signature: Signature, step: Step, arguments: Arguments, dtype: t
     return finish(result, dtype)
 
 
-def _shorten(tensor: torch.Tensor, convolution: bool) -> torch.Tensor:
-    if tensor.dtype != torch.float32 or tensor.is_sparse:
-        return tensor
+def _shortening(convolution: bool) -> int | torch.dtype | None:
+    """Return what the cube unit now makes of fp32 operands: so many mantissa bits, or fp16."""
     switches, bits = state.switches, state.chip.family.hf32_bits
     mode = switches.options.get("ACL_PRECISION_MODE")
     to_fp16 = bits is None if mode is None else mode == "allow_fp32_to_fp16"
@@ -123,17 +140,25 @@ def _shorten(tensor: torch.Tensor, convolution: bool) -> torch.Tensor:
     if switches.cube_math_type is not None and not convolution:
         to_fp16, hf32 = switches.cube_math_type in (1, 2), switches.cube_math_type in (1, 3)
     if hf32 and bits is not None:
-        return round_mantissa(tensor, bits)
-    return narrow(tensor, torch.float16).float() if to_fp16 else tensor
+        return bits
+    return torch.float16 if to_fp16 else None
 
 
-def uses_cube_unit(signature: Signature) -> bool:
-    return signature.family in _MULTIPLIED
+def _shorten(tensor: torch.Tensor, convolution: bool) -> torch.Tensor:
+    if tensor.dtype != torch.float32 or tensor.is_sparse or (form := _shortening(convolution)) is None:
+        return tensor
+    return round_mantissa(tensor, form) if isinstance(form, int) else narrow(tensor, form).float()
+
+
+def shortening_test(signature: Signature) -> Callable[[], object] | None:
+    """For an operator of the cube unit, return a test of whether its operands are shortened at present."""
+    is_convolution = signature.family in operators.CONVOLUTIONS
+    return functools.partial(_shortening, is_convolution) if signature.family in _MULTIPLIED else None
 
 
 def shorten_matrix_operands(signature: Signature, step: Step) -> Step:
     """Round the fp32 operands of a convolution or matrix product as the cube unit does. Addends stay whole."""
-    if not uses_cube_unit(signature):
+    if signature.family not in _MULTIPLIED:
         return step
     convolution = signature.family in operators.CONVOLUTIONS
     operands = [signature.positional[position] for position in _MULTIPLIED[signature.family]]
