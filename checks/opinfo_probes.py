@@ -10,6 +10,7 @@ that dtype, or draws random numbers, is left out and counted apart. NPU_TESTKIT_
 import argparse
 import collections
 import contextlib
+import gc
 import io
 import itertools
 import os
@@ -78,6 +79,7 @@ def main():
     shard, shards = map(int, options.shard.split("/"))
     warnings.simplefilter("ignore")
     nt.assert_parity(torch.mm, (torch.randn(2, 2, requires_grad=True),) * 2, probes="all")  # loads what all will need
+    gc.freeze()  # or each child would copy the databases as it collects garbage
     databases = {"modules": (module_db, module_call), "operators": (op_db, operator_call)}
     met = True
     for name in options.sets:

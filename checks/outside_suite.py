@@ -9,6 +9,9 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
+import gc
+import importlib
 import json
 import multiprocessing
 import os
@@ -102,8 +105,10 @@ def run_files(files: list[Path], log: Path, options: argparse.Namespace, pytest_
     torch.set_num_threads(1)
     nt.compat.install()
     nt.device()
-    import torch_npu.testing.testcase  # noqa: F401  (once, and not in every child)
-
+    for name in ("torch_npu.testing.testcase", "torch._dynamo", "hypothesis"):  # once, and not in every child
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+    gc.freeze()  # pytest collects garbage several times as it ends, which would take a third of the time
     tqdm.monitor_interval = 0  # no thread beside a fork
     for file in tqdm(files, unit="file", disable=None):
         recorder = Recorder(log, file, options.first)
