@@ -80,20 +80,26 @@ def measure(model, depth, work):
 
 
 def in_new_process(*arguments):
-    command = [sys.executable, __file__, "--measure", *map(str, arguments)]
-    environment = {"OMP_NUM_THREADS": "1", **os.environ}
-    return json.loads(subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout)
+    command = [sys.executable, sys.argv[0], "--measure", *map(str, arguments)]
+    done = subprocess.run(command, env={"OMP_NUM_THREADS": "1", **os.environ}, capture_output=True, text=True)
+    return json.loads(done.stdout) if done.returncode == 0 else sys.exit(done.stderr)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_options(description, measure):
+    """In a process from `in_new_process`, take the one measurement and exit."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--depths", nargs="+", type=int, default=DEPTHS)
-    parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--measure", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
         print(measure(*options.measure))
-        return
+        sys.exit()
+    return options
+
+
+def main():
+    options = parse_options(__doc__, measure)
     print(f"device: {nt.device()}; targets: time at most 5x, memory at most 3x")
     print("model          layers  steps s   ours s  ratio  steps MiB  ours MiB  ratio  to larger step")
     for model in options.only:

@@ -7,16 +7,11 @@ values have the recording's bits. In "other" each weight is one step off, so non
 
 from __future__ import annotations
 
-import argparse
-import json
-import os
-import subprocess
-import sys
 import tempfile
 import time
 
 import torch
-from layers import DEPTHS, MODELS, resident_bytes, training_step
+from layers import MODELS, in_new_process, parse_options, resident_bytes, training_step
 
 import npu_testkit as nt
 
@@ -53,21 +48,8 @@ def measure(name, depth, work, folder):
     return [min(seconds), peaks[0]]
 
 
-def in_new_process(*arguments):
-    command = [sys.executable, __file__, "--measure", *map(str, arguments)]
-    done = subprocess.run(command, env={"OMP_NUM_THREADS": "1", **os.environ}, capture_output=True, text=True)
-    return json.loads(done.stdout) if done.returncode == 0 else sys.exit(done.stderr)
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--depths", nargs="+", type=int, default=DEPTHS)
-    parser.add_argument("--measure", nargs=4, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.measure:
-        print(measure(*options.measure))
-        return
+    options = parse_options(__doc__, measure)
     print(f"device: {nt.device()}; targets: time at most 5x, memory at most 1.5x")
     print("model          layers  work     step s   ours s  ratio   step MiB  ours MiB  ratio")
     for name in options.only:

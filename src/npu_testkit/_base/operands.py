@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
+
+HALVES = frozenset({torch.float16, torch.bfloat16})
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:

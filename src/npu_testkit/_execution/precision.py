@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 
-from npu_testkit._base.operands import map_tensors, tensors_in
+from npu_testkit._base.operands import HALVES, map_tensors, tensors_in
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.interception import Interceptor, Proceed
 
 Dtypes = Mapping[torch.dtype, torch.dtype]
 
-HALVES = (torch.float16, torch.bfloat16)
 WIDER: Dtypes = {
     **dict.fromkeys(HALVES, torch.float32),
     torch.float32: torch.float64,

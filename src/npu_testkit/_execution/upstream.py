@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 # Drawing costs more than a cheap operator does, so a large gradient repeats. No stride or block shares a prime period.
-_PERIOD = 65521
+PERIOD = 65521
 
 
 def seeded_generator(seed: int, name: str) -> torch.Generator:
@@ -22,8 +22,8 @@ def upstream_gradient(shape: Sequence[int], dtype: torch.dtype, seed: int, name:
     count = math.prod(shape)
     drawn = torch.complex64 if dtype.is_complex else torch.float32
     # Not randn, whose last bit depends on the host's vector unit: goldens are looked up by these values.
-    values = torch.rand(min(count, _PERIOD), generator=seeded_generator(seed, name), dtype=drawn, device="cpu")
+    values = torch.rand(min(count, PERIOD), generator=seeded_generator(seed, name), dtype=drawn, device="cpu")
     values = values.sub_(0.5 + 0.5j if dtype.is_complex else 0.5).mul_(4).to(dtype)
-    if count > _PERIOD:
-        values = torch.cat([values] * (count // _PERIOD) + [values[: count % _PERIOD]])
+    if count > PERIOD:
+        values = torch.cat([values] * (count // PERIOD) + [values[: count % PERIOD]])
     return values.view(tuple(shape))

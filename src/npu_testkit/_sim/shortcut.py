@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_testkit._base.operands import HALVES
 from npu_testkit._sim import memory, queue, state
 from npu_testkit._sim.rules import precision
 from npu_testkit._sim.signature import Arguments, Signature, Step
@@ -49,7 +50,7 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
     positions = [index for index, name in enumerate(signature.positional) if name in signature.tensors]
     is_list = positions == [0] and str(signature.operator._schema.arguments[0].type) == "List[Tensor]"
     operator, name, in_place = _quickest_binding(signature), signature.operator.name(), bool(signature.written)
-    halves, switches, modes = precision.HALVES, state.switches, queue.modes
+    halves, switches, modes = HALVES, state.switches, queue.modes
     shortens, needs_widening = precision.shortening_test(signature), precision.widening_test(signature)
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
     # torch resolves a lazy conjugate or negation before it calls a kernel, unless the operator handles them itself.

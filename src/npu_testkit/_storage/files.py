@@ -17,7 +17,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from npu_testkit._base.files import write_atomically as write_atomically
+from npu_testkit._base.files import write_atomically
 from npu_testkit._base.version import __version__
 from npu_testkit._storage.trees import dtype_name, parse_dtype
 

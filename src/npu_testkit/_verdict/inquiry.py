@@ -9,13 +9,14 @@ from typing import Any, Literal, Protocol
 
 import torch
 
+from npu_testkit._base.operands import HALVES
 from npu_testkit._compare.result import LeafComparison
 from npu_testkit._compare.standard import Standard
 from npu_testkit._device.backend import OperandBits
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.case import Rules
 from npu_testkit._execution.interception import Interceptor, Rule
-from npu_testkit._execution.precision import HALVES, Dtypes, autocast_dtype
+from npu_testkit._execution.precision import Dtypes, autocast_dtype
 from npu_testkit._execution.sampling import sample
 from npu_testkit._execution.setting import Perturbation, Setting
 from npu_testkit._verdict import noise

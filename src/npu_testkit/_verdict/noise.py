@@ -16,17 +16,16 @@ from npu_testkit._device.backend import OperandBits
 from npu_testkit._execution.copying import is_dense
 from npu_testkit._execution.interception import Proceed, Rule, family
 from npu_testkit._execution.precision import WIDER, WIDEST
-from npu_testkit._execution.upstream import seeded_generator
+from npu_testkit._execution.upstream import PERIOD, seeded_generator
 from npu_testkit._verdict.measures import finite
 from npu_testkit._verdict.thresholds import rounding
 
-_PERIOD = 65521  # a prime, so that no stride or block shares it
 _MANY_ROWS = 4
 
 
 @functools.cache
 def _sign_table() -> torch.Tensor:
-    bits = torch.randint(2, (_PERIOD,), generator=seeded_generator(0, "signs"), dtype=torch.int8, device="cpu")
+    bits = torch.randint(2, (PERIOD,), generator=seeded_generator(0, "signs"), dtype=torch.int8, device="cpu")
     return bits * 2 - 1
 
 
@@ -37,8 +36,8 @@ class Jitter:
         self._random = random.Random(name)
 
     def signs(self, shape: tuple[int, ...]) -> torch.Tensor:
-        count, start = torch.Size(shape).numel(), self._random.randrange(_PERIOD)
-        return _sign_table().repeat((start + count) // _PERIOD + 1)[start : start + count].view(shape)
+        count, start = torch.Size(shape).numel(), self._random.randrange(PERIOD)
+        return _sign_table().repeat((start + count) // PERIOD + 1)[start : start + count].view(shape)
 
     def __call__(self, values: torch.Tensor, size: float) -> torch.Tensor:
         """Half of the move is each element's own. Half is shared by its row, as that of a rounded sum or norm is."""

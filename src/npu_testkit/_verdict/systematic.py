@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
+from npu_testkit._base.operands import HALVES
 from npu_testkit._compare.dtypes import Values
 from npu_testkit._compare.limits import typical_magnitudes
-from npu_testkit._execution.precision import HALVES
 from npu_testkit._execution.sampling import sample
 from npu_testkit._verdict import thresholds
 from npu_testkit._verdict.measures import as_rows, finite
@@ -73,7 +73,7 @@ def common_error(
     """
     if actual.dtype not in ROUNDING or actual.numel() < FEWEST:
         return 0.0, ""
-    noise = max(ROUNDING[actual.dtype], ROUNDING[torch.float16])  # HF32 has the same
+    noise = thresholds.shared_rounding(actual.dtype)
     centre, got = _grid(truth), _grid(actual).numpy()
     wanted, worst = centre.numpy(), (0.0, "")
     sizes = np.abs(wanted)
@@ -138,10 +138,9 @@ def common_error_of_change(
         return 0.0, ""
     factor = float(wrong @ moved) / length**2
     chance = thresholds.STANDARD_ERRORS * float(np.linalg.norm((wrong - factor * moved) * moved)) / length**2
-    limit = math.hypot(thresholds.CHANGE * max(ROUNDING[dtype], ROUNDING[torch.float16]), chance)
-    return abs(
-        factor
-    ) / limit, f"the device's change is {1 + factor:.4g} times the reference's, which rounding does not explain"
+    limit = math.hypot(thresholds.CHANGE * thresholds.shared_rounding(dtype), chance)
+    text = f"the device's change is {1 + factor:.4g} times the reference's, which rounding does not explain"
+    return abs(factor) / limit, text
 
 
 def unanimous_factor(

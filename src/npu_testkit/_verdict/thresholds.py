@@ -84,3 +84,8 @@ HOPELESS = 2.0
 def rounding(dtype: torch.dtype) -> float:
     """Return `ROUNDING` for real and complex dtypes. Integers and 8-bit floats are exact data, and give 0."""
     return ROUNDING.get(dtype.to_real() if dtype.is_complex else dtype, 0.0)
+
+
+def shared_rounding(dtype: torch.dtype) -> float:
+    """Return the rounding of a value that many elements share. In fp32 that may be HF32's, which equals fp16's."""
+    return max(rounding(dtype), ROUNDING[torch.float16])

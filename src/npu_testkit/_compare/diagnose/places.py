@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -65,14 +66,19 @@ class Places:
 
     def _note_cells(self, start: int, off: Values, shares: Values) -> None:
         width = min(self._columns, off.size)
-        counts, worst, cells = off.reshape(-1, width).view(np.uint8), shares.reshape(-1, width), []
-        for axis, (edges, low) in enumerate(zip(self._edges, divmod(start, self._columns), strict=True)):
-            begin, end = edges.searchsorted([low, low + counts.shape[axis] - 1], "right")
-            cells.append(slice(begin - 1, end))
-            if end > begin:
-                cuts = np.maximum(edges[cells[-1]] - low, 0)
-                counts, worst = np.add.reduceat(counts, cuts, axis, np.int32), np.maximum.reduceat(worst, cuts, axis)
-            elif counts.shape[axis] > 1:
-                counts, worst = counts.sum(axis, np.int32, keepdims=True), worst.max(axis, keepdims=True)
-        self._counts[cells[0], cells[1]] += counts
-        np.maximum(self._worst[cells[0], cells[1]], worst, out=self._worst[cells[0], cells[1]])
+        counts, worst = off.reshape(-1, width).view(np.uint8), shares.reshape(-1, width)
+        row, column = divmod(start, self._columns)
+        (rows, row_cuts), (columns, cuts) = self._cells(0, row, len(counts)), self._cells(1, column, width)
+        # reduceat is slow across rows, and a block has few cells in that direction.
+        for cell, (begin, end) in enumerate(itertools.pairwise([*row_cuts, len(counts)]), rows.start):
+            own_counts, own_worst = counts[begin], worst[begin]
+            if end - begin > 1:
+                own_counts = counts[begin:end].sum(0, np.min_scalar_type(end - begin))
+                own_worst = worst[begin:end].max(0)
+            self._counts[cell, columns] += np.add.reduceat(own_counts, cuts, dtype=np.int32)
+            self._worst[cell, columns] = np.maximum(self._worst[cell, columns], np.maximum.reduceat(own_worst, cuts))
+
+    def _cells(self, axis: int, low: int, length: int) -> tuple[slice, Values]:
+        """Return the cells that a stretch of an axis touches, and where in the stretch each begins."""
+        begin, end = self._edges[axis].searchsorted([low, low + length - 1], "right")
+        return slice(begin - 1, end), np.maximum(self._edges[axis][begin - 1 : end] - low, 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from typing import Any
 
@@ -14,6 +15,7 @@ from npu_testkit._compare.pairs import Pair
 from npu_testkit._compare.standard import CLEARLY, Bound
 
 _EDGES = [2.0**power for power in range(-8, 17)]  # of the histogram; its end bins hold all that lies beyond
+_EDGE_EXPONENTS: list[float] = [round(math.log2(edge)) + 127 for edge in _EDGES]  # as fp32 stores them
 _RUN = 3 * arrays.CHUNK  # each run costs some fifty calls, and this keeps their temporaries under 6 MiB
 _JUST_OVER = float(np.nextafter(np.float32(1), np.float32(2)))
 
@@ -105,10 +107,13 @@ class Survey:
         self.max_rel_error = max(self.max_rel_error, ratio)
 
     def _note_shares(self, shares: Values, largest: float) -> None:
-        for place, edge in enumerate(_EDGES[1:-1]):
-            if largest <= edge:
-                break
-            self._above[place] += int(np.count_nonzero(shares > edge))
+        """The edges are powers of two, so one byte for each share, its exponent rounded up, is enough to compare."""
+        if shares.dtype == np.float32 and largest > 1:
+            shares, edges = ((shares.view(np.int32) + (2**23 - 1)) >> 23).astype(np.uint8), _EDGE_EXPONENTS
+        else:
+            edges = _EDGES
+        for place in range(1, min(bisect.bisect_left(_EDGES, largest), len(_EDGES) - 1)):
+            self._above[place - 1] += int(np.count_nonzero(shares > edges[place]))
 
     def _note_values(self, sides: list[Values], off: Values, *, finite: bool) -> None:
         for place in (0, 1):

@@ -37,7 +37,9 @@ class _TunedBound(Bound):
 
     def reach(self, limits: Values, sizes: Values) -> Values:
         # Narrow arithmetic rounds each side, their difference and the limit, by half a step each at most.
-        reach: Values = 3 * limits + 4 * self._narrow_eps * sizes + 2 * _GUARD16
+        reach: Values = 3 * limits
+        reach += 4 * self._narrow_eps * sizes
+        reach += 2 * _GUARD16
         return reach
 
     @property

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-HALVES = frozenset({torch.float16, torch.bfloat16})
+from npu_testkit._base.operands import HALVES
+
 FLOATS = HALVES | {torch.float32}
 DOUBLE = frozenset({torch.float64})
 COMPLEX = frozenset({torch.complex32, torch.complex64, torch.complex128})

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, bfloat16, float16, float32, int8, int32, int64, uint8
 
-from npu_testkit._base.operands import tensors_in
+from npu_testkit._base.operands import HALVES, tensors_in
 from npu_testkit._sim.limits.kinds import (
     A2_A3,
     ALL_DTYPES,
@@ -21,7 +21,6 @@ from npu_testkit._sim.limits.kinds import (
     FIRST_GENERATION,
     FLOATS,
     FP8,
-    HALVES,
     Condition,
     Limit,
     RefusedDtypes,

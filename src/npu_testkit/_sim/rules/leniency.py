@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from npu_testkit._base import operators
-from npu_testkit._base.operands import map_tensors, tensors_in
+from npu_testkit._base.operands import HALVES, map_tensors, tensors_in
 from npu_testkit._sim.limits import kinds
 from npu_testkit._sim.rules import precision
 from npu_testkit._sim.signature import Arguments, Signature, Step
@@ -79,8 +79,8 @@ def _renorm_by_count(signature: Signature, step: Step, arguments: Arguments, err
 
 
 def _no_16_bit_kernel(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
-    halves = [t.dtype for t in tensors_in(*arguments.values()) if t.dtype in precision.HALVES]
-    halves += [arguments["dtype"]] if arguments.get("dtype") in precision.HALVES else []
+    halves = [t.dtype for t in tensors_in(*arguments.values()) if t.dtype in HALVES]
+    halves += [arguments["dtype"]] if arguments.get("dtype") in HALVES else []
     if not halves or not any(f"not implemented for '{name}'" in str(error) for name in ("Half", "BFloat16")):
         return None
     return lambda given: precision.run_widened(signature, step, given, halves[0])
@@ -89,7 +89,7 @@ def _no_16_bit_kernel(signature: Signature, step: Step, arguments: Arguments, er
 def _half_to_float(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
     if arguments.get("half_to_float"):
         return lambda given: step(given | {"self": given["self"].float(), "half_to_float": False})
-    if arguments.get("input_dtype") in precision.HALVES:
+    if arguments.get("input_dtype") in HALVES:
         return lambda given: precision.run_widened(signature, step, given, given["input_dtype"])
     return None
 
@@ -99,7 +99,7 @@ def _mixed_matrix_dtypes(signature: Signature, step: Step, arguments: Arguments,
     if signature.family not in operators.MATRIX_PRODUCTS:
         return None
     dtypes = {tensor.dtype for tensor in tensors_in(*arguments.values())}
-    if len(dtypes) == 1 or not dtypes <= {torch.float32, *precision.HALVES}:
+    if len(dtypes) == 1 or not dtypes <= {torch.float32, *HALVES}:
         return None
     return lambda given: precision.run_widened(signature, step, given, given[signature.inputs[-2]].dtype)
 

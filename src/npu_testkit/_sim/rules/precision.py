@@ -9,13 +9,11 @@ from typing import Any
 import torch
 
 from npu_testkit._base import operators
-from npu_testkit._base.operands import map_tensors, tensors_in
+from npu_testkit._base.operands import HALVES, map_tensors, tensors_in
 from npu_testkit._layout.rounding import round_mantissa
 from npu_testkit._sim import state
-from npu_testkit._sim.limits import kinds, torch_operators, wheel
+from npu_testkit._sim.limits import torch_operators, wheel
 from npu_testkit._sim.signature import Arguments, Signature, Step
-
-HALVES = kinds.HALVES
 
 # After their first result these return statistics, which stay in fp32.
 _STATISTICS_FOLLOW = frozenset(

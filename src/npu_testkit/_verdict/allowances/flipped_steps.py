@@ -11,9 +11,9 @@ from collections.abc import Hashable, Iterator
 
 import torch
 
+from npu_testkit._base.operands import HALVES
 from npu_testkit._base.operators import EQUALITIES
 from npu_testkit._compare.standards.linear import Default
-from npu_testkit._execution.precision import HALVES
 from npu_testkit._verdict import measures
 from npu_testkit._verdict.choices import Choice
 from npu_testkit._verdict.inquiry import Inquiry

@@ -18,8 +18,8 @@ from collections.abc import Hashable, Iterator
 
 import torch
 
+from npu_testkit._base.operands import HALVES
 from npu_testkit._compare.standards.linear import Default, Exact
-from npu_testkit._execution.precision import HALVES
 from npu_testkit._verdict import measures
 from npu_testkit._verdict.inquiry import Inquiry, Source
 from npu_testkit._verdict.noise import mean_squares

@@ -17,7 +17,7 @@ from npu_testkit._layout.rounding import round_mantissa
 from npu_testkit._verdict.inquiry import Inquiry, Results
 from npu_testkit._verdict.measures import finite
 from npu_testkit._verdict.noise import shortened_operands
-from npu_testkit._verdict.thresholds import rounding
+from npu_testkit._verdict.thresholds import shared_rounding
 from npu_testkit._verdict.value import Miss, first_look
 
 
@@ -25,7 +25,7 @@ def _is_unbiased(actual: torch.Tensor, cpu: torch.Tensor) -> bool:
     """Tell whether the two have no common factor between them, not even half a rounding."""
     got, theirs = (sample(each, 4096).double() for each in (actual, cpu))
     factor = finite(got / theirs - 1)[theirs != 0].median().nan_to_num()
-    return bool(factor.abs() <= max(rounding(actual.dtype), rounding(torch.float16)) / 2)
+    return bool(factor.abs() <= shared_rounding(actual.dtype) / 2)
 
 
 def matches(miss: Miss, cpu: torch.Tensor) -> bool:

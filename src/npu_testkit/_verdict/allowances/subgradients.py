@@ -14,7 +14,7 @@ from npu_testkit._execution.sampling import typical_size
 from npu_testkit._verdict.inquiry import Inquiry, Results
 from npu_testkit._verdict.measures import errors_of, finite, real
 from npu_testkit._verdict.noise import Jitter
-from npu_testkit._verdict.thresholds import JUMP, ROUNDING, SHARES, SUBGRADIENT_STEP, rounding
+from npu_testkit._verdict.thresholds import JUMP, SHARES, SUBGRADIENT_STEP, rounding, shared_rounding
 from npu_testkit._verdict.value import Miss
 
 _MOST_PAIRS = 64  # of runs: by then each of 12 equal values has been the largest, but for one in 70,000
@@ -88,12 +88,7 @@ def _jumps(inquiry: Inquiry, key: Hashable) -> torch.Tensor:
 
 def _shares_add_up(inquiry: Inquiry, jumps: dict[Hashable, torch.Tensor], group: Hashable) -> bool:
     """Tell whether the device's gradients at the jumps have the truth's total, if every run agrees on that."""
-    totals, error, squares, noise = (
-        torch.zeros((), device="cpu"),
-        0.0,
-        0.0,
-        ROUNDING[torch.float16],
-    )  # HF32 has the same
+    totals, error, squares, noise = torch.zeros((), device="cpu"), 0.0, 0.0, 0.0
     for key, moves in jumps.items():
         value, at_jump = inquiry.values[key], moves.any(0)
         if value.group == group and value.truth is not None:
@@ -102,5 +97,5 @@ def _shares_add_up(inquiry: Inquiry, jumps: dict[Hashable, torch.Tensor], group:
             # An element that no run has reached yet may hold a share too.
             error += float(errors[at_jump | (at_jump.any() & (value.truth == 0))].sum())
             squares += float((finite(real(value.truth)) + moves)[:, at_jump].square().sum(1).max())
-            noise = max(noise, rounding(value.actual.dtype))
+            noise = max(noise, shared_rounding(value.actual.dtype))
     return bool((totals.abs() > JUMP * squares**0.5).any()) or abs(error) <= SHARES * noise * squares**0.5

@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterator
 
+from npu_testkit._base.operands import HALVES
 from npu_testkit._compare.standards.linear import Default
-from npu_testkit._execution.precision import HALVES
 from npu_testkit._execution.sampling import sample
 from npu_testkit._verdict.inquiry import Inquiry
 from npu_testkit._verdict.measures import errors_of
