@@ -24,6 +24,8 @@ CONTRACTS = {
     "stable_binary_cross_entropy": {"skip_probes": ["values: zeros", "values: tiny"]},
     # Its variance overflows in fp16, and so does the cube of rsqrt(eps) in the backward pass of a constant row.
     "layer_norm_in_16_bits": {"skip_probes": ["values", "sizes: one"]},
+    # Autograd's gradient of 1 / (1 + exp(-x)) is NaN once exp overflows.
+    "silu_by_approximated_exp": {"skip_probes": ["values: large"]},
     # These multiply a NaN or an infinity by the zeros of a mask or of padding, where their references do not.
     "relu_network": {"skip_probes": ["values: inf"]},
     "convolution_by_columns": {"skip_probes": ["values: nan", "values: inf"]},

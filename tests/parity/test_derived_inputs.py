@@ -257,3 +257,16 @@ def test_a_weight_keeps_the_probes_layout_where_the_device_recasts_weights():
     finally:
         torch.npu.set_compile_mode(jit_compile=False)
     assert len(strides) == 2
+
+
+def test_a_small_error_in_a_variant_counts_only_if_it_repeats_with_other_values(capsys):
+    x = torch.rand(4, 64) + 1
+
+    def off_by(factor, applies):
+        return lambda y: double(y) * (factor if applies(y.cpu()) else 1)
+
+    options = {"reference": double, "probes": ["values: signs flipped in argument 0", "values: zeros"]}
+    nt.assert_parity(off_by(1.001, lambda y: torch.equal(y, -x)), (x,), **options)
+    assert "its small error does not come back" in capsys.readouterr().err
+    assert "signs flipped" in failure(off_by(1.001, lambda y: y.min() < 0), (x,), **options)
+    assert "signs flipped" in failure(off_by(1.5, lambda y: torch.equal(y, -x)), (x,), **options)

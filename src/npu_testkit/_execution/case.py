@@ -143,7 +143,6 @@ class Case:
         numbers: Sizes that a probe changed, for the arguments and attributes that repeat them: old to new.
         shape_upstream: Changes each upstream gradient after it is drawn.
         extreme: The values are far from ordinary, so the backward pass is left out if the forward pass overflows.
-        huge: Integers are so large that the reference must not take them for sizes.
         undefined: Tells, from the reference's values and the device's, which of them have no single right answer.
         scratch: The inputs that may hold anything after the call.
         port: Entered around the device's runs alone.
@@ -160,7 +159,6 @@ class Case:
     numbers: Mapping[int, int] = field(default_factory=dict)
     shape_upstream: Callable[[torch.Tensor], torch.Tensor] = lambda gradient: gradient
     extreme: bool = False
-    huge: bool = False
     undefined: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None
     scratch: frozenset[str] = frozenset()
     port: Context = contextlib.nullcontext

@@ -5,39 +5,29 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
 
-from npu_testkit._base import operators
 from npu_testkit._base.current_run import Finding
-from npu_testkit._base.operands import tensors_in
 from npu_testkit._compare.api import evaluate
-from npu_testkit._compare.result import LeafComparison
 from npu_testkit._compare.standards.linear import Exact
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.bits import same_bits
 from npu_testkit._execution.case import Case
-from npu_testkit._execution.copying import is_dense
-from npu_testkit._execution.interception import Interceptor, Proceed, Rule, base_name, family
+from npu_testkit._execution.interception import Interceptor, Rule
 from npu_testkit._execution.record import Values
-from npu_testkit._execution.running import NEVER_CAUGHT, Run, optional_run
+from npu_testkit._execution.running import NEVER_CAUGHT
 from npu_testkit._execution.setting import NotApplicableError, Placed, Setting
-from npu_testkit._parity.probes import locations
-from npu_testkit._parity.probes.allocations import BUILT_IN, OutOfBoundsError
+from npu_testkit._parity.probes.allocations import OutOfBoundsError
+from npu_testkit._parity.probes.excuses import excuse
 from npu_testkit._parity.probes.rehearsal import Hazard
 from npu_testkit._parity.probes.variant import Subject, Variant
 from npu_testkit._sim.triton.switches import KernelFaultError
 from npu_testkit._verdict.contract import failure
-from npu_testkit._verdict.judge import CPU_IS_WRONG, ILL_CONDITIONED
+from npu_testkit._verdict.judge import CPU_IS_WRONG
 from npu_testkit._verdict.reference import Reference
-from npu_testkit._verdict.thresholds import GROSS, rounding
+from npu_testkit._verdict.thresholds import GROSS
 from npu_testkit._verdict.trial import Outcome, try_on_device
-
-_HALF = torch.finfo(torch.float16)
-_PRODUCTS = {**operators.CONVOLUTIONS, **operators.MATRIX_PRODUCTS, **operators.FUSED_PRODUCTS}
-_FLOOR = 2  # roundings
-_VANISHED = 2.0**-16  # large values are at most 2^10 times the usual ones, so no mere scaling comes near this
 
 
 def is_refusal(outcome: Outcome) -> bool:
@@ -120,58 +110,9 @@ class Attempts:
         if outcome.passed:
             if any(weakness.kind == CPU_IS_WRONG for leaf in outcome.leaves for weakness in leaf.weaknesses):
                 raise NotApplicableError("the same code fails on the CPU too, in the device's dtype")
-        elif reason := self._excuse(variant, reference, outcome):
+        elif reason := excuse(self._subject, variant, reference, outcome):
             raise NotApplicableError(reason)
         return outcome
-
-    def _excuse(self, variant: Variant, reference: Reference, outcome: Outcome) -> str:
-        """Return why a failure says nothing about the kernel, if it does not."""
-        if all(leaf.passed or leaf.pattern == ILL_CONDITIONED for leaf in outcome.leaves):
-            return "one rounding of these inputs changes the result grossly"
-        if variant.case.extreme and variant.kind == "large" and self._is_negligible(reference, outcome):
-            return "they make a result almost zero"
-        if variant.control and not try_on_device(reference, Setting()).passed:
-            return "these values fail in any layout: they are tied or degenerate"
-        if variant.kind == "empty" and outcome.error and locations.is_from_a_stand_in(outcome.error):
-            return "an operator of torch_npu takes no empty input on the simulator"
-        if variant.exotic and outcome.error and (operator := _refusing_operator(reference, variant.setting)):
-            return f"{operator} does not take it on this device"
-        if (
-            variant.exotic
-            and outcome.record
-            and any(each.device.type == "cpu" for each in outcome.record.tensors.values())
-        ):
-            return "a result follows it to the CPU"
-        overflows = not outcome.error and backend().saturates() and _overflows(reference)
-        if overflows and (variant.case.extreme or not _overflows(self._subject.reference)):
-            return "it leaves the range of fp16, in which this chip saturates and multiplies"
-        return ""
-
-    def _is_negligible(self, reference: Reference, outcome: Outcome) -> bool:
-        """Large inputs saturate softmax, tanh and the like. What is left is judged on the scale of ordinary results."""
-
-        def is_negligible(label: str) -> bool:
-            actual, plain = outcome.values.get(label), self._subject.reference.expected.get(label)
-            if actual is None or plain is None or not actual.is_floating_point() or not plain.numel():
-                return False
-            error = (actual - reference.expected[label].double()).abs().max()
-            if error <= _FLOOR * rounding(actual.dtype) * plain.double().abs().mean():
-                return True
-            return label in gradients and cancels and bool(actual.isfinite().all())
-
-        def has_vanished(leaf: LeafComparison) -> bool:
-            truth, plain = reference.expected[leaf.path], self._subject.reference.expected.get(leaf.path)
-            return plain is not None and bool(truth.abs().double().median() < _VANISHED * plain.abs().double().median())
-
-        missed = [leaf for leaf in outcome.leaves if not leaf.passed]
-        if not all(leaf.size for leaf in missed):
-            return False
-        gradients = {
-            leaf.path: leaf for leaf in missed if leaf.path in reference.expected.keys() - reference.native.results
-        }
-        # The backward pass then takes differences of nearly equal terms. What they feed only has to be finite.
-        cancels = any(leaf.pattern == ILL_CONDITIONED or has_vanished(leaf) for leaf in gradients.values())
-        return all(is_negligible(leaf.path) for leaf in missed)
 
     def _known(self, case: Case) -> tuple[Reference, Values] | None:
         """Return the reference and the device's accepted values for a case that has run before."""
@@ -213,58 +154,6 @@ def _agree(first: Values, second: Values) -> bool:
         )
 
     return all(is_near(value, second[label]) for label, value in first.items() if label in second)
-
-
-def _watch(reference: Reference, setting: Setting, rule: Rule, *, on_device: bool) -> None:
-    with optional_run(on_device=on_device):
-        run = Run(reference.case, dataclasses.replace(setting, context=lambda: Interceptor(rule)), on_device=on_device)
-        run.forward()
-        run.backward(reference.upstream)
-
-
-def _refusing_operator(reference: Reference, setting: Setting) -> str:
-    """Return the name of the stock operator that raises in this run, if one does."""
-    names = [""]
-
-    def note(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        names.append(base_name(operator) if operator.namespace in BUILT_IN else "")
-        result = proceed(*args, **kwargs)
-        names.pop()
-        return result
-
-    _watch(reference, setting, note, on_device=True)
-    return names[-1]
-
-
-def _overflows(reference: Reference) -> bool:
-    """Tell whether an fp16 value of the reference, or a factor of a product, leaves the range of fp16."""
-    found = False
-
-    def note(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        nonlocal found
-        result = proceed(*args, **kwargs)
-        factors = (
-            args[at]
-            for at in _PRODUCTS.get(family(operator), ())
-            if torch.is_tensor(args[at]) and args[at].is_floating_point() and args[at].numel()
-        )
-        found |= any(
-            not _HALF.tiny <= peak <= _HALF.max
-            for each in factors
-            if is_dense(each) and (peak := float(each.abs().max()))
-        )
-        halves = (each for each in tensors_in(result) if each.dtype == torch.float16 and is_dense(each))
-        found |= (
-            not operator.is_view
-            and "empty" not in family(operator)
-            and not all(each.isfinite().all() for each in halves)
-        )
-        return result
-
-    _watch(reference, Setting(), note, on_device=False)
-    if reference.has_native:
-        return found
-    return any(value.is_floating_point() and not value.half().isfinite().all() for value in reference.expected.values())
 
 
 def _compare_bits(again: Outcome, first: Outcome, undefined: Values) -> Outcome:
