@@ -29,6 +29,15 @@ CONTRACTS = {
     # These multiply a NaN or an infinity by the zeros of a mask or of padding, where their references do not.
     "relu_network": {"skip_probes": ["values: inf"]},
     "convolution_by_columns": {"skip_probes": ["values: nan", "values: inf"]},
+    "segment_sum": {"skip_probes": ["values: nan", "values: inf"]},
+    # lerp makes a NaN of an infinite second moment.
+    "fused_adamw": {"skip_probes": ["values: inf"]},
+    "fused_rmsprop": {"skip_probes": ["values: inf"]},
+    # It keeps its scores in the input's dtype, where they overflow.
+    "unfused_attention": {"skip_probes": ["values: large"]},
+    # An empty batch: one reshapes with -1, and the other's NaN statistics reach the gradient of its weight.
+    "grouped_query_attention": {"may_refuse": ["sizes: empty"]},
+    "folded_batch_norm": {"skip_probes": ["sizes: empty"]},
 }
 """By kernel, the keywords that it needs besides `inputs`."""
 

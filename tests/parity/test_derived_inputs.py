@@ -270,3 +270,16 @@ def test_a_small_error_in_a_variant_counts_only_if_it_repeats_with_other_values(
     assert "its small error does not come back" in capsys.readouterr().err
     assert "signs flipped" in failure(off_by(1.001, lambda y: y.min() < 0), (x,), **options)
     assert "signs flipped" in failure(off_by(1.5, lambda y: torch.equal(y, -x)), (x,), **options)
+
+
+@pytest.mark.ascend
+def test_a_host_scalar_may_be_refused_by_torchs_functions_but_not_by_the_kernel():
+    args = torch.randn(3), torch.tensor(2.0)
+    with pytest.warns(nt.WeakCheckWarning, match="meshgrid does not take it"):
+        nt.assert_parity(lambda a, b: torch.meshgrid(a, b, indexing="ij"), args, probes="values: scalars")
+
+    def kernel(a, b):
+        assert a.device == b.device
+        return a * b
+
+    assert "0-dim CPU tensor" in failure(kernel, args, probes="values: scalars")

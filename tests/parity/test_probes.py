@@ -9,6 +9,7 @@ from torch import nn
 
 import npu_testkit as nt
 from npu_testkit._device.selection import backend
+from npu_testkit._sim import state
 from tests.parity.kernels import read_as_contiguous
 
 
@@ -97,6 +98,18 @@ def test_a_saturating_chip_is_not_asked_for_infinities(monkeypatch, capsys):
     nt.assert_parity(saturating, (x,), reference=double, probes=["values"])
     assert "saturation mode" in capsys.readouterr().err
     assert "large values" in failure(lambda x: 2 * x.clamp(-99, 99), (x,), reference=double, probes=["values"])
+
+
+@pytest.mark.simulator
+def test_a_saturating_chip_is_not_asked_for_a_nan_that_an_operator_writes_in_place(monkeypatch, capsys):
+    def normalise(x, mean, variance):
+        return torch.native_batch_norm(x, None, None, mean, variance, True, 0.1, 1e-5)[0]
+
+    monkeypatch.setattr(state.switches, "saturate", True)
+    monkeypatch.setattr(backend(), "saturates", lambda: True)
+    args = torch.randn(4, 3).half(), torch.zeros(3).half(), torch.ones(3).half()
+    nt.assert_parity(normalise, args, probes="sizes: one")  # the variance of one row is NaN
+    assert "it leaves the range of fp16" in capsys.readouterr().err
 
 
 def test_tied_dimensions_change_together():

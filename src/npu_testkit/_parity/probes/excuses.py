@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from npu_testkit._base import operators
 from npu_testkit._base.operands import tensors_in
@@ -106,9 +107,26 @@ def _watch(reference: Reference, setting: Setting, rule: Rule, *, on_device: boo
         run.backward(reference.upstream)
 
 
+class _StockFunctions(TorchFunctionMode):
+    """Some of torch's functions refuse their arguments before they call any operator."""
+
+    def __init__(self, names: list[str]) -> None:
+        super().__init__()
+        self._names = names
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Autograd's functions run the user's own code, and `torch.ops` has the user's operators.
+        module = getattr(func, "__module__", None) or ""
+        is_stock = module in ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn")
+        self._names.append(func.__name__ if is_stock else "")
+        result = func(*args, **kwargs or {})
+        self._names.pop()
+        return result
+
+
 def _refusing_operator(reference: Reference, setting: Setting) -> str:
-    """Return the name of the stock operator that raises in this run, if one does."""
-    names = [""]
+    """Return the name of the stock operator or function that raises in this run, if one does."""
+    names: list[str] = []
 
     def note(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
         names.append(base_name(operator) if operator.namespace in BUILT_IN else "")
@@ -116,8 +134,9 @@ def _refusing_operator(reference: Reference, setting: Setting) -> str:
         names.pop()
         return result
 
-    _watch(reference, setting, note, on_device=True)
-    return names[-1]
+    with _StockFunctions(names):
+        _watch(reference, setting, note, on_device=True)
+    return next(filter(None, reversed(names)), "")
 
 
 def _overflows(reference: Reference) -> bool:
@@ -146,6 +165,7 @@ def _overflows(reference: Reference) -> bool:
         return result
 
     _watch(reference, Setting(), note, on_device=False)
-    if reference.has_native:
-        return found
-    return any(value.is_floating_point() and not value.half().isfinite().all() for value in reference.expected.values())
+    dtypes = (torch.float16,) if reference.has_native else (torch.float16, torch.float32, torch.float64)
+    results = reference.native.values(reference.before).values()
+    halves = (each for each in results if each.is_floating_point() and each.dtype in dtypes)
+    return found or not all(each.half().isfinite().all() for each in halves)
