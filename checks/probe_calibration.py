@@ -30,7 +30,8 @@ CONTRACTS = {
     "relu_network": {"skip_probes": ["values: inf"]},
     "convolution_by_columns": {"skip_probes": ["values: nan", "values: inf"]},
     "segment_sum": {"skip_probes": ["values: nan", "values: inf"]},
-    # lerp makes a NaN of an infinite second moment.
+    # lerp makes a NaN of an infinite moment.
+    "fused_lion": {"skip_probes": ["values: inf"]},
     "fused_adamw": {"skip_probes": ["values: inf"]},
     "fused_rmsprop": {"skip_probes": ["values: inf"]},
     # It keeps its scores in the input's dtype, where they overflow.

@@ -283,3 +283,16 @@ def test_a_host_scalar_may_be_refused_by_torchs_functions_but_not_by_the_kernel(
         return a * b
 
     assert "0-dim CPU tensor" in failure(kernel, args, probes="values: scalars")
+
+
+def test_a_result_that_a_variant_makes_zero_is_judged_on_the_usual_scale(capsys):
+    def centred(x):
+        return x.log_softmax(-1)
+
+    def with_residue(size):
+        return lambda x: centred(x) + size * (x.shape[-1] == 1)
+
+    x = torch.randn(4, 8)
+    nt.assert_parity(with_residue(1e-8), (x,), reference=centred, probes="sizes: one")
+    assert "almost zero" in capsys.readouterr().err
+    assert "shape (4, 1)" in failure(with_residue(1e-5), (x,), reference=centred, probes="sizes: one")

@@ -281,3 +281,9 @@ def test_16_bit_arithmetic_rounds_once_whatever_the_second_operand(operator, dty
         is_tensor = torch.is_tensor(other)
         expected = operator(first.float(), other.float() if is_tensor else other).to(dtype)
         assert torch.equal(operator(first.npu(), other.npu() if is_tensor else other).cpu(), expected)
+
+
+def test_batch_norm_may_read_expanded_16_bit_statistics():
+    x, one = torch.randn(4, 3).half(), torch.ones(1).half()
+    result = torch.nn.functional.batch_norm(x.npu(), one.npu().expand(3), one.npu().expand(3), eps=1e-30)
+    assert torch.equal(result.cpu(), x - 1)

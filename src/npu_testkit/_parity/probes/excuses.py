@@ -40,7 +40,7 @@ def excuse(subject: Subject, variant: Variant, reference: Reference, outcome: Ou
     if all(leaf.pattern == ILL_CONDITIONED for leaf in missed):
         return "one rounding of these inputs changes the result grossly"
     is_large = variant.case.extreme and variant.kind == "large"
-    if is_large and is_about_values and _is_negligible(subject.reference, reference, outcome, missed):
+    if is_about_values and _is_negligible(subject.reference, reference, outcome, missed, is_large=is_large):
         return "they make a result almost zero"
     if variant.control and not try_on_device(reference, Setting()).passed:
         return "these values fail in any layout: they are tied or degenerate"
@@ -59,14 +59,21 @@ def excuse(subject: Subject, variant: Variant, reference: Reference, outcome: Ou
     return ""
 
 
-def _is_negligible(plain: Reference, reference: Reference, outcome: Outcome, missed: list[LeafComparison]) -> bool:
-    """Large inputs saturate softmax, tanh and the like. What is left is judged on the scale of ordinary results."""
-    if not all(leaf.path in plain.expected and outcome.values[leaf.path].is_floating_point() for leaf in missed):
-        return False
+def _is_negligible(
+    plain: Reference, reference: Reference, outcome: Outcome, missed: list[LeafComparison], *, is_large: bool
+) -> bool:
+    """Judge a result that has lost its scale on that of the plain input's.
+
+    It is lost if the result is exactly zero, as a loss over one class is, or if large inputs saturate softmax or tanh.
+    """
+    for leaf in missed:
+        is_float = leaf.path in plain.expected and outcome.values[leaf.path].is_floating_point()
+        if not is_float or (not is_large and reference.expected[leaf.path].any()):
+            return False
     usual = {leaf.path: plain.expected[leaf.path].double().abs() for leaf in missed}
     gradients = {leaf.path: leaf for leaf in missed if leaf.path not in reference.native.results}
     # The backward pass then takes differences of nearly equal terms. What they feed only has to be finite.
-    cancels = any(
+    cancels = is_large and any(
         leaf.pattern == ILL_CONDITIONED or reference.expected[label].abs().median() < _VANISHED * usual[label].median()
         for label, leaf in gradients.items()
     )

@@ -111,7 +111,10 @@ def run_widened(signature: Signature, step: Step, arguments: Arguments, dtype: t
         if computed is not tensor:
             if computed.shape != tensor.shape:
                 tensor.resize_(computed.shape)
-            tensor.copy_(narrow(computed, tensor.dtype))
+            rounded = narrow(computed, tensor.dtype)
+            # Running statistics that are only read may be expanded, and then take no writes.
+            if signature.family not in _STATISTICS_FOLLOW or not tensor.equal(rounded):
+                tensor.copy_(rounded)
 
     def finish(value: Any, target: torch.dtype) -> Any:
         def finish_tensor(tensor: torch.Tensor) -> torch.Tensor:
