@@ -2,7 +2,9 @@
 
 `modules` is torch's module_db and `operators` its OpInfo database: one sample of each entry and dtype, against itself.
 Each entry runs in a process of its own, so that one which kills it is counted. An entry that does not run on the CPU in
-that dtype, or draws random numbers, is left out and counted apart. NPU_TESTKIT_CHIP chooses the chip.
+that dtype, or draws random numbers, is left out. So is one whose plain input fails because the chip saturates or
+refuses complex numbers, as the 310P does: that is a true difference. Both are counted apart.
+NPU_TESTKIT_CHIP chooses the chip.
 
     python checks/opinfo_probes.py [modules] [operators] [--dtype fp32 fp16] [--shard 0/8] [--only conv2d] [--verbose]
 """
@@ -21,8 +23,10 @@ import warnings
 from opinfo_parity import DTYPES, following_device, is_deterministic, nt, op_db, runs_on_cpu, samples_of, torch
 from torch.testing._internal.common_modules import module_db
 
+from npu_testkit._sim import state
+
 TARGETS = {"modules": 0.0, "operators": 0.003}
-PASSED, LEFT_OUT, FALSE_ALARM = 0, 10, 11
+PASSED, LEFT_OUT, FALSE_ALARM, CHIP_DIFFERS = STATUSES = 0, 10, 11, 12
 
 
 def operator_call(entry, dtype):
@@ -46,6 +50,18 @@ def module_call(entry, dtype):
     return None
 
 
+def how_the_chip_differs(call):
+    """Say why the plain input fails, if the simulated chip is known to differ from the CPU there."""
+    state.switches.overflowed = False
+    try:
+        nt.assert_parity(*call, probes=(), allow_cpu_fallback=True, allowances=[])
+    except nt.MismatchError as error:
+        if "do not support Complex dtype" in str(error):
+            return "it refuses complex numbers"
+        return "it saturates" * state.switches.overflowed
+    return ""
+
+
 def examine(make_call, label, verbose):
     if (call := make_call()) is None:
         return LEFT_OUT
@@ -53,6 +69,9 @@ def examine(make_call, label, verbose):
         with contextlib.redirect_stderr(io.StringIO()):
             nt.assert_parity(*call, probes="all", allow_cpu_fallback=True)
     except Exception as error:
+        if "the plain input fails" in str(error) and (reason := how_the_chip_differs(call)):
+            print(f"the chip differs on the plain input: {label}: {reason}", flush=True)
+            return CHIP_DIFFERS
         text = str(error) if isinstance(error, nt.MismatchError) else traceback.format_exc()
         print(f"false alarm: {label}: {text if verbose else ' | '.join(text.splitlines()[:2])}", flush=True)
         return FALSE_ALARM
@@ -89,13 +108,14 @@ def main():
         for entry, dtype in itertools.product(entries, options.dtype):
             label = f"{getattr(entry, 'full_name', entry.name)} {dtype}"
             status = in_a_process(examine, lambda: make(entry, DTYPES[dtype]), label, options.verbose)  # noqa: B023
-            counts[status if status in (PASSED, LEFT_OUT, FALSE_ALARM) else "killed"] += 1
-            if status not in (PASSED, LEFT_OUT, FALSE_ALARM):
+            counts[status if status in STATUSES else "killed"] += 1
+            if status not in STATUSES:
                 print(f"killed: {label}: exit status {status}")
-        probed = counts.total() - counts[LEFT_OUT]
+        probed = counts.total() - counts[LEFT_OUT] - counts[CHIP_DIFFERS]
         print(
-            f"{name}: {probed} probed, {counts[LEFT_OUT]} left out, {counts[FALSE_ALARM]} false alarms "
-            f"({counts[FALSE_ALARM] / max(probed, 1):.2%}), {counts['killed']} killed the process"
+            f"{name}: {probed} probed, {counts[LEFT_OUT]} left out, {counts[CHIP_DIFFERS]} on which the chip differs, "
+            f"{counts[FALSE_ALARM]} false alarms ({counts[FALSE_ALARM] / max(probed, 1):.2%}), "
+            f"{counts['killed']} killed the process"
         )
         met &= counts[FALSE_ALARM] <= TARGETS[name] * probed and not counts["killed"]
     print(f"device: {torch.npu.get_device_name()}; torch {torch.__version__}; targets {'met' if met else 'NOT met'}")

@@ -34,6 +34,8 @@ CONTRACTS = {
     "fused_lion": {"skip_probes": ["values: inf"]},
     "fused_adamw": {"skip_probes": ["values: inf"]},
     "fused_rmsprop": {"skip_probes": ["values: inf"]},
+    # Tiny logits give equal distributions. Their divergence is rounding noise, in the reference too.
+    "fused_divergence": {"skip_probes": ["values: tiny"]},
     # It keeps its scores in the input's dtype, where they overflow.
     "unfused_attention": {"skip_probes": ["values: large"]},
     # An empty batch: one reshapes with -1, and the other's NaN statistics reach the gradient of its weight.

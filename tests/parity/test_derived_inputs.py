@@ -296,3 +296,11 @@ def test_a_result_that_a_variant_makes_zero_is_judged_on_the_usual_scale(capsys)
     nt.assert_parity(with_residue(1e-8), (x,), reference=centred, probes="sizes: one")
     assert "almost zero" in capsys.readouterr().err
     assert "shape (4, 1)" in failure(with_residue(1e-5), (x,), reference=centred, probes="sizes: one")
+
+
+def test_a_gradient_that_large_values_make_vanish_in_part_is_still_checked_for_gross_errors():
+    def clipped(x):
+        return F.silu(x).detach() + F.silu(x.clamp(max=100)) - F.silu(x.clamp(max=100)).detach()
+
+    x = torch.randn(8, 64, requires_grad=True)
+    assert "large values" in failure(clipped, (x,), reference=F.silu, probes="values: large")

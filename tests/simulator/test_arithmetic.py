@@ -287,3 +287,10 @@ def test_batch_norm_may_read_expanded_16_bit_statistics():
     x, one = torch.randn(4, 3).half(), torch.ones(1).half()
     result = torch.nn.functional.batch_norm(x.npu(), one.npu().expand(3), one.npu().expand(3), eps=1e-30)
     assert torch.equal(result.cpu(), x - 1)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_saturating_chip_takes_compressed_sparse_tensors(use_chip):
+    use_chip("310P")
+    result = torch.eye(3).to_sparse_csr().npu().half()
+    assert torch.equal(result.cpu().to_dense(), torch.eye(3).half())

@@ -113,7 +113,9 @@ class Inquiry:
         """How the device shortens fp32 operands, if it does and that may be allowed for."""
         has_fp32 = not self.runs.dtypes or torch.float32 in self.runs.dtypes
         bits = self.rules.operand_bits or backend().operand_bits()
-        return bits if bits != OperandBits() and has_fp32 and self.allows("hf32") else None
+        # 16-bit code often widens the operands of a matrix product, as attention does.
+        applies = bits.matmul is not None or (bits.conv is not None and has_fp32)
+        return bits if applies and self.allows("hf32") else None
 
     def run(
         self,

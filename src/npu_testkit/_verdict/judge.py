@@ -12,7 +12,6 @@ from npu_testkit._base import current_run
 from npu_testkit._compare.api import with_published_rules
 from npu_testkit._compare.result import LeafComparison, Weakness
 from npu_testkit._compare.standards.linear import Default, Exact
-from npu_testkit._device.selection import backend
 from npu_testkit._execution.case import Rules
 from npu_testkit._verdict import measures
 from npu_testkit._verdict.allowances import ALLOWANCES
@@ -113,9 +112,7 @@ def _scaled_in_fp32_too(inquiry: Inquiry, key: Hashable) -> LeafComparison | Non
     miss, precise, dtype = Miss(value, standard), inquiry.device_in_fp32[key], value.actual.dtype
     if unanimous_factor(precise, miss.truth, dtype) == 1 or not inquiry.can_rerun():
         return None
-    # A device that shortens the operands of products rounds intermediate values in fp32 too.
-    runs = inquiry.perturbed("operators" if backend().operand_bits().matmul else "inputs", 4)
-    moves = [miss.moved_by(run[key]) for run in runs if key in run]
+    moves = [miss.moved_by(run[key]) for run in inquiry.perturbed("inputs", 4) if key in run]
     if not moves or (factor := unanimous_factor(precise, miss.truth, dtype, mean_squares(moves).sqrt())) == 1:
         return None
     problem = f"the device's values are {factor:.4g} times the reference's, also when it is given fp32"

@@ -16,6 +16,7 @@ from npu_testkit._execution.bits import on_host
 from npu_testkit._execution.copying import is_dense
 from npu_testkit._execution.interception import Interceptor, Proceed, Rule, base_name, family
 from npu_testkit._execution.running import Run, optional_run
+from npu_testkit._execution.sampling import sample
 from npu_testkit._execution.setting import Setting
 from npu_testkit._parity.probes import locations
 from npu_testkit._parity.probes.allocations import BUILT_IN
@@ -64,7 +65,7 @@ def _is_negligible(
 ) -> bool:
     """Judge a result that has lost its scale on that of the plain input's.
 
-    It is lost if the result is exactly zero, as a loss over one class is, or if large inputs saturate softmax or tanh.
+    It is lost if large inputs saturate softmax or tanh, or if the result is exactly zero, as a loss over one class is.
     """
     for leaf in missed:
         is_float = leaf.path in plain.expected and outcome.values[leaf.path].is_floating_point()
@@ -72,20 +73,25 @@ def _is_negligible(
             return False
     usual = {leaf.path: plain.expected[leaf.path].double().abs() for leaf in missed}
     gradients = {leaf.path: leaf for leaf in missed if leaf.path not in reference.native.results}
-    # The backward pass then takes differences of nearly equal terms. What they feed only has to be finite.
+    # The backward pass then takes differences of nearly equal terms. What they feed only must not be grossly wrong.
     cancels = is_large and any(
-        leaf.pattern == ILL_CONDITIONED or reference.expected[label].abs().median() < _VANISHED * usual[label].median()
+        leaf.pattern == ILL_CONDITIONED
+        or _lower_quartile(reference.expected[label]) < _VANISHED * _lower_quartile(usual[label])
         for label, leaf in gradients.items()
     )
 
-    def is_negligible(label: str) -> bool:
-        actual = outcome.values[label]
-        if label in gradients and cancels:
-            return bool(actual.isfinite().all())
-        error = (actual - reference.expected[label].double()).abs().max()
-        return bool(error <= _FLOOR * rounding(actual.dtype) * usual[label].mean())
+    def is_negligible(leaf: LeafComparison) -> bool:
+        actual, truth, scale = outcome.values[leaf.path], reference.expected[leaf.path], usual[leaf.path].mean()
+        error = errors_of(actual, truth).abs().max()
+        if leaf.path in gradients and cancels:
+            return leaf.pattern == ILL_CONDITIONED or bool(error <= GROSS * scale) or _is_small(actual, truth)
+        return bool(error <= _FLOOR * rounding(actual.dtype) * scale)
 
-    return all(map(is_negligible, usual))
+    return all(map(is_negligible, missed))
+
+
+def _lower_quartile(values: torch.Tensor) -> float:
+    return float(finite(sample(values, 4096).double()).abs().quantile(0.25))
 
 
 def _is_small(actual: torch.Tensor, truth: torch.Tensor) -> bool:

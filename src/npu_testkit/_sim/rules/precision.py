@@ -37,10 +37,14 @@ _MULTIPLIED = operators.CONVOLUTIONS | operators.MATRIX_PRODUCTS
 _FP16_LIMIT = torch.finfo(torch.float16).max
 
 
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
 def narrow(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Round to a 16-bit dtype, saturating where the chip does."""
     narrowed = values.to(dtype)
-    saturates = dtype == torch.float16 and state.switches.saturate and not (narrowed.is_sparse or narrowed.is_nested)
+    saturates = dtype == torch.float16 and state.switches.saturate and _is_dense(narrowed)
     if saturates and not narrowed.isfinite().all():
         state.switches.overflowed = True
         return narrowed.nan_to_num(0, _FP16_LIMIT, -_FP16_LIMIT)
@@ -146,7 +150,7 @@ def _shortening(convolution: bool) -> int | torch.dtype | None:
 
 
 def _shorten(tensor: torch.Tensor, convolution: bool) -> torch.Tensor:
-    if tensor.dtype != torch.float32 or tensor.is_sparse or (form := _shortening(convolution)) is None:
+    if tensor.dtype != torch.float32 or not _is_dense(tensor) or (form := _shortening(convolution)) is None:
         return tensor
     return round_mantissa(tensor, form) if isinstance(form, int) else narrow(tensor, form).float()
 
