@@ -214,3 +214,39 @@ def test_a_project_sets_defaults(monkeypatch):
 def test_a_mistake_in_the_contract_is_named(options, error, text):
     with pytest.raises(error, match=text):
         nt.assert_parity(double, **{"args": (torch.randn(4),), **options})
+
+
+@pytest.mark.parametrize(("multiple", "kept", "found"), [(8, lambda n: n // 16 * 16, 24), (128, lambda n: 256, 384)])
+def test_a_size_that_is_ruled_out_gives_way_to_an_odd_multiple(multiple, kept, found):
+    def inputs(width=128):
+        if width % multiple:
+            raise ValueError("the width is aligned")
+        return torch.randn(2, width)
+
+    def kernel(x):
+        return x[:, : kept(x.shape[1])].sum(-1)
+
+    with pytest.raises(nt.MismatchError, match=rf"inputs\(width={found}\)"):
+        nt.assert_parity(kernel, inputs=inputs, reference=lambda x: x.sum(-1), probes="sizes: unaligned")
+
+
+def test_a_refusal_after_a_write_to_an_input_is_not_clean():
+    def kernel(x):
+        if not x.is_contiguous():
+            x.zero_()
+            raise ValueError("contiguous only")
+        return 2 * x
+
+    options = {"reference": lambda x: 2 * x, "probes": "layouts: transposed", "may_refuse": "layouts"}
+    with pytest.raises(nt.MismatchError, match="no clean refusal"):
+        nt.assert_parity(kernel, (torch.randn(4, 8),), **options)
+
+
+def test_a_bool_output_whose_answer_is_the_poison_is_still_compared():
+    def positive(x, out):
+        out.copy_(x > 0)
+
+    args, roles = (torch.ones(8), torch.zeros(8).bool()), {"out": "output"}
+    nt.assert_parity(positive, args, roles=roles)
+    with pytest.raises(nt.MismatchError):
+        nt.assert_parity(lambda x, out: None, args, reference=positive, roles=roles)

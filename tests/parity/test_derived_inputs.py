@@ -259,48 +259,25 @@ def test_a_weight_keeps_the_probes_layout_where_the_device_recasts_weights():
     assert len(strides) == 2
 
 
-def test_a_small_error_in_a_variant_counts_only_if_it_repeats_with_other_values(capsys):
-    x = torch.rand(4, 64) + 1
+@needs_fork
+@pytest.mark.simulator
+@pytest.mark.parametrize("writes_to", ["a new tensor", "its input"])
+def test_an_unmasked_tail_is_seen_though_it_copies_one_guard_band_into_another(writes_to):
+    def kernel(x):
+        source = x.clone() if writes_to == "a new tensor" else x
+        result = torch.empty_like(x) if writes_to == "a new tensor" else x
+        count = -(-len(x) // 8) * 8
+        read, written = ((ctypes.c_float * count).from_address(each.data_ptr()) for each in (source, result))
+        written[:] = [2 * value for value in read]
+        return result
 
-    def off_by(factor, applies):
-        return lambda y: double(y) * (factor if applies(y.cpu()) else 1)
-
-    options = {"reference": double, "probes": ["values: signs flipped in argument 0", "values: zeros"]}
-    nt.assert_parity(off_by(1.001, lambda y: torch.equal(y, -x)), (x,), **options)
-    assert "its small error does not come back" in capsys.readouterr().err
-    assert "signs flipped" in failure(off_by(1.001, lambda y: y.min() < 0), (x,), **options)
-    assert "signs flipped" in failure(off_by(1.5, lambda y: torch.equal(y, -x)), (x,), **options)
-
-
-@pytest.mark.ascend
-def test_a_host_scalar_may_be_refused_by_torchs_functions_but_not_by_the_kernel():
-    args = torch.randn(3), torch.tensor(2.0)
-    with pytest.warns(nt.WeakCheckWarning, match="meshgrid does not take it"):
-        nt.assert_parity(lambda a, b: torch.meshgrid(a, b, indexing="ij"), args, probes="values: scalars")
-
-    def kernel(a, b):
-        assert a.device == b.device
-        return a * b
-
-    assert "0-dim CPU tensor" in failure(kernel, args, probes="values: scalars")
+    reference = double if writes_to == "a new tensor" else lambda x: x.mul_(2)
+    assert "the device wrote" in failure(kernel, (torch.randn(16),), reference=reference, probes="sizes: unaligned")
 
 
-def test_a_result_that_a_variant_makes_zero_is_judged_on_the_usual_scale(capsys):
-    def centred(x):
-        return x.log_softmax(-1)
+@pytest.mark.parametrize("x", [torch.arange(-8.0, 8).relu().view(1, 16), torch.arange(-8, 8).view(1, 16)])
+def test_only_negative_values_has_no_zeros(x):
+    def from_zero(x):
+        return x.amax(-1).clamp(min=0)
 
-    def with_residue(size):
-        return lambda x: centred(x) + size * (x.shape[-1] == 1)
-
-    x = torch.randn(4, 8)
-    nt.assert_parity(with_residue(1e-8), (x,), reference=centred, probes="sizes: one")
-    assert "almost zero" in capsys.readouterr().err
-    assert "shape (4, 1)" in failure(with_residue(1e-5), (x,), reference=centred, probes="sizes: one")
-
-
-def test_a_gradient_that_large_values_make_vanish_in_part_is_still_checked_for_gross_errors():
-    def clipped(x):
-        return F.silu(x).detach() + F.silu(x.clamp(max=100)) - F.silu(x.clamp(max=100)).detach()
-
-    x = torch.randn(8, 64, requires_grad=True)
-    assert "large values" in failure(clipped, (x,), reference=F.silu, probes="values: large")
+    assert "only negative" in failure(from_zero, (x,), reference=lambda x: x.amax(-1), probes="values: signs")

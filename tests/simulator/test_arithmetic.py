@@ -294,3 +294,13 @@ def test_a_saturating_chip_takes_compressed_sparse_tensors(use_chip):
     use_chip("310P")
     result = torch.eye(3).to_sparse_csr().npu().half()
     assert torch.equal(result.cpu().to_dense(), torch.eye(3).half())
+
+
+def test_batch_norms_backward_pass_takes_statistics_with_gaps():
+    x, statistics, weight = torch.randn(4, 10), torch.rand(2, 20) + 1, torch.ones(10)
+    gradients = []
+    for device, (mean, variance) in (("cpu", statistics[:, ::2].contiguous()), ("npu", statistics.npu()[:, ::2])):
+        leaf = weight.to(device, copy=True).requires_grad_()
+        functional.batch_norm(x.to(device), mean, variance, leaf).sum().backward()
+        gradients.append(leaf.grad.cpu())
+    assert torch.equal(*gradients)

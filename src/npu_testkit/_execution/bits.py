@@ -37,11 +37,10 @@ def from_array(array: Any) -> torch.Tensor:
     return torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("="), order="C"))
 
 
-def _as_integers(tensor: torch.Tensor) -> np.ndarray[tuple[int, ...], np.dtype[np.generic]]:
-    values = on_host(tensor)
-    if values.is_complex():
-        values = torch.view_as_real(values)
-    return values.view(_INTEGERS[values.itemsize]).numpy()
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a view of a tensor's bits."""
+    values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return values.view(_INTEGERS[values.itemsize])
 
 
 def _are_equal(ours: np.ndarray[Any, Any], theirs: np.ndarray[Any, Any]) -> bool:
@@ -55,7 +54,7 @@ def same_bits(first: torch.Tensor, second: torch.Tensor, *, any_nan: bool = Fals
     """With `any_nan`, NaNs are the same whatever their sign and payload, which arithmetic on one may change."""
     if first.dtype != second.dtype:
         return False
-    ours, theirs = _as_integers(first), _as_integers(second)
+    ours, theirs = as_integers(on_host(first)).numpy(), as_integers(on_host(second)).numpy()
     if ours.shape == theirs.shape and _are_equal(ours, theirs):
         return True
     if not (any_nan and first.is_floating_point() and ours.shape == theirs.shape):

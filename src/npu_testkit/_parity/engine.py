@@ -15,6 +15,7 @@ import torch
 from npu_testkit._base.errors import MismatchError
 from npu_testkit._compare.api import conclude
 from npu_testkit._compare.result import Comparison, LeafComparison
+from npu_testkit._device.selection import backend
 from npu_testkit._execution.case import Call, Case, align, describe_call
 from npu_testkit._execution.randomness import preserved_random_state
 from npu_testkit._execution.running import NEVER_CAUGHT
@@ -131,6 +132,8 @@ def _search(case: Case, options: Options, known_roles: roles.Roles) -> Search:
     start = time.process_time()
     reference = _plain_reference(case)
     seconds = time.process_time() - start
+    if not reference.expected and "output" in known_roles.values():  # the poison of a bool may be the very answer
+        reference = _plain_reference(roles.poisoned(case, known_roles, finite=not backend().saturates()))
     weak_checks.refuse_empty_reference(reference, options.name)
     options.rules.standard._check_paths(reference.expected)
     sizing: Sizing = DerivedSizes(reference, known_roles, seconds)

@@ -21,6 +21,8 @@ _HOST_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 def by_ascend_s_rules(signature: Signature) -> Step:
     """Return the operator's CPU kernel, with the steps around it in which a card differs."""
     step = _call(signature, signature.operator._op)
+    if signature.name.endswith("batch_norm_backward"):
+        step = _with_contiguous_vectors(step)
     step = precision.compute_halves_in_fp32(signature, step)
     step = precision.shorten_matrix_operands(signature, step)
     return leniency.accept_what_ascend_accepts(signature, step)
@@ -94,6 +96,11 @@ def _call(signature: Signature, body: Body) -> Step:
         return signature.call(body, arguments)
 
     return run
+
+
+def _with_contiguous_vectors(step: Step) -> Step:
+    """The CPU's backward pass of batch norm reads freed memory if its statistics have gaps."""
+    return lambda arguments: step(map_tensors(lambda each: each.contiguous() if each.dim() == 1 else each, arguments))
 
 
 def _as_scalar_tensor(number: complex, arguments: Arguments) -> torch.Tensor:

@@ -25,7 +25,8 @@ _SIMPLE = ("mm", "bmm", "cat")  # torch's function takes the operator's argument
 def applies_to(signature: Signature) -> bool:
     may_reshape = signature.written and not (signature.pointwise and signature.written == ["self"])
     all_positional = signature.tensors and set(signature.tensors) <= set(signature.positional)
-    return bool(all_positional) and not (may_reshape or signature.random or "device" in signature.names)
+    needs_steps = may_reshape or signature.random or not {"device", "running_mean"}.isdisjoint(signature.names)
+    return bool(all_positional) and not needs_steps
 
 
 def _quickest_binding(signature: Signature) -> Callable[..., Any]:

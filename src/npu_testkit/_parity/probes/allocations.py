@@ -10,11 +10,11 @@ import torch
 
 from npu_testkit._base.operands import map_tensors, tensors_in
 from npu_testkit._device.selection import backend
-from npu_testkit._execution.bits import on_host, same_bits
+from npu_testkit._execution.bits import same_bits
 from npu_testkit._execution.copying import is_plain, storage_key
 from npu_testkit._execution.interception import Interceptor, base_name
 from npu_testkit._parity.probes import locations
-from npu_testkit._parity.probes.embedding import sentinel
+from npu_testkit._parity.probes.embedding import band_value, sentinel
 
 BUILT_IN = frozenset({"aten", "prim", "prims", "npu", "atb", "profiler", "quantized", "c10d", "_c10d_functional"})
 """The namespaces of torch's and torch_npu's own operators. Any other holds custom operators."""
@@ -37,13 +37,13 @@ class _Guarded:
     buffer: torch.Tensor
     start: int
     end: int
-    filling: float
+    filling: torch.Tensor
     shape: tuple[int, ...]
     place: str
 
     def check(self) -> None:
         for side, band in (("past the end", self.buffer[self.end :]), ("before the start", self.buffer[: self.start])):
-            if band.numel() and not same_bits(host := on_host(band), torch.full_like(host, self.filling)):
+            if band.numel() and not same_bits(band, self.filling.expand(band.shape)):
                 place = f" at {self.place}" if self.place else ""
                 raise OutOfBoundsError(f"the device wrote {side} of a tensor of shape {self.shape}, allocated{place}")
 
@@ -54,7 +54,7 @@ class Allocations(Interceptor):
     def __init__(self, finite: bool | None) -> None:
         super().__init__()
         self._finite = finite
-        self._depth = self._count = self._held = 0
+        self._depth = self._count = self._held = self._marks = 0
         self._guarded: dict[object, _Guarded] = {}
 
     def __enter__(self) -> Allocations:
@@ -104,8 +104,9 @@ class Allocations(Interceptor):
         # A native kernel may take a new tensor's storage for its address, so the offset stays 0. A band before it
         # then needs a slice of a storage, which torch_npu cannot describe.
         start = 0 if backend().info.kind == "hardware" else _BEFORE // tensor.itemsize
-        end, filling = start + tensor.numel(), sentinel(tensor.dtype, finite=bool(self._finite))
-        buffer = tensor.new_full((end + _AFTER // tensor.itemsize,), filling)
+        self._marks += 1
+        end, filling = start + tensor.numel(), band_value(tensor.dtype, finite=bool(self._finite), mark=self._marks)
+        buffer = filling.repeat(end + _AFTER // tensor.itemsize).to(tensor.device)
         storage = buffer.untyped_storage()[start * tensor.itemsize :] if start else buffer.untyped_storage()
         moved = tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
         if not is_blank or self._finite is None:

@@ -16,17 +16,16 @@ from npu_testkit._execution.bits import same_bits
 from npu_testkit._execution.case import Case
 from npu_testkit._execution.interception import Interceptor, Rule
 from npu_testkit._execution.record import Values
-from npu_testkit._execution.running import NEVER_CAUGHT
+from npu_testkit._execution.running import NEVER_CAUGHT, Run, optional_run
 from npu_testkit._execution.setting import NotApplicableError, Placed, Setting
 from npu_testkit._parity.probes.allocations import OutOfBoundsError
-from npu_testkit._parity.probes.excuses import excuse
+from npu_testkit._parity.probes.excuses import agree, excuse
 from npu_testkit._parity.probes.rehearsal import Hazard
 from npu_testkit._parity.probes.variant import Subject, Variant
 from npu_testkit._sim.triton.switches import KernelFaultError
 from npu_testkit._verdict.contract import failure
 from npu_testkit._verdict.judge import CPU_IS_WRONG
 from npu_testkit._verdict.reference import Reference
-from npu_testkit._verdict.thresholds import GROSS
 from npu_testkit._verdict.trial import Outcome, try_on_device
 
 
@@ -105,7 +104,7 @@ class Attempts:
             # or read other cells of the storage.
             laid_out = reference_in_layout(variant)
             outcome = try_on_device(laid_out, setting, aliasing=variant.aliasing)
-            if not outcome.passed and not outcome.error and not _agree(laid_out.expected, reference.expected):
+            if not outcome.passed and not outcome.error and not agree(laid_out.expected, reference.expected):
                 raise NotApplicableError("the reference itself gives other values in this layout")
         if outcome.passed:
             if any(weakness.kind == CPU_IS_WRONG for leaf in outcome.leaves for weakness in leaf.weaknesses):
@@ -113,6 +112,16 @@ class Attempts:
         elif reason := excuse(self._subject, variant, reference, outcome):
             raise NotApplicableError(reason)
         return outcome
+
+    def changed_by_refusal(self, variant: Variant) -> str:
+        """Return the name of an input, other than an output argument, that a forward pass changes before it raises."""
+        with optional_run(on_device=True):
+            run = Run(variant.case, variant.setting, on_device=True)
+            with optional_run(on_device=True):
+                run.forward()
+                return ""
+            return next((name for name in run.finish().after if self._subject.roles.get(name) != "output"), "")
+        return ""
 
     def _known(self, case: Case) -> tuple[Reference, Values] | None:
         """Return the reference and the device's accepted values for a case that has run before."""
@@ -140,20 +149,6 @@ class Attempts:
         with backend().collect_findings() as findings:
             try_on_device(self._subject.reference, Setting(), judge=False)
         return {(finding.operator, finding.limit) for finding in findings}
-
-
-def _agree(first: Values, second: Values) -> bool:
-    """Tell whether two runs of the reference differ by less than a gross error."""
-
-    def is_near(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
-        if ours.shape != theirs.shape or not ours.is_floating_point():
-            return True
-        error = (ours.double() - theirs.double()).nan_to_num(0, 0, 0).norm()
-        return torch.equal(ours.isnan(), theirs.isnan()) and bool(
-            error <= GROSS * theirs.double().nan_to_num(0, 0, 0).norm()
-        )
-
-    return all(is_near(value, second[label]) for label, value in first.items() if label in second)
 
 
 def _compare_bits(again: Outcome, first: Outcome, undefined: Values) -> Outcome:

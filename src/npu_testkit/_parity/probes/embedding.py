@@ -6,13 +6,15 @@ from collections.abc import Sequence
 
 import torch
 
-from npu_testkit._execution.bits import on_host, same_bits
+from npu_testkit._execution.bits import as_integers, on_host, same_bits
 from npu_testkit._execution.setting import NotApplicableError, Placed, Placement
 
 BAND = 128  # elements: more than a vector unit's block, and a multiple of every alignment
 
 _INTEGER_SENTINEL = 0x55
 _LARGE = 3e4  # finite in fp16
+_QUIET_BITS = {torch.bfloat16: 1 << 6, torch.float16: 1 << 9, torch.float32: 1 << 22, torch.float64: 1 << 51}
+_MARKS = 31
 
 
 def sentinel(dtype: torch.dtype, *, finite: bool) -> float:
@@ -20,6 +22,18 @@ def sentinel(dtype: torch.dtype, *, finite: bool) -> float:
     if dtype.is_floating_point or dtype.is_complex:
         return min(_LARGE, torch.finfo(dtype).max) if finite else torch.nan
     return not finite if dtype == torch.bool else _INTEGER_SENTINEL
+
+
+def band_value(dtype: torch.dtype, *, finite: bool, mark: int = 0) -> torch.Tensor:
+    """Return a sentinel for a guard band, as one element on the CPU, whose bits a stray write does not restore.
+
+    Arithmetic changes a signalling NaN, and a copy from a band with another `mark` brings other low bits.
+    """
+    value = torch.full((1,), sentinel(dtype, finite=finite), dtype=dtype, device="cpu")
+    if dtype in _QUIET_BITS or dtype in (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64):
+        bits = as_integers(value)
+        bits ^= mark % _MARKS + 1 | (0 if finite else _QUIET_BITS.get(dtype, 0))
+    return value
 
 
 def row_major(shape: Sequence[int]) -> list[int]:
@@ -42,8 +56,7 @@ def embed(
     """Lay values out on the device with these strides, among sentinels, in at least `room` cells after the offset."""
     shape = values.shape
     span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True)) if values.numel() else 0
-    filling = sentinel(values.dtype, finite=finite)
-    host = torch.full((offset + max(span, room) + BAND,), filling, dtype=values.dtype, device="cpu")
+    host = band_value(values.dtype, finite=finite).repeat(offset + max(span, room) + BAND)
     host.as_strided(shape, tuple(strides), offset).copy_(values)
     # One flat transfer and a view, so that the layout does not depend on how the device copies strided tensors.
     buffer = host.to(device, copy=True)

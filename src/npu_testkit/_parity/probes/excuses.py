@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -13,8 +14,10 @@ from npu_testkit._base.operands import tensors_in
 from npu_testkit._compare.result import LeafComparison
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.bits import on_host
+from npu_testkit._execution.case import Case
 from npu_testkit._execution.copying import is_dense
 from npu_testkit._execution.interception import Interceptor, Proceed, Rule, base_name, family
+from npu_testkit._execution.record import Values
 from npu_testkit._execution.running import Run, optional_run
 from npu_testkit._execution.sampling import sample
 from npu_testkit._execution.setting import Setting
@@ -22,7 +25,7 @@ from npu_testkit._parity.probes import locations
 from npu_testkit._parity.probes.allocations import BUILT_IN
 from npu_testkit._parity.probes.variant import Subject, Variant
 from npu_testkit._verdict.judge import ILL_CONDITIONED
-from npu_testkit._verdict.measures import errors_of, finite, is_inexact, real
+from npu_testkit._verdict.measures import errors_of, finite
 from npu_testkit._verdict.reference import Reference
 from npu_testkit._verdict.thresholds import GROSS, rounding
 from npu_testkit._verdict.trial import Outcome, try_on_device
@@ -31,12 +34,13 @@ _HALF = torch.finfo(torch.float16)
 _PRODUCTS = {**operators.CONVOLUTIONS, **operators.MATRIX_PRODUCTS, **operators.FUSED_PRODUCTS}
 _FLOOR = 2  # roundings
 _VANISHED = 2.0**-16  # large values are at most 2^10 times the usual ones, so no mere scaling comes near this
+_NEAR_MISS = 4  # times the standard's limit
 _NEARBY = 0.97  # several steps of bf16, so that every rounding comes out anew; signs, zeros and ties stay
 
 
 def excuse(subject: Subject, variant: Variant, reference: Reference, outcome: Outcome) -> str:
     """Return why a failure says nothing about the kernel, if it does not."""
-    missed = [leaf for leaf in outcome.leaves if not leaf.passed]
+    missed, record = [leaf for leaf in outcome.leaves if not leaf.passed], outcome.record
     is_about_values = all(leaf.size and leaf.path in outcome.values for leaf in missed)
     if all(leaf.pattern == ILL_CONDITIONED for leaf in missed):
         return "one rounding of these inputs changes the result grossly"
@@ -47,17 +51,34 @@ def excuse(subject: Subject, variant: Variant, reference: Reference, outcome: Ou
         return "these values fail in any layout: they are tied or degenerate"
     if variant.kind == "empty" and outcome.error and locations.is_from_a_stand_in(outcome.error):
         return "an operator of torch_npu takes no empty input on the simulator"
+    if variant.kind == "empty" and is_about_values and _is_never_written(variant.case, missed):
+        return "the reference leaves its result uninitialised"
     if variant.exotic and outcome.error and (operator := _refusing_operator(reference, variant.setting)):
         return f"{operator} does not take it on this device"
-    if variant.exotic and outcome.record and any(each.device.type == "cpu" for each in outcome.record.tensors.values()):
+    is_on_host = record and any(each.device.type == "cpu" for each in record.tensors.values())
+    if variant.exotic and record and is_on_host and agree(record.results, reference.expected):
         return "a result follows it to the CPU"
     overflows = not outcome.error and backend().saturates() and _overflows(reference)
     if overflows and (variant.case.extreme or not _overflows(subject.reference)):
         return "it leaves the range of fp16, in which this chip saturates and multiplies"
-    is_small = is_about_values and all(_is_small(outcome.values[m.path], reference.expected[m.path]) for m in missed)
-    if is_small and _passes_nearby(subject, variant):
+    is_small = is_about_values and all((leaf.limit_used or math.inf) <= _NEAR_MISS for leaf in missed)
+    if is_small and _is_chance(subject, variant, reference):
         return "its small error does not come back with slightly other values"
     return ""
+
+
+def agree(first: Values, second: Values) -> bool:
+    """Tell whether two runs differ by less than a gross error."""
+
+    def is_near(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+        if ours.shape != theirs.shape or not ours.is_floating_point():
+            return True
+        error = (ours.double() - theirs.double()).nan_to_num(0, 0, 0).norm()
+        return torch.equal(ours.isnan(), theirs.isnan()) and bool(
+            error <= GROSS * theirs.double().nan_to_num(0, 0, 0).norm()
+        )
+
+    return all(is_near(value, second[label]) for label, value in first.items() if label in second)
 
 
 def _is_negligible(
@@ -67,25 +88,23 @@ def _is_negligible(
 
     It is lost if large inputs saturate softmax or tanh, or if the result is exactly zero, as a loss over one class is.
     """
-    for leaf in missed:
-        is_float = leaf.path in plain.expected and outcome.values[leaf.path].is_floating_point()
-        if not is_float or (not is_large and reference.expected[leaf.path].any()):
-            return False
-    usual = {leaf.path: plain.expected[leaf.path].double().abs() for leaf in missed}
-    gradients = {leaf.path: leaf for leaf in missed if leaf.path not in reference.native.results}
+    if not all(leaf.path in plain.expected and outcome.values[leaf.path].is_floating_point() for leaf in missed):
+        return False
+
+    def has_vanished(label: str) -> bool:
+        truth, usual = reference.expected[label], plain.expected[label]
+        return not truth.any() or (is_large and _lower_quartile(truth) < _VANISHED * _lower_quartile(usual))
+
+    gradients = [leaf for leaf in missed if leaf.path not in reference.native.results]
     # The backward pass then takes differences of nearly equal terms. What they feed only must not be grossly wrong.
-    cancels = is_large and any(
-        leaf.pattern == ILL_CONDITIONED
-        or _lower_quartile(reference.expected[label]) < _VANISHED * _lower_quartile(usual[label])
-        for label, leaf in gradients.items()
-    )
+    cancels = is_large and any(leaf.pattern == ILL_CONDITIONED or has_vanished(leaf.path) for leaf in gradients)
 
     def is_negligible(leaf: LeafComparison) -> bool:
-        actual, truth, scale = outcome.values[leaf.path], reference.expected[leaf.path], usual[leaf.path].mean()
-        error = errors_of(actual, truth).abs().max()
-        if leaf.path in gradients and cancels:
-            return leaf.pattern == ILL_CONDITIONED or bool(error <= GROSS * scale) or _is_small(actual, truth)
-        return bool(error <= _FLOOR * rounding(actual.dtype) * scale)
+        actual, truth = outcome.values[leaf.path], reference.expected[leaf.path]
+        error, scale = errors_of(actual, truth).abs().max(), plain.expected[leaf.path].double().abs().mean()
+        if cancels and leaf in gradients:
+            return leaf.pattern == ILL_CONDITIONED or bool(error <= GROSS * scale.maximum(finite(truth).abs().max()))
+        return has_vanished(leaf.path) and bool(error <= _FLOOR * rounding(actual.dtype) * scale)
 
     return all(map(is_negligible, missed))
 
@@ -94,21 +113,33 @@ def _lower_quartile(values: torch.Tensor) -> float:
     return float(finite(sample(values, 4096).double()).abs().quantile(0.25))
 
 
-def _is_small(actual: torch.Tensor, truth: torch.Tensor) -> bool:
-    if not (is_inexact(actual) and is_inexact(truth) and actual.shape == truth.shape):
-        return False
-    return bool(errors_of(actual, truth).abs().max() <= GROSS * finite(real(truth)).abs().max())
+def _is_never_written(case: Case, missed: list[LeafComparison]) -> bool:
+    """In deterministic mode, torch fills the memory that it allocates with NaN."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        with optional_run():
+            results = Reference(case).expected
+            return all(results[leaf.path].isnan().all() for leaf in missed)
+    finally:
+        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
+    return False
 
 
-def _passes_nearby(subject: Subject, variant: Variant) -> bool:
-    """Among the results of so many variants, rounding takes one past its limit now and then. A fault repeats."""
-    case = variant.case
+def _is_chance(subject: Subject, variant: Variant, reference: Reference) -> bool:
+    """Among the results of so many variants, rounding takes one past its limit now and then.
+
+    It does so again for the same input, unlike a race. It does not for other values, unlike a wrong formula.
+    """
+    case, setting = variant.case, variant.setting
     names = [name for name in subject.placeable if name not in subject.roles and rounding(case.inputs[name].dtype)]
     if case.is_recorded or not names:
         return False
     with optional_run(on_device=True):
+        if try_on_device(reference, setting, aliasing=variant.aliasing).passed:
+            return False
         nearby = case.with_values({name: on_host(case.inputs[name]) * _NEARBY for name in names}, seed=case.seed + 1)
-        again = try_on_device(Reference(nearby), variant.setting, aliasing=variant.aliasing)
+        again = try_on_device(Reference(nearby), setting, aliasing=variant.aliasing)
         return again.passed and not any(leaf.weaknesses for leaf in again.leaves)
     return False
 
@@ -152,12 +183,17 @@ def _refusing_operator(reference: Reference, setting: Setting) -> str:
     return next(filter(None, reversed(names)), "")
 
 
+def _are_finite(tensors: list[torch.Tensor]) -> bool:
+    return all(each.isfinite().all() for each in tensors if is_dense(each) and rounding(each.dtype))
+
+
 def _overflows(reference: Reference) -> bool:
     """Tell whether an fp16 value of the reference, or a factor of a product, leaves the range of fp16."""
     found = False
 
     def note(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
         nonlocal found
+        was_finite = _are_finite(tensors_in(args)) and all(math.isfinite(x) for x in args if isinstance(x, float))
         result = proceed(*args, **kwargs)
         factors = (
             args[at]
@@ -169,12 +205,8 @@ def _overflows(reference: Reference) -> bool:
             for each in factors
             if is_dense(each) and (peak := float(each.abs().max()))
         )
-        halves = (each for each in tensors_in(result) if each.dtype == torch.float16 and is_dense(each))
-        found |= (
-            not operator.is_view
-            and "empty" not in family(operator)
-            and not all(each.isfinite().all() for each in halves)
-        )
+        if was_finite and not operator.is_view and "empty" not in family(operator):  # a mask of -inf is no overflow
+            found |= not _are_finite([each for each in tensors_in(result) if each.dtype == torch.float16])
         return result
 
     _watch(reference, Setting(), note, on_device=False)

@@ -23,6 +23,7 @@ from npu_testkit._parity.probes.rehearsal import Hazard, Rehearsal
 from npu_testkit._parity.probes.resizing import Dimension
 from npu_testkit._parity.probes.selection import PROBES, Selection, variant_name
 from npu_testkit._parity.probes.variant import Subject, Variant
+from npu_testkit._verdict.contract import failure
 from npu_testkit._verdict.trial import Outcome
 
 Status = Literal["wrong", "refused", "passed", "accepted", "skipped"]
@@ -180,20 +181,23 @@ class Search:
                 if not (alone := self.attempts.run(forward)).passed and not alone.error:
                     return failed(probe, forward, alone)
         if is_refusal(outcome) and self.selection.accepts_refusal(probe, variant):
-            return Result(probe, variant, "accepted")
+            if not (changed := self.attempts.changed_by_refusal(variant)):
+                return Result(probe, variant, "accepted")
+            problem = f"the device changed it, and then raised {type(outcome.error).__name__}: that is no clean refusal"
+            outcome = Outcome((failure((changed, problem)),))
         return failed(probe, variant, outcome)
 
     @_quietly()
-    def shrink(self, failure: Result) -> Result | None:
+    def shrink(self, first: Result) -> Result | None:
         """Return the same failure on a smaller case, if a bounded search finds one."""
-        variant, sizing = failure.variant, self.subject.sizing
+        variant, sizing = first.variant, self.subject.sizing
         if variant.bitwise or variant.trial or variant.case.is_recorded or several_ranks():
             return None
 
         def make(sizes: dict[Dimension, int]) -> Variant:
             return dataclasses.replace(variant, case=sizing.resize(variant.case, sizes), grows=False)
 
-        paths = {leaf.path for leaf in failure.outcome.leaves if not leaf.passed}
+        paths = {leaf.path for leaf in first.outcome.leaves if not leaf.passed}
         sizes: dict[Dimension, int] = {}
         smallest, budget, dimensions = None, _SHRINKING_ATTEMPTS, sizing.dimensions
         with contextlib.closing(Rehearsal(self.subject, make)) as copy:
@@ -202,9 +206,9 @@ class Search:
                     budget -= 1
                     with contextlib.suppress(NotApplicableError, GoldenError):
                         smaller = make(tried := {**sizes, dimension: size})
-                        found = failed(failure.probe, smaller, self.attempts.run(smaller, copy.hazard(tried)))
-                        is_same = found.status == failure.status and (
-                            found.status == "wrong" or found.cause == failure.cause
+                        found = failed(first.probe, smaller, self.attempts.run(smaller, copy.hazard(tried)))
+                        is_same = found.status == first.status and (
+                            found.status == "wrong" or found.cause == first.cause
                         )
                         if is_same and paths & {leaf.path for leaf in found.outcome.leaves if not leaf.passed}:
                             sizes, smallest = tried, found

@@ -127,6 +127,13 @@ def _base(subject: Subject, varied: Dimension) -> dict[Dimension, int]:
     return {other: _CUT for other in subject.sizing.dimensions if other != varied and other.size > _CUT}
 
 
+def _coarser_sizes(dimension: Dimension, size: int) -> Iterator[int]:
+    """An `inputs` function may take only multiples of some number. Yield an odd multiple of each that it might be."""
+    for step in range(2, min(dimension.size, _TILE) + 1) if dimension.parameter and size else ():
+        if dimension.size % step == 0:
+            yield step * (max(-(-size // step), 3) | 1 if size > 1 else 1)
+
+
 def probe(subject: Subject) -> Iterator[Variant]:
     dimensions, batch = subject.sizing.dimensions, _batch(subject)
     free = {axis for dimension in dimensions for axis in dimension.axes}
@@ -135,10 +142,14 @@ def probe(subject: Subject) -> Iterator[Variant]:
             if (name, axis) not in free:
                 yield Variant("", f"axis {axis} of {name}", subject.case, skipped="the reference takes no other size")
     for dimension in dimensions:
-        for size, kind in _SIZES.items():
-            variant = _variant(subject, kind, {dimension: size}, _base(subject, dimension))
-            if size != dimension.size:
-                yield dataclasses.replace(variant, on_request=not size and dimension not in batch)
-            if size in _CROSSED and not variant.skipped:
-                yield from _crossed(subject, variant)
+        tried = {dimension.size}
+        for asked, kind in _SIZES.items():
+            for size in (asked, *_coarser_sizes(dimension, asked)):
+                variant = _variant(subject, kind, {dimension: size}, _base(subject, dimension))
+                if size not in tried and (size == asked or not variant.skipped):
+                    yield dataclasses.replace(variant, on_request=not size and dimension not in batch)
+                    tried.add(size)
+                if not variant.skipped:
+                    yield from _crossed(subject, variant) if asked in _CROSSED else ()
+                    break
     yield from _beyond_the_cores(subject, batch)

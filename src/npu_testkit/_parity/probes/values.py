@@ -101,8 +101,9 @@ def _signs_and_zeros(case: Case, names: list[str]) -> Iterator[Variant]:
         changes = []
         if given.dtype.is_signed and (given > 0).any():
             changes.append(("signs", f"signs flipped in {name}", -given))
-            if (given < 0).any():  # finds a maximum that starts from 0
-                changes.append(("signs", f"only negative values in {name}", -given.abs()))
+            if (given <= 0).any():  # finds a maximum that starts from 0
+                below_zero = -given.abs().clamp(min=given[given > 0].min())
+                changes.append(("signs", f"only negative values in {name}", below_zero))
         if not indices.is_sorted(given):
             changes.append(("zeros", f"some zeros in {name}", _with_special(given, 0)))
         if given.dim() > 1:
