@@ -37,6 +37,32 @@ def scatter(reduce, dtype=float32):
 # The operator, a word of the limit, a call that breaks it, and the nearest call that does not.
 PAIRS = [
     ("aten::gelu", "DT_DOUBLE", lambda: functional.gelu(on(4, dtype=float64)), lambda: on(4, dtype=float64).exp()),
+    ("aten::stack", "8 dimensions", lambda: torch.stack([on(*[1] * 8)]), lambda: torch.stack([on(*[1] * 7)])),
+    (
+        "aten::zeros",
+        "8 dimensions",
+        lambda: torch.zeros([1] * 9, device="npu"),
+        lambda: torch.zeros([1] * 8, device="npu"),
+    ),
+    (
+        "aten::logit",
+        "internal formats",
+        lambda: torch.logit(on(16, 16), out=nz(16, 16)),
+        lambda: torch.logit(on(16, 16), out=on(16, 16)),
+    ),
+    (
+        "aten::matmul",
+        "6 dimensions",
+        lambda: torch.matmul(on(*[1] * 7), on(*[1] * 7), out=on(0)),
+        lambda: torch.matmul(on(*[1] * 6), on(*[1] * 6), out=on(0)),
+    ),
+    (
+        "aten::_euclidean_dist",
+        "float64",
+        lambda: torch.cdist(on(30, 3, dtype=float64), on(30, 3, dtype=float64)),
+        lambda: torch.cdist(on(30, 3, dtype=float32), on(30, 3, dtype=float32)),
+    ),
+    ("aten::linalg_qr", "float16", lambda: torch.linalg.qr(on(2, 2)), lambda: torch.linalg.qr(on(2, 2, dtype=float32))),
     ("aten::relu", "float64", lambda: on(4, dtype=float64).relu_(), lambda: on(4).relu_()),
     (
         "aten::repeat_interleave",
@@ -165,3 +191,18 @@ def test_every_condition_reads_only_arguments_that_its_operators_have():
             parameters = inspect.signature(catalogue.built_in()[name].body).parameters
             verdict = condition.broken_by({key: example(parameter) for key, parameter in parameters.items()})
             assert isinstance(verdict, int), (name, condition.limit.text)
+
+
+def test_batch_norm_refuses_parameters_that_are_narrower_than_its_input():
+    layer = torch.nn.BatchNorm1d(2).npu()
+    layer(on(4, 2))
+    with pytest.raises(nt.UnsupportedError, match="weight and bias"):
+        layer.bfloat16()(on(4, 2, dtype=float32))
+
+
+@pytest.mark.parametrize("call", [lambda x: x > 0, torch.argmax, lambda x: torch.rand(2, dtype=x.dtype, device="npu")])
+def test_a_chip_without_bf16_cannot_compare_or_draw_it(use_chip, call):
+    x = on(4, dtype=torch.bfloat16)
+    use_chip("310P")
+    assert ["bfloat16" in finding.limit for finding in findings_of(lambda: call(x))] == [True]
+    assert not findings_of(x.clone)

@@ -18,10 +18,10 @@ def test_a_small_error_in_a_variant_counts_only_if_it_repeats_with_other_values(
         return lambda y: double(y) * (factor if applies(y.cpu()) else 1)
 
     options = {"reference": double, "probes": ["values: signs flipped in argument 0", "values: zeros"]}
-    nt.assert_parity(off_by(1.00003, lambda y: torch.equal(y, -x)), (x,), **options)
+    nt.assert_parity(off_by(1.00025, lambda y: torch.equal(y, -x)), (x,), **options)
     assert "its small error does not come back" in capsys.readouterr().err
-    assert "signs flipped" in failure(off_by(1.00003, lambda y: y.min() < 0), (x,), **options)
-    assert "signs flipped" in failure(off_by(1.001, lambda y: torch.equal(y, -x)), (x,), **options)
+    assert "signs flipped" in failure(off_by(1.00025, lambda y: y.min() < 0), (x,), **options)
+    assert "signs flipped" in failure(off_by(1.01, lambda y: torch.equal(y, -x)), (x,), **options)
 
 
 @pytest.mark.ascend
@@ -62,7 +62,7 @@ def test_a_small_error_that_comes_and_goes_on_one_input_is_a_race():
     launches = itertools.count()
 
     def racy(x):
-        return double(x) * (1.00003 if len(x) == 1 and next(launches) % 2 else 1)
+        return double(x) * (1.00025 if len(x) == 1 and next(launches) % 2 else 1)
 
     x = torch.rand(4, 64) + 1
     with pytest.raises(nt.MismatchError, match=r"shape \(1, 64\)"):

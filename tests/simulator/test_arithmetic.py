@@ -304,3 +304,12 @@ def test_batch_norms_backward_pass_takes_statistics_with_gaps():
         functional.batch_norm(x.to(device), mean, variance, leaf).sum().backward()
         gradients.append(leaf.grad.cpu())
     assert torch.equal(*gradients)
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_an_fp16_result_saturates_whatever_the_dtype_of_the_operands(use_chip, jit_compile):
+    use_chip("310P")
+    torch.npu.set_compile_mode(jit_compile=jit_compile)
+    large = torch.full((2,), 6e4).npu()
+    results = large.half().add_(large), torch.add(large, large, out=large.half()), large.sum(dtype=torch.half)
+    assert [result.max().item() for result in results] == [65504] * 3

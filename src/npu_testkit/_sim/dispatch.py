@@ -13,6 +13,7 @@ from npu_testkit._base import settings
 from npu_testkit._sim import copies, kernel, memory, nested, queue, shortcut, sparse, state, tracing
 from npu_testkit._sim.kernel import Body
 from npu_testkit._sim.limits import guard
+from npu_testkit._sim.limits.torch_operators import HIGHEST_RANK
 from npu_testkit._sim.signature import Arguments, Signature, find_operator, returns_view
 
 DENSE = "PrivateUse1"
@@ -64,7 +65,10 @@ def _build(qualified_name: str, build: Callable[[Signature], Body]) -> shortcut.
     def general(args: tuple[Any, ...], kwargs: Arguments) -> Any:
         if check:
             check(args, kwargs)
-        return queue.submit_operator(signature, run, args, kwargs) if queue.modes else run(*args, **kwargs)
+        result = queue.submit_operator(signature, run, args, kwargs) if queue.modes else run(*args, **kwargs)
+        if check and type(result) is torch.Tensor and result.dim() > HIGHEST_RANK:
+            guard.check_result(signature, args, result)
+        return result
 
     entry: shortcut.Entry = general
     if build is kernel.for_cpu_operator and shortcut.applies_to(signature):

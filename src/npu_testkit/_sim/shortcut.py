@@ -11,6 +11,8 @@ from torch import Tensor
 
 from npu_testkit._base.operands import HALVES
 from npu_testkit._sim import memory, queue, state
+from npu_testkit._sim.limits import guard
+from npu_testkit._sim.limits.torch_operators import HIGHEST_RANK
 from npu_testkit._sim.rules import precision
 from npu_testkit._sim.signature import Arguments, Signature, Step
 from npu_testkit._sim.transfer import Transfer
@@ -99,7 +101,7 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
             return general(args, kwargs)
         if needs_check and check is not None:
             check(args, kwargs)
-        by_rules = (has_halves and needs_widening(hosts, kwargs)) or (shortens and shortens())
+        by_rules = switches.saturate or (has_halves and needs_widening(hosts, kwargs)) or (shortens and shortens())
         try:
             result = step(signature.bind(hosts, kwargs)) if by_rules else operator(*hosts, **kwargs)
         except (RuntimeError, IndexError, TypeError):
@@ -115,6 +117,8 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
                 and result.layout is torch.strided
                 and not (result.is_quantized or result.is_nested)
             ):
+                if check and result.dim() > HIGHEST_RANK:
+                    guard.check_result(signature, args, result)
                 return memory.adopt(result, card)
             return Transfer().results_to_device(result, card)
         return unchecked(*args, **kwargs)  # Ascend may accept what the CPU refused; if not, this raises it again

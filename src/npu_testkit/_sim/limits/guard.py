@@ -25,16 +25,16 @@ _libraries: list[torch.library.Library] = []  # a registration lasts as long as 
 
 
 def limits_of(signature: Signature, chip: Chip) -> OperatorLimits:
-    is_cast = signature.family in torch_operators.COPIES
-    may_lack = is_cast or torch_operators.does_arithmetic(signature)
+    computes = torch_operators.does_arithmetic(signature)
+    may_lack = computes or signature.family in torch_operators.COPIES | torch_operators.NEED_A_KERNEL_PER_DTYPE
     return operator_limits.gather(
         f"{signature.operator.namespace}::{signature.family}",
         signature.operator.name(),
         chip,
-        lacking=torch_operators.lacking_on(chip.family, is_cast=is_cast) if may_lack else {},
+        lacking=torch_operators.lacking_on(chip.family, raises=computes) if may_lack else {},
         dtypes=torch_operators.DTYPES,
         conditions=torch_operators.CONDITIONS,
-        promotes=signature.pointwise,
+        promotes=signature.pointwise or signature.family in ("cat", "stack"),
     )
 
 
@@ -64,11 +64,12 @@ def check_for(signature: Signature) -> Check | None:
         if signature.family in torch_operators.COPIES:
             _check_copy(plan[1], call)
         else:
-            plan[1].check({name: value for name, value in call.items() if name not in signature.outs})
+            outs = tensors_in(*(call.pop(name, None) for name in signature.outs))
+            plan[1].check(call, outs)
 
     def check(args: tuple[Any, ...], kwargs: Arguments) -> None:
         chip, _, dtypes, rank, formats = plan
-        if chip is not state.chip or kwargs.get("dtype") not in dtypes:
+        if chip is not state.chip or kwargs.get("dtype") not in dtypes or signature.outs:
             return check_fully(args, kwargs)
         for value in args[0] if args and type(args[0]) is list else args:
             if isinstance(value, Tensor) and (
@@ -79,6 +80,13 @@ def check_for(signature: Signature) -> Check | None:
 
     check.plan = plan  # type: ignore[attr-defined]  # the fast path makes the quick test itself
     return check
+
+
+def check_result(signature: Signature, args: tuple[Any, ...], result: Tensor) -> None:
+    """Call it for a result above the highest rank. If an operand is above it too, that has been reported."""
+    limits = limits_of(signature, state.chip)
+    if all(operand.dim() <= limits.highest_rank for operand in tensors_in(args)):
+        reporting.report(limits.name, limits.on_rank, state.chip.name)
 
 
 def _check_copy(limits: OperatorLimits, call: Arguments) -> None:

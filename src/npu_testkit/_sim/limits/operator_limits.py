@@ -41,13 +41,13 @@ class OperatorLimits:
     conditions: Sequence[Condition]
     promotes: bool
 
-    def check(self, call: Mapping[str, Any]) -> None:
+    def check(self, call: Mapping[str, Any], outs: Sequence[torch.Tensor] = ()) -> None:
         """Report the first limit that these arguments break, by name and in the schema's order."""
-        if limit := self.broken_by(call):
+        if limit := self.broken_by(call, outs):
             reporting.report(self.name, limit, self.chip.name)
 
-    def broken_by(self, call: Mapping[str, Any]) -> Limit | None:
-        tensors = [tensor for tensor in tensors_in(*call.values()) if not tensor.is_cpu]
+    def broken_by(self, call: Mapping[str, Any], outs: Sequence[torch.Tensor] = ()) -> Limit | None:
+        tensors = [tensor for tensor in tensors_in(*call.values(), outs) if not tensor.is_cpu]
         internal = any(map(in_internal_format, tensors))
         limits = [
             *(self.by_dtype.get(dtype) for dtype in self._dtypes(call)),

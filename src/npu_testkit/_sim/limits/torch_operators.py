@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from npu_testkit._base.chips import Family
+from npu_testkit._base.operands import HALVES
 from npu_testkit._layout.ids import Format
 from npu_testkit._sim import memory
 from npu_testkit._sim.limits.kinds import (
@@ -46,10 +47,16 @@ _WITHOUT_ARITHMETIC = frozenset(
     masked_scatter masked_select nan_to_num ne nextafter nonzero random repeat resize roll searchsorted stack take
     tril triu uniform unique_consecutive unique_dim where zero""".split()
 )
+# These do no such arithmetic either, but they compare or make numbers, which a chip cannot do in a dtype that it lacks.
+NEED_A_KERNEL_PER_DTYPE = frozenset(
+    """arange argmax argmin bucketize eq equal ge gt isin isinf isnan le linspace lt ne nonzero rand randn random
+    searchsorted uniform""".split()
+)
 # torch builds these from other operators, but a card has one kernel for each, with limits of its own. For those
 # marked True, the limits of the parts do not hold.
 WHOLE_ON_A_CARD = {
     "matmul": False,
+    "matmul.out": False,
     "scaled_dot_product_attention": False,
     "repeat_interleave.self_int": True,
     "repeat_interleave.self_Tensor": True,
@@ -75,16 +82,20 @@ DTYPES = (
         log_sigmoid_forward _prelu_kernel relu threshold avg_pool2d avg_pool3d _adaptive_avg_pool2d
         _adaptive_avg_pool3d max_pool2d_with_indices max_pool3d_with_indices im2col col2im affine_grid_generator
         mse_loss smooth_l1_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits
-        nll_loss_forward nll_loss2d_forward _cdist_forward sort kthvalue median nansum nan_to_num roll polar""",
+        nll_loss_forward nll_loss2d_forward _cdist_forward _euclidean_dist _trilinear sort kthvalue median nansum
+        nan_to_num roll polar""",
         DOUBLE,
         MANUAL,
     ),
+    RefusedDtypes("linalg_qr", HALVES, MANUAL),
     RefusedDtypes("repeat_interleave", DOUBLE | COMPLEX, "github.com/huggingface/diffusers/issues/10428"),
     RefusedDtypes("index", COMPLEX, "github.com/vllm-project/vllm-omni/issues/4911"),
-    RefusedDtypes("gather take masked_select roll tril triu nonzero dot vdot var std", COMPLEX, MANUAL),
+    RefusedDtypes(
+        "gather take masked_select roll tril triu nonzero dot vdot var std var_mean std_mean", COMPLEX, MANUAL
+    ),
 )
 
-_HIGHEST_RANK, _HIGHEST_MATMUL_RANK = 8, 6
+HIGHEST_RANK, _HIGHEST_MATMUL_RANK = 8, 6
 _FEWER_DIMENSIONS = "merge neighbouring dimensions with reshape"
 
 
@@ -94,18 +105,18 @@ def does_arithmetic(signature: Signature) -> bool:
 
 
 def highest_rank(operator: str) -> tuple[int, Limit]:
-    rank, source = _HIGHEST_RANK, "github.com/sgl-project/sglang/issues/14159"
+    rank, source = HIGHEST_RANK, "github.com/sgl-project/sglang/issues/14159"
     if operator == "matmul":
         rank, source = _HIGHEST_MATMUL_RANK, MANUAL
     return rank, Limit(f"a tensor cannot have more than {rank} dimensions", source, _FEWER_DIMENSIONS)
 
 
-def lacking_on(family: Family, *, is_cast: bool = False) -> dict[torch.dtype, Limit]:
+def lacking_on(family: Family, *, raises: bool = True) -> dict[torch.dtype, Limit]:
     """Return the dtypes in which a chip can do no arithmetic at all."""
     limits = {}
     if not family.bf16:
         source = "github.com/hiyouga/LlamaFactory/issues/4165"
-        limits[torch.bfloat16] = no_kernel_for(torch.bfloat16, source, raises=not is_cast)
+        limits[torch.bfloat16] = no_kernel_for(torch.bfloat16, source, raises=raises)
     if not family.fp8:
         limits |= {dtype: no_kernel_for(dtype, "op-plugin's tests, which run fp8 only on the 950") for dtype in FP8}
     return limits
@@ -137,7 +148,7 @@ CONDITIONS = (
         on_internal_format=True,
     ),
     Condition(
-        "native_layer_norm native_group_norm",
+        "native_layer_norm native_group_norm native_batch_norm",
         Limit(
             "weight and bias must have the input's dtype, or float32",
             "torch's CPU kernel refuses this too",

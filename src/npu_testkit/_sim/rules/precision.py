@@ -65,9 +65,7 @@ def widening_test(signature: Signature) -> Callable[[Sequence[Any], Arguments], 
     widens = _widens(signature)
     if signature.family not in _ROUNDED_ONCE or not widens:
         return lambda args, kwargs: widens
-    return lambda args, kwargs: (
-        state.switches.saturate or bool(kwargs) or len(args) != 2 or getattr(args[1], "dtype", 0) is not args[0].dtype
-    )
+    return lambda args, kwargs: bool(kwargs) or len(args) != 2 or getattr(args[1], "dtype", 0) is not args[0].dtype
 
 
 def compute_halves_in_fp32(signature: Signature, step: Step) -> Step:
@@ -75,11 +73,19 @@ def compute_halves_in_fp32(signature: Signature, step: Step) -> Step:
     if not _widens(signature):
         return step
 
+    def as_given(arguments: Arguments) -> Any:
+        """Mixed dtypes compute in the wider one. Only the result may be fp16."""
+        result = step(arguments)
+        for tensor in tensors_in(result) if state.switches.saturate else ():
+            if (saturated := narrow(tensor, tensor.dtype)) is not tensor:
+                tensor.copy_(saturated)
+        return result
+
     def run(arguments: Arguments) -> Any:
         floats = [t for t in tensors_in(*map(arguments.get, signature.inputs)) if t.is_floating_point()]
         dtypes = {tensor.dtype for tensor in floats}
         if not dtypes & HALVES:
-            return step(arguments)
+            return as_given(arguments)
         if signature.family in _RESULT_DTYPES_FROM:
             return run_widened(signature, step, arguments, floats[0].dtype)
         if signature.pointwise:  # a 0-dim operand takes no part in type promotion
@@ -88,7 +94,7 @@ def compute_halves_in_fp32(signature: Signature, step: Step) -> Step:
         outs = tensors_in(*map(arguments.get, signature.outs))
         asked = {arguments.get("dtype"), *(out.dtype for out in outs if out.is_floating_point() or out.is_complex())}
         if dtypes or dtype not in HALVES or not asked <= {None, dtype}:
-            return step(arguments)
+            return as_given(arguments)
         return run_widened(signature, step, arguments, dtype)
 
     return run
