@@ -127,6 +127,7 @@ def test_a_device_may_be_named_or_numbered():
 
 
 @pytest.mark.simulator
+@pytest.mark.usefixtures("internal_formats")
 class TestFormats:
     @pytest.mark.parametrize("given", [29, "FRACTAL_NZ", "nz", nt.Format.FRACTAL_NZ])
     def test_spellings(self, given):

@@ -55,7 +55,7 @@ def group(monkeypatch):
         (lambda: torch.ops.npu.npu_mm_all_reduce_base(ones(2, 2), ones(2, 2), "absent"), "no HCCL group is named"),
     ],
 )
-def test_refusals(group, call, text):
+def test_refusals(group, internal_formats, call, text):
     with pytest.raises(RuntimeError, match=text):
         call()
 

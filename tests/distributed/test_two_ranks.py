@@ -82,6 +82,7 @@ def check_uneven_sizes(rank, torch_npu):
 
 
 def check_an_internal_format_is_kept(rank, torch_npu):
+    torch.npu.config.allow_internal_format = True  # in this rank's own process
     blocked = torch_npu.npu_format_cast(torch.eye(20, device="npu"), 29)
     for work in [dist.all_reduce(blocked, async_op=True) for _ in range(2)]:
         work.wait()

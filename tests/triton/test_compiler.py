@@ -61,7 +61,7 @@ def test_each_distinct_launch_is_compiled_once_and_kept_on_disk(answers, tmp_pat
     answers += [[], OVERFLOW, [], []]
     for _ in range(2):
         assert launch_add(128) == launch_add(128, n=101) == 2
-        with pytest.raises(nt.UnsupportedError, match=r"add\(BLOCK=256\) for Ascend910B1: .*375 KiB.*192 KiB"):
+        with pytest.raises(nt.UnsupportedError, match=r"add\(BLOCK=256\) for Ascend910\w+: .*375 KiB.*192 KiB"):
             launch_add(256)
         verdict._verdict.cache_clear()
     assert len(answers) == 2
