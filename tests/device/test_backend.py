@@ -42,12 +42,12 @@ def test_a_dead_device_reports_its_first_error_from_then_on():
     ("chip", "mode", "cube", "bits"),
     [
         ("910B", None, None, OperandBits(11, None)),
-        ("910B", "allow_fp32_to_fp16", None, OperandBits(11, 10)),
-        ("910B", None, "USE_FP16", OperandBits(11, 10)),
+        ("910B", "allow_fp32_to_fp16", None, OperandBits(11, 10, by_fp16=True)),
+        ("910B", None, "USE_FP16", OperandBits(11, 10, by_fp16=True)),
         ("910B", None, "USE_HF32", OperandBits(11, 11)),
         ("950", None, "ALLOW_FP32_DOWN_PRECISION", OperandBits(10, 10)),
         ("910B", "allow_fp32_to_fp16", "KEEP_DTYPE", OperandBits(11, None)),
-        ("310P", None, None, OperandBits(10, 10)),
+        ("310P", None, None, OperandBits(10, 10, by_fp16=True)),
         ("310P", "must_keep_origin_dtype", None, OperandBits(None, None)),
     ],
 )

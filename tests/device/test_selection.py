@@ -83,7 +83,7 @@ def test_a_bad_card_variable(torch_npu, monkeypatch):
     [
         ("Ascend910B3", True, False, OperandBits(11, None)),
         ("Ascend950PR", False, True, OperandBits(None, 10)),
-        ("Ascend310P3", False, False, OperandBits(10, 10)),
+        ("Ascend310P3", False, False, OperandBits(10, 10, by_fp16=True)),
         ("Ascend9999", True, False, OperandBits(10, None)),
     ],
 )

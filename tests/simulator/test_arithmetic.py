@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
+import npu_testkit as nt
+
 pytestmark = pytest.mark.simulator
 HALVES = [torch.float16, torch.bfloat16]
 
@@ -313,3 +315,12 @@ def test_an_fp16_result_saturates_whatever_the_dtype_of_the_operands(use_chip, j
     large = torch.full((2,), 6e4).npu()
     results = large.half().add_(large), torch.add(large, large, out=large.half()), large.sum(dtype=torch.half)
     assert [result.max().item() for result in results] == [65504] * 3
+
+
+def test_the_judge_knows_that_the_310p_multiplies_within_the_range_of_fp16(use_chip):
+    use_chip("310P")
+    args = torch.rand(4, 8) * 1e-8, torch.rand(8, 4)  # fp16 has only zeros for these
+    with pytest.warns(nt.WeakCheckWarning, match="does not work"):
+        nt.assert_parity(torch.mm, args)
+    with pytest.raises(nt.MismatchError):
+        nt.assert_parity(torch.mm, args, reference=lambda a, b: a @ b)

@@ -56,7 +56,8 @@ class AscendBackend(Backend):
         # Only matrix products heed cube_math_type. It reads None when unset, and in releases that lack it.
         chosen = npu.matmul.cube_math_type
         matmul = (npu.matmul.allow_hf32, to_fp16) if chosen is None else _CUBE_MATH.get(int(chosen), (False, False))
-        return OperandBits(bits(npu.conv.allow_hf32, to_fp16), bits(*matmul))
+        by_fp16 = matmul[1] and not (matmul[0] and hf32_bits is not None)
+        return OperandBits(bits(npu.conv.allow_hf32, to_fp16), bits(*matmul), by_fp16)
 
     def saturates(self) -> bool:
         return not self._torch_npu.npu.utils.is_support_inf_nan()

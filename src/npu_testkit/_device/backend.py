@@ -25,6 +25,8 @@ class OperandBits:
 
     conv: int | None = None
     matmul: int | None = None
+    by_fp16: bool = False
+    """Operands with 10 bits are converted to fp16, so they have its range too."""
 
 
 class Backend:

@@ -58,8 +58,8 @@ def excuse(subject: Subject, variant: Variant, reference: Reference, outcome: Ou
     is_on_host = record and any(each.device.type == "cpu" for each in record.tensors.values())
     if variant.exotic and record and is_on_host and agree(record.results, reference.expected):
         return "a result follows it to the CPU"
-    overflows = not outcome.error and backend().saturates() and _overflows(reference)
-    if overflows and (variant.case.extreme or not _overflows(subject.reference)):
+    ends = _ends_passed(reference) if not outcome.error and backend().saturates() else set()
+    if ends and (variant.case.extreme or ends - _ends_passed(subject.reference)):
         return "it leaves the range of fp16, in which this chip saturates and multiplies"
     is_small = is_about_values and all((leaf.limit_used or math.inf) <= _NEAR_MISS for leaf in missed)
     if is_small and _is_chance(subject, variant, reference):
@@ -187,30 +187,24 @@ def _are_finite(tensors: list[torch.Tensor]) -> bool:
     return all(each.isfinite().all() for each in tensors if is_dense(each) and rounding(each.dtype))
 
 
-def _overflows(reference: Reference) -> bool:
-    """Tell whether an fp16 value of the reference, or a factor of a product, leaves the range of fp16."""
-    found = False
+def _ends_passed(reference: Reference) -> set[str]:
+    """Return the ends of fp16's range, "lower" and "upper", that an fp16 value or a factor of a product goes beyond."""
+    passed = {"lower": False, "upper": False}
 
     def note(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        nonlocal found
         was_finite = _are_finite(tensors_in(args)) and all(math.isfinite(x) for x in args if isinstance(x, float))
         result = proceed(*args, **kwargs)
-        factors = (
-            args[at]
-            for at in _PRODUCTS.get(family(operator), ())
-            if torch.is_tensor(args[at]) and args[at].is_floating_point() and args[at].numel()
-        )
-        found |= any(
-            not _HALF.tiny <= peak <= _HALF.max
-            for each in factors
-            if is_dense(each) and (peak := float(each.abs().max()))
-        )
+        for factor in tensors_in([args[at] for at in _PRODUCTS.get(family(operator), ())]):
+            if factor.is_floating_point() and factor.numel() and is_dense(factor):
+                peak = float(factor.abs().max())
+                passed["lower"] |= 0 < peak < _HALF.tiny
+                passed["upper"] |= not peak <= _HALF.max
         if was_finite and not operator.is_view and "empty" not in family(operator):  # a mask of -inf is no overflow
-            found |= not _are_finite([each for each in tensors_in(result) if each.dtype == torch.float16])
+            passed["upper"] |= not _are_finite([each for each in tensors_in(result) if each.dtype == torch.float16])
         return result
 
     _watch(reference, Setting(), note, on_device=False)
     dtypes = (torch.float16,) if reference.has_native else (torch.float16, torch.float32, torch.float64)
     results = reference.native.values(reference.before).values()
-    halves = (each for each in results if each.is_floating_point() and each.dtype in dtypes)
-    return found or not all(each.half().isfinite().all() for each in halves)
+    passed["upper"] |= not _are_finite([each.half() for each in results if each.dtype in dtypes])
+    return {end for end, is_passed in passed.items() if is_passed}

@@ -20,6 +20,8 @@ from npu_testkit._verdict.noise import shortened_operands
 from npu_testkit._verdict.thresholds import shared_rounding
 from npu_testkit._verdict.value import Miss, first_look
 
+_HALF = torch.finfo(torch.float16)
+
 
 def _is_unbiased(actual: torch.Tensor, cpu: torch.Tensor) -> bool:
     """Tell whether the two have no common factor between them, not even half a rounding."""
@@ -52,5 +54,11 @@ def as_it_is(inquiry: Inquiry, count: int) -> Iterator[Hashable]:
 
 def with_hf32(inquiry: Inquiry, count: int) -> Iterator[Hashable]:
     if count == 1 and (bits := inquiry.operand_bits):
-        rule = shortened_operands(bits, round_mantissa, torch.float32)
+
+        def shorten(operand: torch.Tensor, kept: int) -> torch.Tensor:
+            if bits.by_fp16 and kept == bits.matmul:
+                return operand.clamp(_HALF.min, _HALF.max).half().to(operand.dtype)
+            return round_mantissa(operand, kept)
+
+        rule = shortened_operands(bits, shorten, torch.float32)
         yield from _matching(inquiry, inquiry.run(rule, wide=False) or {})
