@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -13,6 +15,15 @@ def pytest_runtest_setup(item):
             pytest.skip("tests the simulator's internals")
     if item.get_closest_marker("ascend") and nt.device().type != "npu":
         pytest.skip("needs an Ascend device, real or simulated")
+
+
+@pytest.fixture(autouse=True)
+def _the_switch_of_internal_formats_is_put_back():
+    """If it stayed on, `nox -s formats_off` would pass without running the later tests that way."""
+    state = sys.modules.get("npu_testkit._sim.state")
+    before = state and state.switches.allow_internal_format
+    yield
+    assert not state or state.switches.allow_internal_format == before
 
 
 @pytest.fixture

@@ -63,6 +63,7 @@ def test_any_layout_on_either_side(layout, dtype, monkeypatch):
 
 
 @pytest.mark.ascend
+@pytest.mark.usefixtures("internal_formats")
 def test_a_tensor_that_is_costly_to_slice_is_fetched_at_once(monkeypatch):
     monkeypatch.setattr(arrays, "_SLAB", 2)
     plain = torch.ones(16, 16, dtype=torch.float16, device=nt.device())

@@ -111,6 +111,7 @@ def test_arguments_keep_their_strides_and_their_sharing():
 
 
 @pytest.mark.ascend
+@pytest.mark.usefixtures("internal_formats")
 def test_an_argument_on_the_device_keeps_its_format():
     formats = []
     x = nt.formats.cast(torch.randn(4, 4).to(nt.device()), "FRACTAL_NZ")

@@ -19,6 +19,7 @@ def check(fault, broken, probes):
 
 
 @pytest.mark.parametrize("fault", params())
+@pytest.mark.usefixtures("internal_formats")
 def test_the_fault_is_caught_by_its_probe_and_explained(fault):
     with pytest.raises(nt.MismatchError) as caught:
         check(fault, True, fault.probe.split() if fault.probe else ())
@@ -26,6 +27,7 @@ def test_the_fault_is_caught_by_its_probe_and_explained(fault):
 
 
 @pytest.mark.parametrize("fault", params())
+@pytest.mark.usefixtures("internal_formats")
 def test_the_corrected_twin_passes_that_probe(fault):
     check(fault, False, fault.probe.split() if fault.probe else ())
 

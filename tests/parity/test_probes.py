@@ -68,6 +68,7 @@ def test_a_layout_that_only_the_device_refuses_fails():
 
 
 @pytest.mark.ascend
+@pytest.mark.usefixtures("internal_formats")
 def test_a_format_that_did_not_take_effect_is_listed(capsys, monkeypatch):
     def cast_format(tensor, format):
         if format == nt.Format.FRACTAL_Z:
