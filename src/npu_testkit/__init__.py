@@ -49,16 +49,18 @@ __all__ = [
 
 if _typing.TYPE_CHECKING:
     from npu_testkit import compat, formats, sim, standards
+    from npu_testkit._checks.function.api import assert_parity
+    from npu_testkit._checks.function.decorators import dual_execution, dual_test
+    from npu_testkit._checks.layers.report import LayerReport
+    from npu_testkit._checks.models import compare_layers, record_layers
+    from npu_testkit._checks.operators.api import assert_operator_parity
+    from npu_testkit._checks.training.api import compare_training
+    from npu_testkit._checks.training.report import TrainingReport
     from npu_testkit._compare.api import assert_close, compare
     from npu_testkit._compare.result import Comparison
     from npu_testkit._device.selection import device
     from npu_testkit._execution.undefined import undefined
     from npu_testkit._golden.api import golden
-    from npu_testkit._layers.api import compare_layers, record_layers
-    from npu_testkit._layers.report import LayerReport
-    from npu_testkit._operators.api import assert_operator_parity
-    from npu_testkit._parity.api import assert_parity
-    from npu_testkit._parity.decorators import dual_execution, dual_test
     from npu_testkit._testing.cases import cases
     from npu_testkit._testing.distributed.decorator import distributed_test
     from npu_testkit._testing.gradients import GradientRecorder, capture_gradients
@@ -66,31 +68,29 @@ if _typing.TYPE_CHECKING:
     from npu_testkit._testing.main import run_tests
     from npu_testkit._testing.requirements import requires_npu
     from npu_testkit._testing.testcase import TestCase
-    from npu_testkit._training.api import compare_training
-    from npu_testkit._training.report import TrainingReport
 else:
     _HOMES = {
         "Comparison": "_compare.result",
         "GradientRecorder": "_testing.gradients",
-        "LayerReport": "_layers.report",
+        "LayerReport": "_checks.layers.report",
         "TestCase": "_testing.testcase",
-        "TrainingReport": "_training.report",
+        "TrainingReport": "_checks.training.report",
         "assert_close": "_compare.api",
-        "assert_operator_parity": "_operators.api",
-        "assert_parity": "_parity.api",
+        "assert_operator_parity": "_checks.operators.api",
+        "assert_parity": "_checks.function.api",
         "capture_gradients": "_testing.gradients",
         "cases": "_testing.cases",
         "compare": "_compare.api",
-        "compare_layers": "_layers.api",
-        "compare_training": "_training.api",
+        "compare_layers": "_checks.models",
+        "compare_training": "_checks.training.api",
         "create_common_tensor": "_testing.inputs",
         "device": "_device.selection",
         "distributed_test": "_testing.distributed.decorator",
         "undefined": "_execution.undefined",
-        "dual_execution": "_parity.decorators",
-        "dual_test": "_parity.decorators",
+        "dual_execution": "_checks.function.decorators",
+        "dual_test": "_checks.function.decorators",
         "golden": "_golden.api",
-        "record_layers": "_layers.api",
+        "record_layers": "_checks.models",
         "requires_npu": "_testing.requirements",
         "run_tests": "_testing.main",
     }

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import npu_testkit as nt
-from npu_testkit._base.nesting import DEEPEST
-from npu_testkit._compare import tree
+from npu_testkit._base import walker
+from npu_testkit._base.walker import DEEPEST
 from npu_testkit._compare.limits import typical_magnitudes
 from tests.compare.test_default_standard import normal, passes
 
@@ -200,8 +200,8 @@ def test_a_long_list_is_an_array(length, leaves):
     "walk",
     [
         lambda value: nt.compare(value, value),
-        lambda value: list(tree.leaves(value)),
-        lambda value: tree.map_leaves(lambda _, leaf: leaf, value),
+        lambda value: list(walker.leaves(value)),
+        lambda value: walker.map_leaves(lambda _, leaf: leaf, value),
     ],
 )
 def test_the_deepest_nesting(walk):

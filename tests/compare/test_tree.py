@@ -8,7 +8,7 @@ from collections.abc import MutableMapping
 import pytest
 import torch
 
-from npu_testkit._compare import tree
+from npu_testkit._base import walker
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -43,7 +43,7 @@ class Wrapper(MutableMapping):
 
 def test_paths():
     value = {"a": [1, Record((2,))], 3: torch.Size([4])}
-    assert list(tree.leaves(value, "x")) == [("x['a'][0]", 1), ("x['a'][1].value[0]", 2), ("x[3]", (4,))]
+    assert list(walker.leaves(value, "x")) == [("x['a'][0]", 1), ("x['a'][1].value[0]", 2), ("x[3]", (4,))]
 
 
 @pytest.mark.parametrize(
@@ -63,15 +63,15 @@ def test_paths():
     ],
 )
 def test_mapping_keeps_the_type_and_spares_the_original(value, kind):
-    mapped = tree.map_leaves(lambda path, leaf: f"{path}={leaf}", value)
+    mapped = walker.map_leaves(lambda path, leaf: f"{path}={leaf}", value)
     assert type(mapped) is (kind or type(value))
-    assert all(leaf == f"{path}=1" for path, leaf in tree.leaves(mapped))
-    assert {leaf for _, leaf in tree.leaves(value)} == {1}
+    assert all(leaf == f"{path}=1" for path, leaf in walker.leaves(mapped))
+    assert {leaf for _, leaf in walker.leaves(value)} == {1}
 
 
 def test_a_container_may_repeat_but_not_hold_itself():
     inner = [1]
-    assert len(list(tree.leaves([inner, inner]))) == 2
+    assert len(list(walker.leaves([inner, inner]))) == 2
     inner.append(inner)
     with pytest.raises(ValueError, match=r"list at \[1\] contains itself"):
-        tree.map_leaves(lambda _, leaf: leaf, inner)
+        walker.map_leaves(lambda _, leaf: leaf, inner)

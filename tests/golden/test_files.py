@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 import npu_testkit as nt
-from npu_testkit._base.nesting import DEEPEST
+from npu_testkit._base.walker import DEEPEST
 from npu_testkit._storage import trees
 from tests.processes import run_python
 

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import npu_testkit as nt
-from npu_testkit._layers.recording import writing
+from npu_testkit._checks.recordings import writing
 from tests.layers.models import Function, blamed, convnet, language_model, mlp, plant
 from tests.processes import run_python
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import npu_testkit as nt
-from npu_testkit._operators import report as reports
+from npu_testkit._checks.operators import report as reports
 from tests.layers.models import convnet, language_model
 from tests.layers.wrong_operator import ten_operators, wrong_line
 from tests.processes import run_python

@@ -11,7 +11,7 @@ from torch import nn
 
 import npu_testkit as nt
 from npu_testkit._device.selection import backend
-from npu_testkit._parity.probes import rehearsal
+from npu_testkit._probes import rehearsal
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="crashes are contained by fork")
 

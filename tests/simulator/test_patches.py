@@ -36,7 +36,7 @@ def test_a_start_from_another_thread_with_two_cards():
 
         assert (torch.npu.device_count(), len(torch.npu.default_generators), str(nt.device())) == (2, 2, "npu:1")
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        assert type(sys.modules["npu_testkit._sim.patches.signals"]._get_handler(signal.SIGINT)).__name__ == "_Handler"
+        assert type(sys.modules["npu_testkit._sim.unsafe.signals"]._get_handler(signal.SIGINT)).__name__ == "_Handler"
 
         # A signal that is pending when torch looks the guard up would abort the process there.
         def interrupt(*unused):

@@ -8,11 +8,11 @@ from collections.abc import Callable
 import torch
 
 from npu_testkit._base.errors import MismatchError
+from npu_testkit._checks.function.api import assert_parity
 from npu_testkit._compare.api import assert_close
 from npu_testkit._device.ascend import AscendBackend
 from npu_testkit._device.selection import backend
 from npu_testkit._layout.ids import Format
-from npu_testkit._parity.api import assert_parity
 
 
 def describe_device() -> list[tuple[str, str]]:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 import warnings
 from contextvars import ContextVar
-from types import FrameType
 
 import numpy as np
 
-from npu_testkit._base import current_run, settings
+from npu_testkit._base import current_run, settings, user_code
 from npu_testkit._base.errors import MismatchError, WeakCheckWarning
 from npu_testkit._compare import arrays, message
 from npu_testkit._compare.diagnose import published_rules
@@ -137,7 +135,7 @@ def conclude(comparison: Comparison, msg: object = None, *, strict: bool | None 
         raise MismatchError(str(comparison), comparison)
     if lines := message.weakness_lines(comparison.leaves):
         heading = ": ".join(part for part in (comparison.message, comparison.title or "the check") if part)
-        warnings.warn(f"{heading} passed, but " + "\n".join(lines), WeakCheckWarning, stacklevel=_caller()[1])
+        warnings.warn(f"{heading} passed, but " + "\n".join(lines), WeakCheckWarning, stacklevel=user_code.caller()[1])
 
 
 def is_strict() -> bool:
@@ -155,7 +153,7 @@ def _settle(comparison: Comparison, msg: object, strict: bool | None) -> Compari
         leaves = tuple(
             dataclasses.replace(leaf, passed=False, problem=problem) if leaf.weaknesses else leaf for leaf in leaves
         )
-    frame, _ = _caller()
+    frame, _ = user_code.caller()
     comparison = dataclasses.replace(
         comparison,
         leaves=leaves,
@@ -164,15 +162,3 @@ def _settle(comparison: Comparison, msg: object, strict: bool | None) -> Compari
     )
     current_run.notify(comparison)
     return comparison
-
-
-def _caller() -> tuple[FrameType, int]:
-    """Return the nearest frame outside the library, and its stack level as seen from the function that asks."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and is_library_frame(frame):
-        frame, level = frame.f_back, level + 1
-    return frame, level
-
-
-def is_library_frame(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("npu_testkit.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from decimal import ROUND_CEILING, Context
 from typing import Any
 
@@ -108,3 +108,9 @@ def _details(leaf: Any, indent: str) -> list[str]:
     lines += leaf.notes
     lines += [weakness.text for weakness in leaf.weaknesses]
     return [indent + line for line in lines]
+
+
+def some(names: Iterable[str], separator: str = ", ", *, limit: int = 4) -> str:
+    """List the first few names, and count the rest."""
+    names = list(dict.fromkeys(names))
+    return separator.join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from npu_testkit._compare import arrays, dtypes, sparse, tree
+from npu_testkit._base import walker
+from npu_testkit._compare import arrays, dtypes, sparse
 from npu_testkit._compare.arrays import Array
 from npu_testkit._compare.dtypes import DType
 from npu_testkit._compare.result import LeafComparison
@@ -79,7 +80,7 @@ class Pairing:
     rows_adapt: bool = False
 
     def walk(
-        self, first: Any, second: Any, baseline: Any, path: str, above: tuple[tree.Ancestors, ...] = ((), ())
+        self, first: Any, second: Any, baseline: Any, path: str, above: tuple[walker.Ancestors, ...] = ((), ())
     ) -> Iterator[Pair | LeafComparison]:
         """Yield a Pair for each two arrays, and a finished result for anything else."""
         if type(first) in PLAIN_TYPES and type(first) is type(second) and first == second:
@@ -118,20 +119,20 @@ class Pairing:
             yield from self._walk_containers(first, second, baseline, path, above)
 
     def _walk_containers(
-        self, first: Any, second: Any, baseline: Any, path: str, above: tuple[tree.Ancestors, ...]
+        self, first: Any, second: Any, baseline: Any, path: str, above: tuple[walker.Ancestors, ...]
     ) -> Iterator[Pair | LeafComparison]:
         kinds = _container_kind(first), _container_kind(second)
         if kinds[0] is None or kinds[0] != kinds[1]:
             yield self._compare_objects(first, second, path)
             return
-        above = tree.descend(first, path, above[0]), tree.descend(second, path, above[1])
+        above = walker.descend(first, path, above[0]), walker.descend(second, path, above[1])
         left, right = _children(first), _children(second)
         baselines = dict.fromkeys(right) if baseline is None else _baseline_children(baseline, right, path)
         if problem := self._structure_problem(first, second, left, right):
             yield LeafComparison(path, False, problem)
         for key, child in left.items():
             if key in right:
-                yield from self.walk(child, right[key], baselines[key], path + tree.step(first, key), above)
+                yield from self.walk(child, right[key], baselines[key], path + walker.step(first, key), above)
 
     def _structure_problem(self, first: Any, second: Any, left: dict[Any, Any], right: dict[Any, Any]) -> str:
         if left.keys() != right.keys():
@@ -210,7 +211,7 @@ def _is_numbers(value: object) -> bool:
 
 
 def _container_kind(value: Any) -> str | None:
-    if isinstance(value, Mapping) or tree.is_record(value):
+    if isinstance(value, Mapping) or walker.is_record(value):
         return "mapping"
     if _is_array(value):
         return "sequence" if value.ndim else None
@@ -225,7 +226,7 @@ def _container_kind(value: Any) -> str | None:
 
 
 def _children(value: Any) -> dict[Any, Any]:
-    held = tree.children(value)
+    held = walker.children(value)
     if held is None:
         return dict(value.items()) if _container_kind(value) == "mapping" else dict(enumerate(value))
     return held

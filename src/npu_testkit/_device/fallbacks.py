@@ -12,7 +12,6 @@ import linecache
 import os
 import re
 import stat
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -20,6 +19,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
+from npu_testkit._base import user_code
 
 # torch_npu writes this to the process's stderr, not to Python's warnings, and only once for each operator.
 WARNING = re.compile(r"The operator '([\w:.]+)' is not currently supported on the NPU backend and will fall back")
@@ -77,9 +78,7 @@ def _backward_node() -> Any:
 def _place() -> str:
     if node := _backward_node():
         return f"an operator in {node.name()}"
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("npu_testkit.", "torch._ops")):
-        frame = frame.f_back
+    frame, _ = user_code.caller()
     path, line = frame.f_code.co_filename, frame.f_lineno
     return f"an operator in `{linecache.getline(path, line).strip()}` ({Path(path).name}:{line})"
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
+from npu_testkit._base import walker
 from npu_testkit._compare.standard import Standard
 from npu_testkit._compare.standards.linear import Default
 from npu_testkit._device.backend import OperandBits
-from npu_testkit._execution import tree
 from npu_testkit._execution.bits import same_bits
 from npu_testkit._execution.captured import Slot, find_slots
 from npu_testkit._execution.collectives import several_ranks
@@ -65,14 +65,14 @@ def describe_call(
     captured = find_slots([function, *values]) if captures else ()
     named: dict[int, tuple[str, torch.Tensor]] = {}
     for key, value in (*enumerate(args), *kwargs.items()):
-        for path, tensor in tree.tensors(value, f"argument {key}").items():
+        for path, tensor in walker.tensors(value, f"argument {key}").items():
             named.setdefault(id(tensor), (path, tensor))
     handed, taken = set(named), {name for name, _ in named.values()}
     held = [("", function), *((slot.name, slot.get()) for slot in captured)]
-    modules = tree.modules([values, held])
+    modules = walker.modules([values, held])
     buffers = {id(buffer) for module in modules for buffer in module.buffers(recurse=False)}
     for root, value in held:
-        for path, tensor in tree.tensors(value, root).items():
+        for path, tensor in walker.tensors(value, root).items():
             kind = "parameter" if isinstance(tensor, torch.nn.Parameter) else "variable"
             name = f"{'buffer' if id(tensor) in buffers else kind} {path.lstrip('.')}"
             while id(tensor) not in named and name in taken:

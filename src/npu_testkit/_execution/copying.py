@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from npu_testkit._base.nesting import check_depth
+from npu_testkit._base import walker
+from npu_testkit._base.walker import check_depth
 from npu_testkit._device.formats import format_of
 from npu_testkit._device.selection import backend
-from npu_testkit._execution import tree
 from npu_testkit._layout.ids import PLAIN
 
 T = TypeVar("T")
@@ -121,7 +121,7 @@ def _holds_state(value: object) -> bool:
         return True
     if isinstance(value, types.MethodType):
         return _holds_state(value.__self__)
-    return bool(tree.tensors(value))
+    return bool(walker.tensors(value))
 
 
 def _is_cache(value: object) -> bool:
@@ -147,7 +147,7 @@ class _Substitution:
         return self._memo[id(value)]
 
     def _build(self, value: Any, owned: bool) -> Any:
-        if isinstance(value, (*tree.SEQUENCES, dict, set)):
+        if isinstance(value, (*walker.SEQUENCES, dict, set)):
             return self._container(value, owned)
         if not _holds_state(value):
             return copy.deepcopy(value) if owned and _is_cache(value) else value
@@ -164,7 +164,7 @@ class _Substitution:
             return functools.partial(function, *args, **keywords)
         if isinstance(value, types.MappingProxyType):
             return types.MappingProxyType({key: self.copy(item, owned=owned) for key, item in value.items()})
-        if isinstance(value, tree.SCRIPTED):
+        if isinstance(value, walker.SCRIPTED):
             return self._script_module(value)
         # Not copy.copy: a parametrized module refuses it.
         return self._fill(
@@ -173,7 +173,7 @@ class _Substitution:
 
     def _fill(self, value: object, clone: Any) -> Any:
         self._memo[id(value)] = clone
-        for name, item in tree.attributes(value).items():
+        for name, item in walker.attributes(value).items():
             if name in getattr(value, "__dict__", ()):
                 vars(clone)[name] = self.copy(item, owned=True)
             else:
@@ -182,7 +182,7 @@ class _Substitution:
 
     def _script_module(self, module: torch.nn.Module) -> torch.nn.Module:
         clone = copy.deepcopy(module)
-        for name, tensor in tree.registered(module, "").items():
+        for name, tensor in walker.registered(module, "").items():
             *owners, attribute = name.split(".")
             setattr(functools.reduce(getattr, owners, clone), attribute, self.copy(tensor, owned=True))
         return clone

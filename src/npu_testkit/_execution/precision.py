@@ -43,9 +43,9 @@ def lacks_kernel(error: Exception) -> bool:
     )
 
 
-def autocast_dtype() -> torch.dtype | None:
-    """Return the dtype to which the caller has the device autocast."""
-    kind = backend().device.type
+def autocast_dtype(device: torch.device | None = None) -> torch.dtype | None:
+    """Return the dtype to which the caller has a device autocast; by default the one under test."""
+    kind = (device or backend().device).type
     is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_on else None
 

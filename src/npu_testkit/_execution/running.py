@@ -10,9 +10,10 @@ from typing import Any, Literal
 
 import torch
 
+from npu_testkit._base import walker
 from npu_testkit._base.errors import DeviceError
 from npu_testkit._device.selection import backend
-from npu_testkit._execution import graph, tree
+from npu_testkit._execution import graph
 from npu_testkit._execution.bits import differs, from_array, is_numeric_array, on_host, overwrite, same_bits
 from npu_testkit._execution.captured import holding
 from npu_testkit._execution.case import THIS_SIDE, Case
@@ -115,7 +116,7 @@ class Run:
         self._setting.start()
         with self.entered():
             result = self.function(*self._args, **self._kwargs)
-        self._record_outputs(tree.leaves(result, "output"))
+        self._record_outputs(walker.parts(result, "output"))
         successors, others = watch.changes(self._inputs)
         self.record.replaced = {name: self._differs(name) for name in successors}
         if not self._case.is_recorded:  # a golden does not replay assignments
@@ -218,10 +219,10 @@ class Run:
         if numbers:
             args = _with_numbers(args, numbers)
             kwargs = {key: _with_numbers(value, numbers) for key, value in kwargs.items()}
-            for module in tree.modules([function, args, kwargs, held]):
+            for module in walker.modules([function, args, kwargs, held]):
                 vars(module).update({key: _with_numbers(value, numbers) for key, value in vars(module).items()})
         if self._on_device:
-            for module in tree.outermost_modules([function, args, kwargs, held]):
+            for module in walker.outermost_modules([function, args, kwargs, held]):
                 self._place_module(module)
         return function, args, kwargs, held
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from npu_testkit._execution import tree
+from npu_testkit._base import walker
 from npu_testkit._execution.bits import is_numeric_array
 
 
@@ -16,18 +16,18 @@ class Watch:
     """The places where a call's state lies, noted before the call. A module's are its parameters and buffers."""
 
     def __init__(self, arguments: Mapping[str, object], owners: object) -> None:
-        self._arguments, self._modules = arguments, tree.outermost_modules(owners)
+        self._arguments, self._modules = arguments, walker.outermost_modules(owners)
         self._before = self._places()
         self._arrays = {place: held.tobytes() for place, held in self._before.items() if isinstance(held, np.ndarray)}
 
     def _places(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for index, module in enumerate(self._modules):
-            found.update(tree.registered(module, "buffer " if index == 0 else f"module {index}'s buffer "))
+            found.update(walker.registered(module, "buffer " if index == 0 else f"module {index}'s buffer "))
         for root, argument in self._arguments.items():
-            for place, held in tree.walk(argument, root, into_modules=False):
+            for place, held in walker.walk(argument, root, into_modules=False):
                 if isinstance(held, torch.nn.Module):
-                    found.update(tree.registered(held, f"{place}."))
+                    found.update(walker.registered(held, f"{place}."))
                 elif isinstance(held, torch.Tensor) or (isinstance(held, np.ndarray) and is_numeric_array(held)):
                     found[place] = held
         return found

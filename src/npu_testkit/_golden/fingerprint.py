@@ -14,22 +14,20 @@ import inspect
 import numbers
 import re
 import sys
-import sysconfig
 import types
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import nn
 
-from npu_testkit._base.nesting import check_depth
+from npu_testkit._base import user_code
+from npu_testkit._base.walker import check_depth
 from npu_testkit._golden.source import read_source
 from npu_testkit._storage.files import raw_bytes
 
-_LIBRARIES = {"torch", "numpy", "npu_testkit", *sys.stdlib_module_names}
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _DEVICE_NAME = re.compile(r"(cpu|cuda|npu|mps|xpu)(:\d+)?")
 MODULE_INTERNALS = set(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
 MODULE_INTERNALS.add("_torchdynamo_wrapper_id")  # an address
@@ -151,12 +149,9 @@ class Fingerprinter:
         return self.is_users_file(str(module), file)
 
     def is_users_file(self, module: str, file: str) -> bool:
-        package = module.partition(".")[0]
-        installed = _is_installed(file)
-        if package in _LIBRARIES:
-            shadows_one = file and not installed and not file.startswith((_STANDARD_LIBRARY, "<"))
-            return bool(shadows_one) and package in sys.stdlib_module_names
-        return package == self.package or not installed
+        """An installed package counts by its version, unless the reference is part of it."""
+        is_read = module.partition(".")[0] == self.package or not user_code.is_installed(file)
+        return is_read and user_code.is_users(module, file)
 
     def is_namespace(self, value: Any) -> bool:
         if isinstance(value, type | types.ModuleType):
@@ -270,10 +265,6 @@ class Fingerprinter:
 
 
 @functools.cache
-def _is_installed(file: str) -> bool:
-    return bool({"site-packages", "dist-packages"} & set(Path(file).parts))
-
-
 def plain_digest(value: Any, captured: bool) -> str | None:
     """Digest a value that holds no others; give None for any other."""
     if isinstance(value, torch.device) or (captured and isinstance(value, str) and _DEVICE_NAME.fullmatch(value)):
@@ -303,7 +294,7 @@ def _members(kind: type) -> Iterator[tuple[str, object]]:
             member = member.func
         if isinstance(member, types.FunctionType):
             written_in = getattr(inspect.unwrap(member), "__code__", member.__code__).co_filename
-            generated = written_in.startswith(_STANDARD_LIBRARY) and "-packages" not in written_in
+            generated = user_code.is_pythons(written_in)
             generated |= written_in == "<string>" and name.startswith("__") and dataclasses.is_dataclass(kind)
             if not generated and not name.startswith(("test_", "__annotate")):
                 yield name, member

@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
+from npu_testkit._base import user_code
 from npu_testkit._layout.ids import BASE_OF, Format
 from npu_testkit._sim import memory, nested, state
 from npu_testkit._sim.memory import Memory
-from npu_testkit._sim.patches import pinning, storages
+from npu_testkit._sim.patches import storages
 from npu_testkit._sim.rules import placement, precision
 from npu_testkit._sim.signature import Signature
 from npu_testkit._sim.transfer import Transfer
+from npu_testkit._sim.unsafe import pinning
 
 aten = torch.ops.aten
 _TO_COPY = Signature(aten._to_copy.default)
@@ -22,7 +24,8 @@ _copy_on_host = aten._to_copy.default._op
 
 def _called_by_torch() -> bool:
     """Tell whether torch's own Python code wants a cast: it unscales gradients in float64, for one."""
-    module: str = state.caller()[0].f_globals.get("__name__", "")
+    modules = map(user_code.module_of, user_code.stack())
+    module = next((each for each in modules if not each.startswith(("npu_testkit._sim", "torch._ops"))), "")
     return module.startswith("torch.") and module != "torch.nn.modules.module"  # module.double() is the user's wish
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from npu_testkit._base import settings
+from npu_testkit._base import settings, user_code
 from npu_testkit._sim import copies, kernel, memory, nested, queue, shortcut, sparse, state, tracing
 from npu_testkit._sim.kernel import Body
 from npu_testkit._sim.limits import guard
@@ -123,7 +123,7 @@ def _fall_back(operator: torch._ops.OpOverload[..., Any], *args: Any, **kwargs: 
         warnings.warn(
             f"CAUTION: The operator '{operator.name()}' is not currently supported on the NPU backend "
             "and will fall back to run on the CPU.",
-            stacklevel=state.caller()[1],
+            stacklevel=user_code.caller()[1],
         )
     queue.synchronize(f"{operator.name()}, which falls back to the CPU,")
     return queue.submit_operator(signature, run, args, kwargs)

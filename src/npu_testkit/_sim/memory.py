@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import torch
 from npu_testkit._layout import blocking
 from npu_testkit._layout.ids import BASE_OF, Format
 from npu_testkit._sim import machine, usage
+from npu_testkit._sim.unsafe import addresses
 
 Geometry = tuple[torch.dtype, Sequence[int], Sequence[int], Any]
 """A tensor's dtype, sizes, strides and storage offset."""
@@ -25,10 +25,6 @@ CAN_SWAP_BYTES = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 _DEFAULT_FORMAT_BY_RANK = {4: Format.NCHW, 5: Format.NCDHW}
 _storage_over: Any = torch._C._construct_storage_from_data_pointer
 _bare_tensor = torch._C._acc.create_empty_tensor  # always on card 0
-_capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-_DLPACK_EXTENSION_DEVICE = 12
 _FIRST_CARD, _record_on_first_card = DEVICES[0], usage.of_card[0].record
 # These kernels of the CPU only edit metadata, so they serve device tensors too.
 _view_as_dtype = torch.ops.aten.view.dtype._handle.redispatch_boxed
@@ -154,8 +150,7 @@ def _tensor_on(card: int, dtype: torch.dtype) -> torch.Tensor:
     if card == 0:
         return _bare_tensor((), dtype)
     capsule = torch._C._to_dlpack(torch.empty(dtype.itemsize, dtype=torch.uint8, device=HOST))
-    device_field = _capsule_address(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p)  # after the data pointer
-    (ctypes.c_int32 * 2).from_address(device_field)[:] = [_DLPACK_EXTENSION_DEVICE, card]
+    addresses.set_card(capsule, card)
     # DLPack lacks some dtypes, so it carries bytes.
     return _view_as_dtype(CPU_KEYS, torch._C._from_dlpack(capsule), dtype)  # type: ignore[no-any-return]
 

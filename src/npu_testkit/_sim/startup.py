@@ -37,8 +37,8 @@ def start() -> dict[str, ModuleType]:
     machine.count = machine.count_from_environment()
 
     # The other parts use private APIs of a recent torch as they load, and most name the device, so they wait.
-    from npu_testkit._sim import device_guard
     from npu_testkit._sim.patches import backward
+    from npu_testkit._sim.unsafe import device_guard
 
     backward.prepare_engine()
     backend_registration.rename_privateuse1_backend("npu")

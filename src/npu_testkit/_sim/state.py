@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import FrameType
 
-from npu_testkit._base import chips, settings
+from npu_testkit._base import chips, settings, user_code
 
 chip = chips.simulated_chip()
 
@@ -44,16 +42,8 @@ fallback_listeners: list[Callable[[str], bool]] = []
 _warned: set[str] = set()
 
 
-def caller() -> tuple[FrameType, int]:
-    """Return the nearest frame outside the simulator, and its stack level as seen from this function's caller."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("npu_testkit._sim", "torch._ops")):
-        frame, level = frame.f_back, level + 1
-    return frame, level
-
-
 def warn_once(message: str) -> None:
     """Warn once per process, as torch_npu does."""
     if message not in _warned:
         _warned.add(message)
-        warnings.warn(message, stacklevel=caller()[1])
+        warnings.warn(message, stacklevel=user_code.caller()[1])

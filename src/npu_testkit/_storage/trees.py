@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from npu_testkit._base.nesting import check_depth
+from npu_testkit._base.walker import check_depth
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list, "size": torch.Size}
 _LAYOUTS = {str(layout): layout for layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)}

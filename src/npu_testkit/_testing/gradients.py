@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from npu_testkit._base.errors import WeakCheckWarning
-from npu_testkit._compare.tree import leaves
+from npu_testkit._base.walker import leaves
 
 _NEVER_FIRED = "no backward pass reached it while the hook was registered"
 

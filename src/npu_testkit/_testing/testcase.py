@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from npu_testkit._base import current_run, settings
-from npu_testkit._compare.api import is_library_frame, strict_test
+from npu_testkit._base import current_run, settings, user_code
+from npu_testkit._compare.api import strict_test
 from npu_testkit._device.selection import backend, started_backend
 from npu_testkit._testing.expectations import Expectations
 from npu_testkit._testing.seeding import seed_everything
@@ -167,7 +167,7 @@ def _drop_library_frames(error: AssertionError) -> None:
     """End a traceback at the test's own line. unittest does that for AssertionError itself, but for no subclass."""
     entry, last_outside = error.__traceback__, None
     while entry:
-        if not is_library_frame(entry.tb_frame):
+        if user_code.is_users_frame(entry.tb_frame):
             last_outside = entry
         entry = entry.tb_next
     if last_outside:

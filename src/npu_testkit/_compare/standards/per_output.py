@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from npu_testkit._base.nesting import check_depth
+from npu_testkit._base.walker import check_depth
 from npu_testkit._compare.pairs import Pair
 from npu_testkit._compare.standard import Standard, Verdict
 from npu_testkit._compare.standards.linear import Default

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import sys
 import warnings
 from collections.abc import Iterator
@@ -12,14 +11,14 @@ from typing import Any
 
 import torch
 
-from npu_testkit._base import current_run, settings
+from npu_testkit._base import current_run, settings, user_code
 from npu_testkit._base.current_run import Finding
 from npu_testkit._base.errors import PortabilityWarning, UnsupportedError
 from npu_testkit._sim.limits.kinds import Limit
+from npu_testkit._sim.unsafe import addresses
 
 _native: Any = torch._C
 _KEY = "npu_testkit.findings"
-_NOT_THE_USER = ("npu_testkit", "torch", "torch_npu", "contextlib", "functools", "copy", "threading", "runpy")
 # These parts only read tensors, and run no code of the user's.
 _READERS = (
     *(f"npu_testkit.{part}" for part in ("_compare", "_report", "_storage", "_layout", "_testing.assertions")),
@@ -57,7 +56,7 @@ def _set_collector(findings: list[Finding] | None) -> None:
     references = sys.getrefcount(holder)
     _native._stash_obj_in_tls(_KEY, holder)
     if sys.getrefcount(holder) == references:  # this torch took over our reference and made none of its own
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder))
+        addresses.add_reference(holder)
 
 
 def report(operator: str, limit: Limit, chip: str) -> None:
@@ -80,29 +79,18 @@ def report(operator: str, limit: Limit, chip: str) -> None:
     if limit.raises or settings.strict() or (limit.falls_back and settings.read(_NO_FALL_BACK_VARIABLE) == "1"):
         raise UnsupportedError(message)
     shown = frame.f_globals.setdefault("__warningregistry__", {})
-    warnings.warn_explicit(message, PortabilityWarning, file, line, _module(frame), shown)
-
-
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", ""))
-
-
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+    warnings.warn_explicit(message, PortabilityWarning, file, line, user_code.module_of(frame), shown)
 
 
 def _users_frame() -> FrameType | None:
     """Return the user's line behind the current operator, or None if the library itself is reading a tensor."""
-    frames = list(_stack(sys._getframe(1)))
+    frames = list(user_code.stack())
     if torch._C._current_graph_task_id() != -1:  # autograd's own thread has no frame of the user's
-        stacks = (list(_stack(frame)) for frame in sys._current_frames().values())
+        stacks = (list(user_code.stack(frame)) for frame in sys._current_frames().values())
         frames += next((s for s in stacks if any(f.f_code.co_name == "_engine_run_backward" for f in s)), [])
     for frame in frames:
-        module = _module(frame)
-        if module.startswith(_READERS):
+        if user_code.module_of(frame).startswith(_READERS):
             return None
-        if module.partition(".")[0] not in _NOT_THE_USER:
+        if user_code.is_users_frame(frame):
             return frame
     return frames[-1]

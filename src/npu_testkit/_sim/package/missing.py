@@ -25,7 +25,7 @@ _PURPOSES = {
 
 @functools.cache
 def _real_names() -> dict[str, list[str]]:
-    text = (resources.files(__package__) / "real_names.txt").read_text()
+    text = (resources.files(__package__) / "real_names.txt").read_text(encoding="utf-8")
     return {section: names.split() for section, names in re.findall(r"\[(.+)\]([^\[]*)", text)}
 
 

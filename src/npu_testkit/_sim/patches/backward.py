@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from npu_testkit._sim import device_guard
+from npu_testkit._sim.unsafe import device_guard
 
 
 class _Engine(torch._C._ImperativeEngine):

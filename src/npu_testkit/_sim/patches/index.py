@@ -15,13 +15,12 @@ from npu_testkit._sim.patches import (
     current_card,
     generator,
     modules,
-    pinning,
     printing,
     serialization,
-    signals,
     storages,
 )
 from npu_testkit._sim.rules import foreach
+from npu_testkit._sim.unsafe import pinning, signals
 
 
 @dataclass(frozen=True)

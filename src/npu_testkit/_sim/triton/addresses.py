@@ -6,7 +6,6 @@ its argument after any arithmetic, and one that leaves its storage cannot land i
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +16,7 @@ import torch
 from npu_testkit._sim import usage
 from npu_testkit._sim.triton import program
 from npu_testkit._sim.triton.values import Array
+from npu_testkit._sim.unsafe.addresses import bytes_of
 
 __tracebackhide__ = True
 
@@ -40,9 +40,8 @@ class _Region:
     def cells(self, dtype: np.dtype[Any]) -> Array:
         """Return an array whose element i is the one that starts at byte i."""
         if dtype not in self._cells:
-            size = self.storage.nbytes()
-            buffer = (ctypes.c_char * size).from_address(self.storage.data_ptr()) if size else b""
-            self._cells[dtype] = np.ndarray(max(size - dtype.itemsize + 1, 0), dtype, memoryview(buffer), strides=(1,))
+            buffer = bytes_of(self.storage)
+            self._cells[dtype] = np.ndarray(max(len(buffer) - dtype.itemsize + 1, 0), dtype, buffer, strides=(1,))
         return self._cells[dtype]
 
 

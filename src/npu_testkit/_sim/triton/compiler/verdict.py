@@ -22,7 +22,7 @@ from typing import Any, Literal
 from triton import JITFunction
 from triton.runtime.cache import get_cache_manager
 
-from npu_testkit._base import current_run, settings
+from npu_testkit._base import current_run, settings, user_code
 from npu_testkit._base.errors import DeviceError, UnsupportedError
 from npu_testkit._sim import state
 from npu_testkit._sim.triton.compiler import request
@@ -76,7 +76,7 @@ def require_fit(kernel: JITFunction, arguments: Mapping[str, Any], options: Mapp
     current_run.tally("Triton kernels whose compilation was inconclusive", full_name(kernel))
     warnings.warn(
         f"Compiling the {subject} was inconclusive, so it is unknown whether it fits: {verdict.reason}",
-        stacklevel=state.caller()[1],
+        stacklevel=user_code.caller()[1],
     )
 
 

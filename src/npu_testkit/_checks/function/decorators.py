@@ -1,0 +1,237 @@
+"""The decorators that run a function or a test on both sides."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ParamSpec, TypeVar, overload
+
+import torch
+
+from npu_testkit._checks.function import api
+from npu_testkit._checks.function.engine import check
+from npu_testkit._checks.function.options import Options, name_of, read_options
+from npu_testkit._checks.function.placed_inputs import DEVICE, with_placed_inputs
+from npu_testkit._checks.function.real_call import call_on_device
+from npu_testkit._compare.standard import Standards
+from npu_testkit._device.selection import device
+from npu_testkit._execution.case import THIS_SIDE, describe_call
+from npu_testkit._execution.port import Port
+from npu_testkit._execution.running import running_side
+from npu_testkit._probes.roles import GivenRoles
+from npu_testkit._probes.selection import PROJECT_DEFAULT
+
+__unittest = True
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Test = Callable[..., Any]
+
+_references_in_use = contextvars.ContextVar[tuple[int, ...]]("references_in_use", default=())
+
+
+@contextlib.contextmanager
+def _using(reference: object) -> Iterator[None]:
+    """A reference may be written in terms of the function that it stands for, which must then run as it is."""
+    token = _references_in_use.set((*_references_in_use.get(), id(reference)))
+    try:
+        yield
+    finally:
+        _references_in_use.reset(token)
+
+
+@overload
+def dual_execution(
+    fn: Callable[P, R],
+    /,
+    *,
+    reference: Callable[..., Any] | None = ...,
+    standard: Standards | None = ...,
+    probes: str | Iterable[str] = ...,
+    msg: str | None = ...,
+    skip_probes: str | Iterable[str] = ...,
+    gradients: bool = ...,
+    seed: int | None = ...,
+    allow_cpu_fallback: bool = ...,
+    allowances: str | Iterable[str] = ...,
+    inputs: Callable[..., Any] | None = ...,
+    roles: GivenRoles | None = ...,
+    may_refuse: str | Iterable[str] = ...,
+    port: Port | None = ...,
+) -> Callable[P, R]: ...
+@overload
+def dual_execution(
+    *,
+    reference: Callable[..., Any] | None = ...,
+    standard: Standards | None = ...,
+    probes: str | Iterable[str] = ...,
+    msg: str | None = ...,
+    skip_probes: str | Iterable[str] = ...,
+    gradients: bool = ...,
+    seed: int | None = ...,
+    allow_cpu_fallback: bool = ...,
+    allowances: str | Iterable[str] = ...,
+    inputs: Callable[..., Any] | None = ...,
+    roles: GivenRoles | None = ...,
+    may_refuse: str | Iterable[str] = ...,
+    port: Port | None = ...,
+) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def dual_execution(
+    fn: Callable[P, R] | None = None,
+    /,
+    *,
+    reference: Callable[..., Any] | None = None,
+    standard: Standards | None = None,
+    probes: str | Iterable[str] = PROJECT_DEFAULT,
+    msg: str | None = None,
+    skip_probes: str | Iterable[str] = (),
+    gradients: bool = True,
+    seed: int | None = None,
+    allow_cpu_fallback: bool = False,
+    allowances: str | Iterable[str] = "all",
+    inputs: Callable[..., Any] | None = None,
+    roles: GivenRoles | None = None,
+    may_refuse: str | Iterable[str] = (),
+    port: Port | None = None,
+) -> Callable[P, R] | Callable[[Callable[P, R]], Callable[P, R]]:
+    """Check every call of a function, method or module as `assert_parity` does, with the same options.
+
+    A call that passes is then made for real on the device, and its result is returned. Arguments that are elsewhere
+    are copied there for it, and changes in place are copied back. Under `torch.no_grad()` only the forward pass is
+    checked. The reference of a method is given `self` too. `inputs` makes the arguments for the other sizes.
+
+    Raises:
+        MismatchError: From a call whose sides differ.
+    """
+    given = dict(locals())
+
+    def decorate(fn: Callable[P, R]) -> Callable[P, R]:
+        if isinstance(fn, (staticmethod, classmethod)):
+            return type(fn)(decorate(fn.__func__))
+        api.check_functions(fn, reference)
+        entry_point = "@dual_execution(" + "reference=..., " * (reference is not None)
+        read_options(entry_point, fn, given)  # a mistake shows at once; the project's defaults are read at each call
+
+        def as_reference(*args: P.args, **kwargs: P.kwargs) -> R:
+            if reference is None or id(reference) in _references_in_use.get():
+                return fn(*args, **kwargs)
+            with _using(reference):
+                result: R = reference(*args, **kwargs)
+            return result
+
+        @functools.wraps(fn, updated=("__dict__",) if inspect.isfunction(fn) else ())
+        def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+            __tracebackhide__ = True
+            if side := running_side.get():  # part of a larger check, which is running one side
+                return as_reference(*args, **kwargs) if side == "reference" else fn(*args, **kwargs)
+            options = read_options(entry_point, fn, given)
+            now = dataclasses.replace(options, gradients=gradients and torch.is_grad_enabled())
+            with _using(reference):
+                runs = api.check_call(fn, reference, args, kwargs, now)
+            call = describe_call(fn, args, kwargs)
+            with options.port():
+                changed = [*runs.changed, *runs.case.scratch]
+                result: R = call_on_device(call, connected=not runs.runs_own_backward, changed=changed)
+            return result
+
+        return checked
+
+    return decorate if fn is None else decorate(fn)
+
+
+@overload
+def dual_test(test: Test, /) -> Callable[..., None]: ...
+@overload
+def dual_test(
+    *,
+    standard: Standards | None = ...,
+    probes: str | Iterable[str] = ...,
+    msg: str | None = ...,
+    skip_probes: str | Iterable[str] = ...,
+    seed: int | None = ...,
+    allow_cpu_fallback: bool = ...,
+    allowances: str | Iterable[str] = ...,
+    inputs: Callable[..., Any] | None = ...,
+    roles: GivenRoles | None = ...,
+    may_refuse: str | Iterable[str] = ...,
+    port: Port | None = ...,
+) -> Callable[[Test], Callable[..., None]]: ...
+def dual_test(
+    test: Test | None = None,
+    /,
+    *,
+    standard: Standards | None = None,
+    probes: str | Iterable[str] = PROJECT_DEFAULT,
+    msg: str | None = None,
+    skip_probes: str | Iterable[str] = (),
+    seed: int | None = None,
+    allow_cpu_fallback: bool = False,
+    allowances: str | Iterable[str] = "all",
+    inputs: Callable[..., Any] | None = None,
+    roles: GivenRoles | None = None,
+    may_refuse: str | Iterable[str] = (),
+    port: Port | None = None,
+) -> Callable[..., None] | Callable[[Test], Callable[..., None]]:
+    """Run a test that has a `device` parameter on the CPU and on the device, and compare what it returns.
+
+    Both runs start from the same random state, so tensors and modules that the test makes on the CPU and then moves
+    are equal. To have gradients compared, return them. Probes vary the tensors that the test puts on `device`. The
+    options are those of `assert_parity`. What `inputs` returns goes to the test's last parameters, on the right device;
+    the test is then checked as `assert_parity` checks a function.
+
+    Raises:
+        TypeError: The test has no `device` parameter.
+        ValueError: From a test that returns nothing to compare, or never uses the device.
+        MismatchError: From a test whose sides differ.
+    """
+    given = dict(locals())
+
+    def decorate(test: Test) -> Callable[..., None]:
+        if isinstance(test, (staticmethod, classmethod)):
+            return type(test)(decorate(test.__func__))
+        api.check_functions(test, None)
+        signature = inspect.signature(test)
+        if DEVICE not in signature.parameters:
+            raise TypeError(f"@dual_test needs a parameter named device, and {name_of(test)}{signature} has none")
+        names, filled = list(signature.parameters), _filled_by(read_options("@dual_test(", test, given), signature)
+        shown = signature.replace(
+            parameters=[signature.parameters[name] for name in names if name not in (DEVICE, *filled)]
+        )
+        before = min(names.index(name) for name in (DEVICE, *filled))
+
+        @functools.wraps(test)
+        def checked(*args: Any, **kwargs: Any) -> None:
+            __tracebackhide__ = True
+            options = read_options("@dual_test(", test, given)
+            if DEVICE in kwargs:
+                raise TypeError(f"@dual_test gives {options.name} its device; leave that argument out")
+            device()
+            # Arguments after `device` go by name, since it does.
+            later = [name for name in names[before:] if name in shown.parameters]
+            kwargs = {**dict(zip(later, args[before:], strict=False)), **kwargs, DEVICE: THIS_SIDE}
+            if options.inputs:
+                options.inputs.names = filled
+                api.check_call(test, None, args[:before], kwargs | options.inputs()[1], options)
+            else:
+                call = describe_call(test, args[:before], kwargs, places=False)
+                check(call, call, options, as_probed=with_placed_inputs)
+
+        vars(checked)["__signature__"] = shown
+        return checked
+
+    return decorate if test is None else decorate(test)
+
+
+def _filled_by(options: Options, signature: inspect.Signature) -> list[str]:
+    """Return the parameters of a test that get what its `inputs` function returns. Fixtures come before them."""
+    if not options.inputs:
+        return []
+    args, kwargs = options.inputs()
+    free = [name for name in signature.parameters if name not in (DEVICE, "self", "cls")]
+    if len(args) > len(free) or not kwargs.keys() <= set(free):
+        raise TypeError(f"{options.name}{signature} has no parameters for all that its inputs function returns")
+    return list(kwargs) or free[len(free) - len(args) :]

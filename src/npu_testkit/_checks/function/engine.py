@@ -1,0 +1,200 @@
+"""A whole check: the plain input, the probes, and the verdict in words."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from npu_testkit._base.errors import MismatchError
+from npu_testkit._checks.function import explanation, summary
+from npu_testkit._checks.function.input_functions import Arguments, GivenSizes
+from npu_testkit._checks.function.options import Options
+from npu_testkit._compare.api import conclude
+from npu_testkit._compare.result import Comparison, LeafComparison
+from npu_testkit._device.selection import backend
+from npu_testkit._execution.case import Call, Case, align, describe_call
+from npu_testkit._execution.randomness import preserved_random_state
+from npu_testkit._execution.running import NEVER_CAUGHT
+from npu_testkit._execution.setting import Setting
+from npu_testkit._probes import roles
+from npu_testkit._probes.dimensions import DerivedSizes
+from npu_testkit._probes.resizing import Sizing
+from npu_testkit._probes.search import Result, Search, failed
+from npu_testkit._probes.selection import Selection
+from npu_testkit._probes.variant import Subject, Variant
+from npu_testkit._reproducer import of_a_call
+from npu_testkit._sim.triton import switches
+from npu_testkit._verdict import weak_checks
+from npu_testkit._verdict.contract import failure, fallback_problem
+from npu_testkit._verdict.reference import Reference
+from npu_testkit._verdict.trial import try_on_device
+
+__unittest = True
+
+
+class _Verdict(NamedTuple):
+    """`smallest` is the failure that a reproducer shows."""
+
+    reference: Reference
+    comparison: Comparison
+    cause: Exception | None = None
+    smallest: Result | None = None
+
+
+def check(
+    subject: Call, reference: Call, options: Options, *, as_probed: Callable[[Case], Case] | None = None
+) -> Reference:
+    """Run a check and give its verdict. After a pass, return the reference's runs.
+
+    `as_probed` marks a test that builds its own tensors, and gives the same case with those tensors as its inputs.
+    """
+    __tracebackhide__ = True
+    with (
+        preserved_random_state() as random_state,
+        torch.inference_mode(False),
+        torch.set_grad_enabled(options.gradients),
+    ):
+        case = Case(
+            subject,
+            align(reference, subject),
+            random_state,
+            options.seed,
+            options.rules,
+            options.gradients,
+            is_test=as_probed is not None,
+            port=options.port,
+        )
+        selection = options.selection
+        probed = (
+            as_probed(case) if as_probed and (selection.probes or selection.single_variants or options.roles) else case
+        )
+        verdict = _examine(probed, options)
+        if probed is not case and verdict.comparison.passed:  # what was taken for an input may have been a result
+            as_written = _examine(case, dataclasses.replace(options, selection=Selection(), roles={}))
+            verdict = verdict if as_written.comparison.passed else as_written
+    comparison, smallest = verdict.comparison, verdict.smallest
+    title = str(comparison).partition("\n")[0] if smallest else ""
+    if smallest and (line := of_a_call.save_if_asked(smallest, title, options.name)):
+        comparison = dataclasses.replace(comparison, notes=(line, *comparison.notes))
+    try:
+        conclude(comparison, options.msg)
+    except MismatchError as mismatch:
+        if smallest:
+            mismatch._reproducer = functools.partial(of_a_call.save, smallest, title)
+        raise mismatch.with_traceback(None) from verdict.cause
+    return verdict.reference
+
+
+def _uncaptured(call: Call) -> Call:
+    return describe_call(call.function, call.args, call.kwargs, captures=False)
+
+
+def _plain_reference(case: Case) -> Reference:
+    __tracebackhide__ = True
+    try:
+        return Reference(case)
+    except NEVER_CAUGHT:
+        raise
+    except Exception as error:
+        if case.reference.captured and not case.is_test:  # it may need what it captured to stay where it is
+            with contextlib.suppress(Exception):
+                return Reference(dataclasses.replace(case, reference=align(_uncaptured(case.reference), case.subject)))
+        note = "npu-testkit: this was raised on the CPU side of the check."
+        if isinstance(error, (NotImplementedError, RuntimeError)) and "CPU" in str(error) and not case.is_test:
+            note += " A function that runs only on the device needs reference=, a function that runs on the CPU."
+        vars(error).setdefault("__notes__", []).append(note)
+        raise
+
+
+def _with_arguments(plain: Case, options: Options, made: Arguments) -> Case:
+    """Return the check's case for other arguments from its `inputs` function."""
+    assert options.inputs
+    args, kwargs = options.inputs.merged(plain.subject, made)
+    subject, reference = (
+        describe_call(call.function, args, kwargs, captures=bool(call.captured))
+        for call in (plain.subject, plain.reference)
+    )
+    subject = dataclasses.replace(
+        subject, resident=subject.resident | (plain.subject.resident & subject.tensors.keys())
+    )
+    case = dataclasses.replace(plain, subject=subject, reference=align(reference, subject), values={})
+    return roles.with_roles(case, roles.resolve(options.roles, case))
+
+
+def _search(case: Case, options: Options, known_roles: roles.Roles) -> Search:
+    """Run the reference, the variant that must come first, and the plain input."""
+    __tracebackhide__ = True
+    start = time.process_time()
+    reference = _plain_reference(case)
+    seconds = time.process_time() - start
+    if not reference.expected and "output" in known_roles.values():  # the poison of a bool may be the very answer
+        reference = _plain_reference(roles.poisoned(case, known_roles, finite=not backend().saturates()))
+    weak_checks.refuse_empty_reference(reference, options.name)
+    options.rules.standard._check_paths(reference.expected)
+    sizing: Sizing = DerivedSizes(reference, known_roles, seconds)
+    if options.inputs:
+        sizing = GivenSizes(options.inputs, reference.case, functools.partial(_with_arguments, reference.case, options))
+    search = Search(Subject(reference, options.selection.companions, known_roles, sizing, seconds), options.selection)
+    search.run_first()
+    if search.is_unsafe:
+        return search
+    with switches.watch() as search.subject.launches:
+        plain = search.attempts.plain = try_on_device(reference, Setting())
+    if plain.error and (less_moved := reference.case.with_less_moved(plain.error)):
+        with contextlib.suppress(Exception):
+            if not (second := _search(less_moved, options, known_roles)).attempts.plain.error:
+                return second
+    return search
+
+
+def _examine(case: Case, options: Options) -> _Verdict:
+    __tracebackhide__ = True
+    known_roles = roles.resolve(options.roles, case)
+    search = _search(roles.with_roles(case, known_roles), options, known_roles)
+    plain, reference = search.attempts.plain, search.subject.reference
+    title, probing = f"parity of {options.name}", bool(options.selection.probes)
+    if not plain.passed:
+        if plain.draws and reference.draws:
+            raise ValueError(explanation.random_numbers(options.name, is_test=reference.case.is_test))
+        found = failed("", Variant("", "", reference.case), plain)
+        smaller = search.shrink(found) if probing else None
+        notes = explanation.plain_failure(
+            reference, plain, smaller.variant.case if smaller else None, options.seed, probing=probing
+        )
+        return _Verdict(reference, Comparison(plain.leaves, title, notes), plain.error, smaller or found)
+    if plain.record:
+        weak_checks.refuse_idle_device(reference.case, plain.record, options.name)
+        if plain.fallbacks and not options.allow_cpu_fallback:
+            leaves = (*plain.leaves, failure(fallback_problem(plain.fallbacks)))
+            return _Verdict(reference, Comparison(leaves, title, (f"seed={options.seed}",)))
+        search.run_rest()
+    skipped = tuple(summary.skipped_lines(search))
+    for note in skipped:
+        print(f"npu-testkit: {title}: {note}", file=sys.stderr)
+    if search.failures:
+        first = search.failures[0]
+        smaller = search.shrink(first)
+        notes = summary.failure_notes(search, smaller, options.entry_point, options.seed)
+        comparison = Comparison(first.outcome.leaves, f"{title}: {summary.headline(search)}", notes)
+        return _Verdict(reference, comparison, first.outcome.error, smaller or first)
+    leaves = (*plain.leaves, *weak_checks.weaknesses(reference, plain), *_idle_probes(search))
+    if search.fallbacks and not options.allow_cpu_fallback:
+        leaves += (failure(fallback_problem(list(search.fallbacks))),)
+    same_operators = weak_checks.ran_same_operators(reference.case)
+    return _Verdict(reference, Comparison(leaves, title, skipped, _same_operators=same_operators))
+
+
+def _idle_probes(search: Search) -> Iterator[LeafComparison]:
+    """A probe that the call asked for by name must have tried something. Under "all", being listed is enough."""
+    selection = search.selection
+    for probe in () if selection.by_default or "all" in selection.wanted else selection.probes:
+        if not summary.has_tried(search, probe):
+            text = f"the probe {probe} tried nothing: {summary.why_idle(search, probe)}"
+            yield weak_checks.weak_leaf("", "nothing_compared", text)

@@ -1,0 +1,225 @@
+"""What `compare_layers` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import os
+import textwrap
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from npu_testkit._base.current_run import DeviceInfo
+from npu_testkit._base.errors import MismatchError
+from npu_testkit._base.files import write_atomically
+from npu_testkit._checks.layers import saved_inputs
+from npu_testkit._checks.layers.rows import Difference, Divergence, LayerRow
+from npu_testkit._checks.layers.saved_inputs import LayerInputs
+from npu_testkit._checks.layers.table import table
+from npu_testkit._checks.operators.report import OperatorReport, WrongOperator
+from npu_testkit._compare.result import Comparison, LeafComparison, Weakness
+from npu_testkit._report import page
+from npu_testkit._storage import files
+
+__unittest = True
+
+_KIND = "layer report"
+_FORMAT_VERSION = 1
+_CELLS = ("output", "input_gradient", "parameter_gradients")
+_ALLOWANCE = ("where", "allowance", "error")
+_OTHERS_NAMED = 3
+
+
+@dataclass(frozen=True, repr=False)
+class LayerReport:
+    """A model's error, module call by module call. It is true if it passed, and `str()` gives the table.
+
+    Attributes:
+        rows: One for each module call, in the order in which the calls began.
+        divergences: The calls that are wrong when fed the reference's inputs: in forward order, then in backward order.
+        notes: What was not compared, and what else bears on the verdict.
+        weaknesses: The reasons why the check is weak.
+        differences: How weights, inputs, structure, switches and versions differ from those of a recording.
+        operator: The first wrong operator inside the first divergence, if there is one.
+    """
+
+    __module__ = "npu_testkit"
+
+    rows: tuple[LayerRow, ...]
+    divergences: tuple[Divergence, ...]
+    notes: tuple[str, ...]
+    weaknesses: tuple[Weakness, ...]
+    _device: DeviceInfo
+    _limit_used: float | None = None
+    _failure_record: dict[str, Any] | None = field(default=None, compare=False)
+    _failure: Comparison | None = field(default=None, compare=False)
+    _inputs: LayerInputs | None = field(default=None, compare=False)
+    _allowances: tuple[tuple[str, str, str], ...] = ()
+    _same_operators: bool = False
+    differences: tuple[str, ...] = ()
+    operator: WrongOperator | None = None
+    _operators: OperatorReport | None = field(default=None, compare=False)
+
+    @property
+    def passed(self) -> bool:
+        """Whether no module is wrong."""
+        return not self.divergences
+
+    @property
+    def first_divergence(self) -> Divergence | None:
+        """The innermost module that is wrong, first in forward order, then in backward order; None after a pass."""
+        return self.divergences[0] if self.divergences else None
+
+    def assert_passed(self, msg: str | None = None) -> None:
+        """Raise `MismatchError` if a module is wrong. Its `comparison` is that of the first wrong value."""
+        __tracebackhide__ = True
+        if first := self.first_divergence:
+            comparison = self._failure
+            if comparison is None:  # read from a file
+                comparison = Comparison((LeafComparison(first.quantity, False, first.detail),))
+            raise MismatchError((f"{msg}\n" if msg else "") + self._text(around=4), comparison)
+
+    def save_json(self, path: str | os.PathLike[str]) -> None:
+        """Write the report, without tensors, for `load_json` or for other tools."""
+        header = {"format": f"npu-testkit {_KIND}", "format_version": _FORMAT_VERSION}
+        write_atomically(Path(path), json.dumps(header | self._record(), indent=1, allow_nan=False).encode())
+
+    @classmethod
+    def load_json(cls, path: str | os.PathLike[str]) -> LayerReport:
+        """Read what `save_json` wrote.
+
+        Raises:
+            ValueError: The file is damaged, foreign or from a later version.
+        """
+        try:
+            record = json.loads(Path(path).read_bytes())
+            files.check_format(record, _KIND, _FORMAT_VERSION)
+            return cls(
+                tuple(_row_from(row) for row in record["rows"]),
+                tuple(Divergence(**divergence) for divergence in record["divergences"]),
+                tuple(record["notes"]),
+                tuple(Weakness(**weakness) for weakness in record["weaknesses"]),
+                DeviceInfo(**record["device"]),
+                None if record["limit_used"] is None else float(record["limit_used"]),
+                record["failure"],
+                _allowances=tuple(tuple(map(entry.get, _ALLOWANCE)) for entry in record.get("allowances", ())),
+                _same_operators=record.get("same_operators", False),
+                differences=tuple(record.get("differences", ())),
+                operator=WrongOperator(**record["operator"]) if record.get("operator") else None,
+            )
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            cause = str(error) if type(error) is ValueError else f"it is damaged ({error})"
+            raise ValueError(f"Cannot read {path}: {cause}") from error
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write a page that shows the error by layer. It needs the `report` extra."""
+        page.write(path, [{"test": "", "record": self._record()}], devices=[dataclasses.asdict(self._device)])
+
+    def save_inputs(self, path: str | os.PathLike[str]) -> None:
+        """Write the reference's inputs to the first divergence, for `load_inputs`. It needs the `golden` extra.
+
+        Raises:
+            ValueError: The report passed, or was read from JSON.
+        """
+        if self._inputs is None:
+            cause = "no module is wrong" if self.passed else "a report that was read from JSON holds no tensors"
+            raise ValueError(f"There are no inputs to save: {cause}")
+        saved_inputs.save(self._inputs, Path(path))
+
+    def save_reproducer(self, folder: str | os.PathLike[str]) -> Path:
+        """Write a script that shows the fault of `operator` with torch alone, and return its path.
+
+        It needs the `golden` extra.
+
+        Raises:
+            ValueError: No operator is wrong, or the report was read from JSON.
+        """
+        if self._operators is None:
+            cause = "a report that was read from JSON holds no tensors" if self.operator else "no operator is wrong"
+            raise ValueError(f"There is nothing to reproduce: {cause}")
+        return self._operators.save_reproducer(folder)
+
+    @staticmethod
+    def load_inputs(path: str | os.PathLike[str]) -> LayerInputs:
+        """Read what `save_inputs` wrote: an object with the module's `name`, `args`, `kwargs` and `upstream`.
+
+        Raises:
+            ValueError: The file is damaged, foreign or from a later version.
+        """
+        return saved_inputs.load(Path(path))
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        return self._text()
+
+    def __repr__(self) -> str:
+        return f"<LayerReport: {self._headline()}>"
+
+    def _headline(self) -> str:
+        if first := self.first_divergence:
+            return f"first divergence: {first}"
+        return f"no divergence in {sum(row.ran_on == 'both' for row in self.rows)} module call(s)"
+
+    def _verdict(self) -> list[str]:
+        lines = ["The run differs from the recording:", *(f"  {line}" for line in self.differences)] * bool(
+            self.differences
+        )
+        lines.append(f"compare_layers: {self._headline()}")
+        if self.divergences:
+            lines.append(textwrap.indent(self.divergences[0].detail, "  "))
+        if self.operator:
+            lines += self.operator._lines()
+        if others := self.divergences[1:]:
+            named = "; ".join(f"{other.name or 'the model itself'}, {other.phase}" for other in others[:_OTHERS_NAMED])
+            more = f"; and {len(others) - _OTHERS_NAMED} more" if len(others) > _OTHERS_NAMED else ""
+            lines.append(f"Also wrong: {named}{more}")
+        return lines
+
+    def _remarks(self) -> list[str]:
+        remarks = (*self.notes, *(weakness.text for weakness in self.weaknesses))
+        return [*(f"Note: {remark}" for remark in remarks), self._device.describe()]
+
+    def _text(self, around: int | None = None) -> str:
+        return "\n".join([*self._verdict(), table(self.rows, self.first_divergence, around=around), *self._remarks()])
+
+    def _record(self) -> dict[str, Any]:
+        """Return the report as strict JSON."""
+        divergences = [dataclasses.asdict(divergence) for divergence in self.divergences]
+        return {
+            "kind": "layers",
+            "title": "compare_layers",
+            "passed": self.passed,
+            "text": "\n".join([*self._verdict(), *self._remarks()]),
+            "device": dataclasses.asdict(self._device),
+            "limit_used": _strict(self._limit_used),
+            "first_divergence": divergences[0] if divergences else None,
+            "divergences": divergences,
+            "notes": list(self.notes),
+            "weaknesses": [weakness._asdict() for weakness in self.weaknesses],
+            "rows": [dataclasses.asdict(row, dict_factory=_strict_fields) for row in self.rows],
+            "failure": self._failure_record,
+            "allowances": [dict(zip(_ALLOWANCE, entry, strict=True)) for entry in self._allowances],
+            "same_operators": self._same_operators,
+            "differences": list(self.differences),
+            "operator": self.operator and dataclasses.asdict(self.operator),
+        }
+
+
+def _strict(value: object) -> object:
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _strict_fields(fields: list[tuple[str, Any]]) -> dict[str, object]:
+    return {name: _strict(value) for name, value in fields}
+
+
+def _row_from(record: dict[str, Any]) -> LayerRow:
+    def cell(error: Any, drift: Any, passed: bool) -> Difference:
+        return Difference(float(error), None if drift is None else float(drift), passed)
+
+    cells: dict[str, Any] = {name: record[name] and cell(**record[name]) for name in _CELLS}
+    return LayerRow(**record | cells)

@@ -1,0 +1,168 @@
+"""From the runs' measurements to a report: which call has which error, and in which order."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import nn
+
+from npu_testkit._checks.layers.measurements import Measurement
+from npu_testkit._checks.layers.report import LayerReport
+from npu_testkit._checks.layers.rows import Difference, Divergence, LayerRow
+from npu_testkit._checks.layers.runs import Results
+from npu_testkit._checks.layers.saved_inputs import inputs_of
+from npu_testkit._checks.layers.trace import Call, Phase, Role, Value
+from npu_testkit._compare.api import STRICT_PROBLEM
+from npu_testkit._compare.result import Comparison, LeafComparison, Weakness
+from npu_testkit._device.selection import backend
+from npu_testkit._verdict.weak_checks import lacks_numbers
+
+_COLUMNS: dict[Phase, str] = {"forward": "output", "backward": "input_gradient"}
+
+
+@dataclass(frozen=True)
+class _Finding:
+    call: Call
+    phase: Phase
+    order: float
+    leaf: LeafComparison
+
+
+def summarise(results: Results, model: nn.Module, *, strict: bool) -> tuple[LayerReport, Call | None]:
+    """Return the report, and the call that is wrong first."""
+    types = {name: type(module).__name__ for name, module in model.named_modules()}
+    shown = _shown_calls(results)
+    counts: Counter[str] = Counter()
+    numbers: dict[Call, int] = {}
+    for call in dict.fromkeys(shown.values()):
+        numbers[call] = counts[call.name]
+        counts[call.name] += 1
+
+    leaves = [(_where(m.value), m.leaf) for m in results.measurements if m.leaf]
+    judged = (Weakness(kind, f"{where}: {text}") for where, leaf in leaves for kind, text in leaf.weaknesses)
+    weaknesses = (*results.weaknesses, *_nan_weakness(results), *judged)
+    findings = _findings(results, shown)
+    wrong_call = findings[0].call if findings else None
+    if strict and weaknesses and not findings:
+        problem = f"{STRICT_PROBLEM}: {weaknesses[0].text}"
+        findings = [_Finding(results.trace.root, "forward", 0, LeafComparison("output", False, problem))]
+    divergences: dict[tuple[Call, Phase], Divergence] = {}
+    for finding in findings:
+        call, leaf = finding.call, finding.leaf
+        if (call, finding.phase) not in divergences:
+            detail = str(Comparison((leaf,), _notice=None))
+            divergence = Divergence(call.name, finding.phase, numbers[call], types[call.name], leaf.path, detail)
+            divergences[call, finding.phase] = divergence
+
+    failure = Comparison((findings[0].leaf,), "compare_layers") if findings else None
+    rows = tuple(_rows(results, shown, numbers, types, counts))
+    notes = list(results.notes)
+    if one_sided := [row for row in rows if row.ran_on != "both"]:
+        first = one_sided[0]
+        notes.append(
+            f"The sides took different paths: {len(one_sided)} call(s) ran on one side only, first {first.name} on the "
+            f"{first.ran_on}. Each was checked as part of its caller"
+        )
+    outline = results.outcome.outlines.get((findings[0].call, Role.INPUT)) if findings else None
+    report = LayerReport(
+        rows,
+        tuple(divergences.values()),
+        tuple(notes),
+        weaknesses,
+        backend().info,
+        max((leaf.limit_used for _, leaf in leaves if leaf.limit_used is not None), default=None),
+        None if failure is None else failure._record(),
+        failure,
+        inputs_of(findings[0].call, results.trace, outline) if outline else None,
+        tuple(
+            (where, leaf.allowance, f"{leaf.limit_used or 0:.3g} times the limit")
+            for where, leaf in leaves
+            if leaf.allowance
+        ),
+        results.same_operators,
+    )
+    return report, wrong_call
+
+
+def _where(value: Value) -> str:
+    return (
+        f"{value.describe()} of {value.call.name or 'the model'}" if value.producer is value.call else value.describe()
+    )
+
+
+def _shown_calls(results: Results) -> dict[Call, Call]:
+    """Map each call to the one in whose row it shows: itself, or the call that a checkpoint's recomputation repeats."""
+    waiting: dict[str, list[Call]] = defaultdict(list)
+    shown = {}
+    for call in results.trace.calls.values():
+        earlier = waiting[call.name]
+        if call.recomputed and earlier:
+            shown[call] = earlier.pop() if len(earlier) > 1 else earlier[0]
+        else:
+            shown[call] = call
+            earlier.append(call)
+    return shown
+
+
+def _findings(results: Results, shown: dict[Call, Call]) -> list[_Finding]:
+    findings = [
+        _Finding(shown[m.value.producer], m.value.role.phase, m.value.order, m.failure)
+        for m in results.measurements
+        if m.failure is not None
+    ]
+    for problem in results.outcome.problems:
+        leaf = LeafComparison(problem.quantity, False, problem.text)
+        findings.append(_Finding(shown[problem.call], problem.phase, problem.order, leaf))
+    return sorted(findings, key=lambda finding: (finding.phase == "backward", finding.order))
+
+
+def _nan_weakness(results: Results) -> Iterator[Weakness]:
+    """Agreeing on NaN proves little. Once there is one it spreads, so the last value of each phase tells."""
+    trace = results.trace
+    gradients = (m.value for m in results.measurements if m.value.role.phase == "backward")
+    last = max(gradients, key=lambda value: value.order, default=None)
+    for value in (*trace.of(trace.root, Role.OUTPUT).values(), *([last] if last else [])):
+        tensor = value.tensor
+        if tensor.is_floating_point() and tensor.isnan().any():
+            yield Weakness("reference_nan", f"the reference itself has NaN in the {_where(value)}, and NaN matches NaN")
+            return
+        if (text := lacks_numbers(tensor)) and any(m.value is value and not m.error for m in results.measurements):
+            yield Weakness("nothing_compared", f"{_where(value)}: {text}")
+
+
+def _rows(
+    results: Results, shown: dict[Call, Call], numbers: dict[Call, int], types: dict[str, str], counts: Counter[str]
+) -> Iterator[LayerRow]:
+    measured: dict[tuple[Call, str], list[Measurement]] = defaultdict(list)
+    for measurement in results.measurements:
+        value = measurement.value
+        if value.call.parent is not None or value.role not in (Role.INPUT, Role.UPSTREAM):  # those two are ours
+            column = "parameter_gradients" if value.role is Role.PARAMETER_GRADIENT else _COLUMNS[value.role.phase]
+            measured[shown[value.producer], column].append(measurement)
+    broken = {(shown[problem.call], _COLUMNS[problem.phase]) for problem in results.outcome.problems}
+    strays: dict[Call, list[str]] = defaultdict(list)
+    for caller, name in results.outcome.strays:
+        strays[caller].append(name)
+    depths: dict[Call | None, int] = {None: -1}
+    for call, number in numbers.items():
+        depth = depths[call] = depths[call.parent and shown[call.parent]] + 1
+        cells = {
+            column: Difference(math.inf, None, False) if (call, column) in broken else _cell(measured[call, column])
+            for column in (*_COLUMNS.values(), "parameter_gradients")
+        }
+        ran_on_both = call in results.outcome.matched or results.outcome.error is not None
+        yield LayerRow(call.name, number, types[call.name], depth, "both" if ran_on_both else "reference", **cells)
+        for name in strays[call]:
+            yield LayerRow(name, counts[name], types[name], depth + 1, "device")
+            counts[name] += 1
+
+
+def _cell(measurements: list[Measurement]) -> Difference | None:
+    if not measurements:
+        return None
+    own = (m for m in measurements if m.value.role not in (Role.INPUT, Role.UPSTREAM))
+    drift = max((m.drift for m in own if m.drift is not None), default=None)
+    return Difference(max(m.error for m in measurements), drift, all(m.failure is None for m in measurements))

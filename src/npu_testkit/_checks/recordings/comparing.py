@@ -1,0 +1,85 @@
+"""The runs behind `compare_layers` when the reference is a recording: one that is judged, and one for the drift."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import cast
+
+import torch
+from torch import nn
+
+from npu_testkit._base.progress import Progress
+from npu_testkit._checks.layers.outcome import Outcome, Problem
+from npu_testkit._checks.layers.replay import Force, Look, Replay
+from npu_testkit._checks.layers.runs import Check
+from npu_testkit._checks.layers.trace import Value
+from npu_testkit._checks.layers.walker import ModelRun
+from npu_testkit._checks.recordings import host_random
+from npu_testkit._checks.recordings.reading import Recording
+from npu_testkit._checks.recordings.sharing import SharingRun
+from npu_testkit._checks.recordings.verdicts import Verdicts
+from npu_testkit._device.selection import backend
+from npu_testkit._execution.bits import on_host
+from npu_testkit._execution.case import Case
+from npu_testkit._execution.copying import storage_key
+from npu_testkit._execution.running import running_as
+from npu_testkit._execution.setting import Setting
+from npu_testkit._storage.shards import Scratch
+
+
+class RecordedCheck(Check):
+    """What must outlive a moment goes to `scratch`, so that the memory is that of a training step."""
+
+    def __init__(self, case: Case, recording: Recording, progress: Progress, scratch: Scratch) -> None:
+        super().__init__(case, recording.trace, recording.names, progress)
+        self._recording, self._scratch = recording, scratch
+        self._expected = recording.expected
+
+    def _new_measurements(self) -> Verdicts:
+        return Verdicts(self, self._recording, self._scratch.add)
+
+    def _settle(self, seen: Verdicts, outcome: Outcome) -> None:  # type: ignore[override]
+        seen.settle(outcome)
+        # With all modules recorded, such a call is checked as part of its caller.
+        outermost = (call for call in self.trace.calls.values() if call.parent is self.trace.root)
+        for call in outermost if self._recording.is_partial and not outcome.error else ():
+            if call not in outcome.matched and not call.recomputed:
+                text = "the device makes no such call with inputs of these shapes, so it could not be compared"
+                outcome.problems.append(Problem(call, "forward", call.key, "the call", text))
+
+    def _notes(self) -> list[str]:
+        return [*self._recording.notes(), *super()._notes()]
+
+    def _run(self, setting: Setting, *, on_device: bool) -> ModelRun:
+        assert on_device
+
+        def start() -> None:
+            self.case.random_state.restore()
+            host_random.restore(self._recording.random_streams)
+
+        @contextlib.contextmanager
+        def context() -> Iterator[None]:
+            with running_as(on_device=True), self.case.port():
+                yield
+            backend().synchronize()
+
+        run = SharingRun(self.case.subject, backend().device, start, context)
+        if any(
+            weight.device != backend().device for weight in cast(nn.Module, self.case.subject.function).parameters()
+        ):
+            backend().place_module(cast(nn.Module, run.function))
+        return run
+
+    def _forcing(self, setting: Setting) -> Force:
+        force = super()._forcing(setting)
+        shared = {storage_key(each) for each in self.case.subject.tensors.values() if isinstance(each, nn.Parameter)}
+
+        def sparing(value: Value, tensor: torch.Tensor) -> torch.Tensor:
+            """A module may pass on a view of its parameter, which is the caller's own and must keep its values."""
+            return on_host(tensor, copy=True) if storage_key(tensor) in shared else force(value, tensor)
+
+        return sparing
+
+    def _make_replay(self, run: ModelRun, look: Look, force: Force | None) -> Replay:
+        return Replay(self.trace, self.names, self.progress.tick, look, force=force, store=self._scratch.add)

@@ -1,0 +1,213 @@
+"""Three runs side by side: the reference, the device from the reference's state at each step, and the device alone."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from npu_testkit._checks.layers import engine as layers
+from npu_testkit._checks.layers.draws import SharedDraws
+from npu_testkit._checks.training.report import Step, TrainingReport
+from npu_testkit._checks.training.trainer import UPDATE, MakeOptimizer, Start, Trainer, state_values
+from npu_testkit._compare.api import STRICT_PROBLEM, is_strict
+from npu_testkit._compare.message import some
+from npu_testkit._compare.result import Comparison, LeafComparison, Weakness
+from npu_testkit._device.selection import backend
+from npu_testkit._execution.case import Case
+from npu_testkit._execution.precision import Dtypes, widenings
+from npu_testkit._execution.randomness import RandomState
+from npu_testkit._execution.record import Values
+from npu_testkit._execution.running import NEVER_CAUGHT, optional_run
+from npu_testkit._execution.setting import Setting
+from npu_testkit._report import passes
+from npu_testkit._verdict import contract
+from npu_testkit._verdict.distance import relative_error
+from npu_testkit._verdict.judge import judge
+from npu_testkit._verdict.value import Value
+
+_ALLOWANCES_LISTED = 50
+
+
+class Training:
+    """`optimizers` are the device's and the reference's. It is also the judge's `Runs`, for the step that is open."""
+
+    draws = False
+
+    def __init__(
+        self,
+        case: Case,
+        optimizers: tuple[Optimizer | MakeOptimizer, Optimizer | MakeOptimizer],
+        names: Mapping[int, str],
+        options: layers.Options,
+        *,
+        checks_layers: bool,
+    ) -> None:
+        self._case, self._optimizer, self._names = case, optimizers[1], names
+        self._options, self._checks_layers = options, checks_layers
+        self._reference = Trainer(case, optimizers[1], names, Setting(), on_device=False)
+        self._forced, self._free = (Trainer(case, optimizers[0], names, Setting(), on_device=True) for _ in range(2))
+        self.dtypes = {parameter.dtype for parameter in self._reference.parameters.values()}
+        self.wide: Dtypes = {}
+        self.same_code = optimizers[0] is optimizers[1]
+        self.is_stopped = False
+        self._start: Start | None = None
+        self._steps: list[Step] = []
+        self._notes: dict[str, None] = {}
+        self._weaknesses: dict[str, Weakness] = {}
+        self._allowances: list[dict[str, str]] = []
+        self._limit_used: float | None = None
+        self._failure: tuple[Comparison, str] | None = None
+        self._free_has_failed = self._has_moved = False
+
+    def step(self, batch: Any) -> None:
+        self._forced.take_weights(self._reference)
+        wrong = self._check_layers(batch) if self._checks_layers and self._failure is None else None
+        loss, own_loss = self._losses(batch)
+        self._start = start = self._reference.start()
+        self._reference.step()
+        cpu = self._reference.values()
+        before = {UPDATE.format(name): weight for name, weight in start.weights.items()}
+        actual, leaves = self._device_step(start)
+        paired = {label: each for label, each in actual.items() if label in cpu and each.shape == cpu[label].shape}
+        leaves += self._judge(paired, cpu, before | state_values(start.state))
+        if actual and (unpaired := sorted((actual.keys() | cpu.keys()) - paired.keys())):
+            self._weaken(
+                "unpaired_state", f"the two optimizers keep different state, so {some(unpaired)} were not compared"
+            )
+        if not math.isfinite(loss):
+            self._weaken("reference_nan", f"the reference's own loss is {loss} at step {len(self._steps) + 1}")
+        if failures := self._note(Comparison(tuple(leaves), _notice=None)).failures:
+            wrong = wrong or failures[0].path
+            self._failure = self._failure or (
+                Comparison(failures, "compare_training"),
+                str(Comparison(failures, _notice=None)),
+            )
+        updates = [
+            relative_error(paired[label].double() - old.double(), cpu[label].double() - old.double())
+            for label, old in before.items()
+            if label in paired and not old.is_complex()
+        ]
+        states = [relative_error(each, cpu[label]) for label, each in paired.items() if label not in before]
+        self._has_moved |= any(label in cpu and not torch.equal(cpu[label], old) for label, old in before.items())
+        errors = max(updates, default=None), max(states, default=None)
+        self._steps.append(Step(len(self._steps) + 1, *errors, loss, own_loss, wrong))
+
+    def report(self) -> TrainingReport:
+        if not self._steps:
+            raise ValueError("batches is empty, so there is no step to compare")
+        if not self._has_moved:
+            self._weaken(
+                "nothing_compared", "no step changed any parameter: the learning rate is too small for the dtype"
+            )
+        weaknesses = tuple(self._weaknesses.values())
+        if weaknesses and self._failure is None and is_strict():
+            problem = f"{STRICT_PROBLEM}: {weaknesses[0].text}"
+            self._failure = Comparison((LeafComparison("", False, problem),), "compare_training"), problem
+            self._steps[0] = dataclasses.replace(self._steps[0], wrong="a weak check")
+        failure, detail = self._failure or (None, "")
+        facts = backend().info, self._limit_used, tuple(self._allowances[:_ALLOWANCES_LISTED]), detail, failure
+        return TrainingReport(tuple(self._steps), tuple(self._notes), weaknesses, *facts)
+
+    def on_cpu(self, setting: Setting, wanted: Collection[str]) -> Values | None:
+        assert self._start is not None
+        with optional_run():
+            trainer = Trainer(self._case, self._optimizer, self._names, Setting(setting.dtypes), on_device=False)
+            trainer.adopt(self._start, setting.perturb)
+            with setting.context():
+                trainer.step()
+            return {label: values for label, values in trainer.values().items() if label in wanted}
+        return None
+
+    def on_device(self, setting: Setting, wanted: Collection[str]) -> Values | None:
+        return None  # a fused optimizer's state cannot be copied
+
+    def _check_layers(self, batch: Any) -> str | None:
+        """Judge the forward and backward passes at this step's weights, and return what is wrong."""
+        reference = self._reference.objective
+        model = reference if self._case.is_same_code else self._forced.objective
+        report = layers.against_model(model, ((batch,), {}), reference, self._options)
+        for weakness in report.weaknesses:
+            self._weaken(*weakness)
+        self._allowances += [self._at_step(entry) for entry in passes.allowances(report._record())]
+        if (first := report.first_divergence) is None or report._failure is None:
+            return None
+        name = first.name.removeprefix("model").lstrip(".") if first.name.startswith("model") else "the loss function"
+        self._failure = (
+            report._failure,
+            "\n".join([first.detail, *(report.operator._lines() if report.operator else ())]),
+        )
+        return str(dataclasses.replace(first, name=name))
+
+    def _losses(self, batch: Any) -> tuple[float, float | None]:
+        """Run the reference forward and backward, and a whole step of the device alone, with the same draws."""
+        before, draws = RandomState(), dict[Any, Any]()
+        sharing = SharedDraws(draws, lambda: 0, torch.clone)
+        loss, own_loss = self._reference.backward(batch, sharing), None
+        after = RandomState()
+        if sharing.turned_off:
+            self._notes[f"Randomness inside {some(sorted(sharing.turned_off))} was turned off on both sides"] = None
+        before.restore()
+        try:
+            if not self._free_has_failed:
+                own_loss = self._free.backward(batch, SharedDraws(draws, lambda: 0))
+                self._free.step()
+        except NEVER_CAUGHT:
+            raise
+        except Exception as error:
+            backend().require_alive(error)
+            self._free_has_failed = True
+            self._weaken("nothing_compared", f"on its own at step {len(self._steps) + 1}, {_raised(error)}")
+        after.restore()
+        return loss, own_loss
+
+    def _device_step(self, start: Start) -> tuple[Values, list[LeafComparison]]:
+        try:
+            with backend().cpu_fallbacks() as fallbacks:
+                self._forced.take_gradients_and_state(start)
+                self._forced.step()
+        except NEVER_CAUGHT:
+            raise
+        except Exception as error:
+            backend().require_alive(error)
+            self.is_stopped = True
+            return {}, [contract.failure(("the optimizer", _raised(error)))]
+        is_refused = fallbacks and not self._options.allow_cpu_fallback
+        problems = [contract.failure(("the optimizer", contract.fallback_problem(fallbacks)[1]))] if is_refused else []
+        return self._forced.values(), problems
+
+    def _judge(self, actual: Values, cpu: Values, before: Values) -> list[LeafComparison]:
+        truth, self.wide = cpu, {}
+        for dtypes in widenings(self._reference.parameters.values()) if actual else ():
+            if (found := self.on_cpu(Setting(dtypes), actual)) is not None and found.keys() == actual.keys():
+                truth, self.wide = found, dtypes
+                break
+        values = {
+            label: Value(label, each, truth[label], cpu[label], before.get(label)) for label, each in actual.items()
+        }
+        return list(judge(values, self, self._case.rules).values())
+
+    def _note(self, comparison: Comparison) -> Comparison:
+        if comparison.limit_used is not None:
+            self._limit_used = max(self._limit_used or 0, comparison.limit_used)
+        for leaf in comparison.leaves:
+            for kind, text in leaf.weaknesses:
+                self._weaken(kind, f"{leaf.path}: {text}")
+        if len(self._allowances) < _ALLOWANCES_LISTED and any(leaf.allowance for leaf in comparison.leaves):
+            self._allowances += map(self._at_step, passes.allowances(comparison._record()))
+        return comparison
+
+    def _at_step(self, allowance: dict[str, str]) -> dict[str, str]:
+        return allowance | {"where": f"step {len(self._steps) + 1}, {allowance['where']}"}
+
+    def _weaken(self, kind: str, text: str) -> None:
+        """The first of each kind is kept, since every step would repeat it."""
+        self._weaknesses.setdefault(kind, Weakness(kind, text))
+
+
+def _raised(error: Exception) -> str:
+    return f"the device raised {type(error).__name__}: {str(error).strip()[:600]}"

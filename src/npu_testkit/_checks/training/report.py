@@ -1,0 +1,137 @@
+"""What `compare_training` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import textwrap
+from dataclasses import dataclass, field
+from typing import Any
+
+from npu_testkit._base.current_run import DeviceInfo
+from npu_testkit._base.errors import MismatchError
+from npu_testkit._checks.layers.table import aligned, number
+from npu_testkit._compare.result import Comparison, Weakness, _jsonable
+from npu_testkit._report import page
+
+__unittest = True
+
+_HEADINGS = ("step", "update", "state", "reference loss", "device loss", "difference", "")
+_LEGEND = (
+    "Update and state: relative RMS error from the reference's state and gradients. Losses: each side on its own; "
+    "never judged."
+)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One optimizer step.
+
+    Attributes:
+        number: From 1.
+        update_error: Of the change in the parameters, as relative RMS error; of several tensors, the worst.
+        state_error: The same for the optimizer's state. None if it has none.
+        reference_loss: Before the step.
+        device_loss: The same when the device trains on its own values. None if that run did not get here.
+        wrong: The first thing that is wrong in this step, such as "exp_avg_sq of fc.weight"; else None.
+    """
+
+    number: int
+    update_error: float | None
+    state_error: float | None
+    reference_loss: float
+    device_loss: float | None
+    wrong: str | None
+
+
+@dataclass(frozen=True, repr=False)
+class TrainingReport:
+    """The error of each optimizer step, and both loss curves. It is true if it passed, and `str()` gives the table.
+
+    Attributes:
+        steps: One for each batch.
+        notes: What was not compared, and what else bears on the verdict.
+        weaknesses: The reasons why a pass is a weak check.
+    """
+
+    __module__ = "npu_testkit"
+
+    steps: tuple[Step, ...]
+    notes: tuple[str, ...]
+    weaknesses: tuple[Weakness, ...]
+    _device: DeviceInfo
+    _limit_used: float | None = None
+    _allowances: tuple[dict[str, str], ...] = ()
+    _detail: str = ""
+    _failure: Comparison | None = field(default=None, compare=False)
+
+    @property
+    def passed(self) -> bool:
+        """Whether no step is wrong."""
+        return self.first_divergence is None
+
+    @property
+    def first_divergence(self) -> Step | None:
+        """The first step that is wrong; None after a pass."""
+        return next((step for step in self.steps if step.wrong), None)
+
+    def assert_passed(self, msg: str | None = None) -> None:
+        """Raise `MismatchError` if a step is wrong. Its `comparison` is that of the first wrong value."""
+        __tracebackhide__ = True
+        if self._failure is not None:
+            raise MismatchError((f"{msg}\n" if msg else "") + self._text(around=4), self._failure)
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write a page that shows the loss curves and the error by step. It needs the `report` extra."""
+        page.write(path, [{"test": "", "record": self._record()}], devices=[dataclasses.asdict(self._device)])
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        return self._text()
+
+    def __repr__(self) -> str:
+        return f"<TrainingReport: {self._headline()}>"
+
+    def _headline(self) -> str:
+        if first := self.first_divergence:
+            return f"first divergence: step {first.number}, {first.wrong}"
+        return f"no divergence in {len(self.steps)} step(s)"
+
+    def _text(self, around: int | None = None, *, table: bool = True) -> str:
+        lines = [
+            f"compare_training: {self._headline()}",
+            *([textwrap.indent(self._detail, "  ")] if self._detail else []),
+        ]
+        if table:
+            first = self.first_divergence
+            shown = [s for s in self.steps if not (around and first) or abs(s.number - first.number) <= around]
+            lines += [*aligned([_HEADINGS, *map(_cells, shown)]), _LEGEND]
+        remarks = (*self.notes, *(weakness.text for weakness in self.weaknesses))
+        return "\n".join([*lines, *(f"Note: {remark}" for remark in remarks), self._device.describe()])
+
+    def _record(self) -> dict[str, Any]:
+        """Return the report as strict JSON."""
+        record: dict[str, Any] = _jsonable(
+            {
+                "kind": "training",
+                "title": "compare_training",
+                "passed": self.passed,
+                "text": self._text(table=False),
+                "device": dataclasses.asdict(self._device),
+                "limit_used": self._limit_used,
+                "weaknesses": self.weaknesses,
+                "allowances": self._allowances,
+                "steps": map(dataclasses.asdict, self.steps),
+                "failure": None if self._failure is None else self._failure._record(),
+            }
+        )
+        return record
+
+
+def _cells(step: Step) -> tuple[str, ...]:
+    errors = ("-" if error is None else number(error) for error in (step.update_error, step.state_error))
+    own = step.device_loss
+    losses = ("-", "-") if own is None else (f"{own:.6g}", number(own - step.reference_loss))
+    return (str(step.number), *errors, f"{step.reference_loss:.6g}", *losses, f"<- {step.wrong}" if step.wrong else "")

@@ -1,0 +1,166 @@
+"""Trying one variant, and telling a fault of the kernel from an input that proves nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+
+from npu_testkit._base.current_run import Finding
+from npu_testkit._compare.api import evaluate
+from npu_testkit._compare.standards.linear import Exact
+from npu_testkit._device.selection import backend
+from npu_testkit._execution.bits import same_bits
+from npu_testkit._execution.case import Case
+from npu_testkit._execution.interception import Interceptor, Rule
+from npu_testkit._execution.record import Values
+from npu_testkit._execution.running import NEVER_CAUGHT, Run, optional_run
+from npu_testkit._execution.setting import NotApplicableError, Placed, Setting
+from npu_testkit._probes.allocations import OutOfBoundsError
+from npu_testkit._probes.excuses import agree, excuse
+from npu_testkit._probes.rehearsal import Hazard
+from npu_testkit._probes.variant import Subject, Variant
+from npu_testkit._sim.triton.switches import KernelFaultError
+from npu_testkit._verdict.contract import failure
+from npu_testkit._verdict.judge import CPU_IS_WRONG
+from npu_testkit._verdict.reference import Reference
+from npu_testkit._verdict.trial import Outcome, try_on_device
+
+
+def is_refusal(outcome: Outcome) -> bool:
+    """Tell whether the kernel raised of its own accord."""
+    return outcome.error is not None and not is_memory_fault(outcome)
+
+
+def is_memory_fault(outcome: Outcome) -> bool:
+    return isinstance(outcome.error, (KernelFaultError, OutOfBoundsError))
+
+
+def reference_of(case: Case, setting: Setting | None = None, rules: Sequence[Rule] = ()) -> Reference:
+    """Raises NotApplicableError if the reference, or a rule, refuses the input."""
+    setting = setting or Setting()
+    try:
+        ruled = dataclasses.replace(setting, context=lambda: Interceptor(*rules)) if rules else setting
+        reference = Reference(case, ruled)
+    except (*NEVER_CAUGHT, NotApplicableError):
+        raise
+    except Exception as error:
+        raise NotApplicableError(f"the reference refuses it with {type(error).__name__}") from error
+    reference.setting = setting  # the rules are for the input, not for the judge's perturbed runs
+    return reference
+
+
+def reference_in_layout(variant: Variant) -> Reference:
+    """Run the reference with the variant's layouts. The CPU has no formats, so those give contiguous tensors."""
+
+    def contiguous(values: torch.Tensor, _device: torch.device) -> Placed:
+        return Placed(values.clone(memory_format=torch.contiguous_format))
+
+    placements = variant.setting.placements
+    return reference_of(
+        variant.case, Setting(placements=placements if variant.strided else dict.fromkeys(placements, contiguous))
+    )
+
+
+class Attempts:
+    """Runs the variants of one check. `plain` is the outcome for the plain input, once it is known."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        self.plain = Outcome(())
+        self._latest: tuple[Case, Reference | NotApplicableError] | None = None
+
+    def run(self, variant: Variant, hazard: Hazard | None = None) -> Outcome:
+        """Raises NotApplicableError if the variant is to be skipped."""
+        if variant.skipped or (hazard and not hazard.is_fault):
+            raise NotApplicableError(variant.skipped or (hazard and hazard.text))
+        if variant.trial:
+            return variant.trial()
+        reference, accepted = self._known(variant.case) or (self._reference_for(variant), None)
+        if hazard:
+            return Outcome((failure(("", hazard.text)),), error=KernelFaultError(hazard.text))
+        with backend().collect_findings() as findings:
+            outcome = self._judged(variant, reference, accepted)
+        for finding in findings:
+            if not finding.falls_back and (finding.operator, finding.limit) not in self._plain_limits:
+                raise NotApplicableError(f"a card refuses {finding.operator} there: {finding.limit}")
+        return outcome
+
+    def _judged(self, variant: Variant, reference: Reference, accepted: Values | None) -> Outcome:
+        setting = variant.setting
+        outcome = try_on_device(
+            reference, setting, aliasing=variant.aliasing, accepted=accepted, judge=not variant.bitwise
+        )
+        if variant.bitwise and outcome.values:
+            return _compare_bits(outcome, self.plain, reference.native.undefined)
+        if setting.placements and outcome.passed and outcome.record and not outcome.record.placed:
+            raise NotApplicableError(outcome.record.not_placed)
+        if is_memory_fault(outcome):
+            return dataclasses.replace(outcome, leaves=(failure(("", str(outcome.error))),))
+        if setting.placements and not outcome.passed:
+            # The reference ran on the caller's own layouts. With others it may refuse, copy where it gave a view,
+            # or read other cells of the storage.
+            laid_out = reference_in_layout(variant)
+            outcome = try_on_device(laid_out, setting, aliasing=variant.aliasing)
+            if not outcome.passed and not outcome.error and not agree(laid_out.expected, reference.expected):
+                raise NotApplicableError("the reference itself gives other values in this layout")
+        if outcome.passed:
+            if any(weakness.kind == CPU_IS_WRONG for leaf in outcome.leaves for weakness in leaf.weaknesses):
+                raise NotApplicableError("the same code fails on the CPU too, in the device's dtype")
+        elif reason := excuse(self._subject, variant, reference, outcome):
+            raise NotApplicableError(reason)
+        return outcome
+
+    def changed_by_refusal(self, variant: Variant) -> str:
+        """Return the name of an input, other than an output argument, that a forward pass changes before it raises."""
+        with optional_run(on_device=True):
+            run = Run(variant.case, variant.setting, on_device=True)
+            with optional_run(on_device=True):
+                run.forward()
+                return ""
+            return next((name for name in run.finish().after if self._subject.roles.get(name) != "output"), "")
+        return ""
+
+    def _known(self, case: Case) -> tuple[Reference, Values] | None:
+        """Return the reference and the device's accepted values for a case that has run before."""
+        subject = self._subject
+        if case is subject.case:
+            return subject.reference, self.plain.values if self.plain.passed else {}
+        if case in subject.known_cases and subject.compact:
+            return subject.compact[0], subject.compact[1].values
+        return None
+
+    def _reference_for(self, variant: Variant) -> Reference:
+        if self._latest is None or self._latest[0] is not variant.case:
+            try:
+                self._latest = variant.case, reference_of(variant.case, rules=variant.rules)
+            except NotApplicableError as refusal:
+                self._latest = variant.case, refusal
+        if isinstance(self._latest[1], NotApplicableError):
+            raise self._latest[1]
+        return self._latest[1]
+
+    @cached_property
+    def _plain_limits(self) -> set[tuple[str, str]]:
+        """The limits that the plain input breaks too. The user has been warned of those."""
+        findings: list[Finding]
+        with backend().collect_findings() as findings:
+            try_on_device(self._subject.reference, Setting(), judge=False)
+        return {(finding.operator, finding.limit) for finding in findings}
+
+
+def _compare_bits(again: Outcome, first: Outcome, undefined: Values) -> Outcome:
+    leaves = []
+    for label, value in first.values.items():
+        now = again.values.get(label, value)
+        if label in undefined:
+            now = torch.where(undefined[label], value, now)
+        if not same_bits(now, value):
+            names = "this run", "the first run"
+            leaf = evaluate(now, value, standard=Exact(), path=label, names=names).leaves[0]
+            problem = f"not deterministic: {leaf.problem or 'a zero or a NaN has other bits'} from one run to the next"
+            leaves.append(failure((label, problem)) if leaf.passed else dataclasses.replace(leaf, problem=problem))
+    contract = (leaf for leaf in again.leaves if not leaf.passed and leaf.size is None)
+    return dataclasses.replace(again, leaves=(*leaves, *contract))

@@ -1,0 +1,216 @@
+"""Telling a fault of the kernel from a variant whose failure proves nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import traceback
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from npu_testkit._base import operators, user_code
+from npu_testkit._base.operands import tensors_in
+from npu_testkit._compare.result import LeafComparison
+from npu_testkit._device.selection import backend
+from npu_testkit._execution.bits import on_host
+from npu_testkit._execution.case import Case
+from npu_testkit._execution.copying import is_dense
+from npu_testkit._execution.interception import Interceptor, Proceed, Rule, base_name, family
+from npu_testkit._execution.record import Values
+from npu_testkit._execution.running import Run, optional_run
+from npu_testkit._execution.sampling import sample
+from npu_testkit._execution.setting import Setting
+from npu_testkit._probes.allocations import BUILT_IN
+from npu_testkit._probes.variant import Subject, Variant
+from npu_testkit._verdict.judge import ILL_CONDITIONED
+from npu_testkit._verdict.measures import errors_of, finite
+from npu_testkit._verdict.reference import Reference
+from npu_testkit._verdict.thresholds import GROSS, rounding
+from npu_testkit._verdict.trial import Outcome, try_on_device
+
+_HALF = torch.finfo(torch.float16)
+_PRODUCTS = {**operators.CONVOLUTIONS, **operators.MATRIX_PRODUCTS, **operators.FUSED_PRODUCTS}
+_FLOOR = 2  # roundings
+_VANISHED = 2.0**-16  # large values are at most 2^10 times the usual ones, so no mere scaling comes near this
+_NEAR_MISS = 4  # times the standard's limit
+_NEARBY = 0.97  # several steps of bf16, so that every rounding comes out anew; signs, zeros and ties stay
+
+
+def excuse(subject: Subject, variant: Variant, reference: Reference, outcome: Outcome) -> str:
+    """Return why a failure says nothing about the kernel, if it does not."""
+    missed, record = [leaf for leaf in outcome.leaves if not leaf.passed], outcome.record
+    is_about_values = all(leaf.size and leaf.path in outcome.values for leaf in missed)
+    if all(leaf.pattern == ILL_CONDITIONED for leaf in missed):
+        return "one rounding of these inputs changes the result grossly"
+    is_large = variant.case.extreme and variant.kind == "large"
+    if is_about_values and _is_negligible(subject.reference, reference, outcome, missed, is_large=is_large):
+        return "they make a result almost zero"
+    if variant.control and not try_on_device(reference, Setting()).passed:
+        return "these values fail in any layout: they are tied or degenerate"
+    if variant.kind == "empty" and outcome.error and _is_from_a_stand_in(outcome.error):
+        return "an operator of torch_npu takes no empty input on the simulator"
+    if variant.kind == "empty" and is_about_values and _is_never_written(variant.case, missed):
+        return "the reference leaves its result uninitialised"
+    if variant.exotic and outcome.error and (operator := _refusing_operator(reference, variant.setting)):
+        return f"{operator} does not take it on this device"
+    is_on_host = record and any(each.device.type == "cpu" for each in record.tensors.values())
+    if variant.exotic and record and is_on_host and agree(record.results, reference.expected):
+        return "a result follows it to the CPU"
+    ends = _ends_passed(reference) if not outcome.error and backend().saturates() else set()
+    if ends and (variant.case.extreme or ends - _ends_passed(subject.reference)):
+        return "it leaves the range of fp16, in which this chip saturates and multiplies"
+    is_small = is_about_values and all((leaf.limit_used or math.inf) <= _NEAR_MISS for leaf in missed)
+    if is_small and _is_chance(subject, variant, reference):
+        return "its small error does not come back with slightly other values"
+    return ""
+
+
+def agree(first: Values, second: Values) -> bool:
+    """Tell whether two runs differ by less than a gross error."""
+
+    def is_near(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+        if ours.shape != theirs.shape or not ours.is_floating_point():
+            return True
+        error = (ours.double() - theirs.double()).nan_to_num(0, 0, 0).norm()
+        return torch.equal(ours.isnan(), theirs.isnan()) and bool(
+            error <= GROSS * theirs.double().nan_to_num(0, 0, 0).norm()
+        )
+
+    return all(is_near(value, second[label]) for label, value in first.items() if label in second)
+
+
+def _is_from_a_stand_in(error: BaseException) -> bool:
+    """Tell whether the simulator's version of one of torch_npu's operators raised it."""
+    modules = (user_code.module_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(module.startswith("npu_testkit._sim.operators.") for module in modules)
+
+
+def _is_negligible(
+    plain: Reference, reference: Reference, outcome: Outcome, missed: list[LeafComparison], *, is_large: bool
+) -> bool:
+    """Judge a result that has lost its scale on that of the plain input's.
+
+    It is lost if large inputs saturate softmax or tanh, or if the result is exactly zero, as a loss over one class is.
+    """
+    if not all(leaf.path in plain.expected and outcome.values[leaf.path].is_floating_point() for leaf in missed):
+        return False
+
+    def has_vanished(label: str) -> bool:
+        truth, usual = reference.expected[label], plain.expected[label]
+        return not truth.any() or (is_large and _lower_quartile(truth) < _VANISHED * _lower_quartile(usual))
+
+    gradients = [leaf for leaf in missed if leaf.path not in reference.native.results]
+    # The backward pass then takes differences of nearly equal terms. What they feed only must not be grossly wrong.
+    cancels = is_large and any(leaf.pattern == ILL_CONDITIONED or has_vanished(leaf.path) for leaf in gradients)
+
+    def is_negligible(leaf: LeafComparison) -> bool:
+        actual, truth = outcome.values[leaf.path], reference.expected[leaf.path]
+        error, scale = errors_of(actual, truth).abs().max(), plain.expected[leaf.path].double().abs().mean()
+        if cancels and leaf in gradients:
+            return leaf.pattern == ILL_CONDITIONED or bool(error <= GROSS * scale.maximum(finite(truth).abs().max()))
+        return has_vanished(leaf.path) and bool(error <= _FLOOR * rounding(actual.dtype) * scale)
+
+    return all(map(is_negligible, missed))
+
+
+def _lower_quartile(values: torch.Tensor) -> float:
+    return float(finite(sample(values, 4096).double()).abs().quantile(0.25))
+
+
+def _is_never_written(case: Case, missed: list[LeafComparison]) -> bool:
+    """In deterministic mode, torch fills the memory that it allocates with NaN."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        with optional_run():
+            results = Reference(case).expected
+            return all(results[leaf.path].isnan().all() for leaf in missed)
+    finally:
+        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
+    return False
+
+
+def _is_chance(subject: Subject, variant: Variant, reference: Reference) -> bool:
+    """Among the results of so many variants, rounding takes one past its limit now and then.
+
+    It does so again for the same input, unlike a race. It does not for other values, unlike a wrong formula.
+    """
+    case, setting = variant.case, variant.setting
+    names = [name for name in subject.placeable if name not in subject.roles and rounding(case.inputs[name].dtype)]
+    if case.is_recorded or not names:
+        return False
+    with optional_run(on_device=True):
+        if try_on_device(reference, setting, aliasing=variant.aliasing).passed:
+            return False
+        nearby = case.with_values({name: on_host(case.inputs[name]) * _NEARBY for name in names}, seed=case.seed + 1)
+        again = try_on_device(Reference(nearby), setting, aliasing=variant.aliasing)
+        return again.passed and not any(leaf.weaknesses for leaf in again.leaves)
+    return False
+
+
+def _watch(reference: Reference, setting: Setting, rule: Rule, *, on_device: bool) -> None:
+    with optional_run(on_device=on_device):
+        run = Run(reference.case, dataclasses.replace(setting, context=lambda: Interceptor(rule)), on_device=on_device)
+        run.forward()
+        run.backward(reference.upstream)
+
+
+class _StockFunctions(TorchFunctionMode):
+    """Some of torch's functions refuse their arguments before they call any operator."""
+
+    def __init__(self, names: list[str]) -> None:
+        super().__init__()
+        self._names = names
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Autograd's functions run the user's own code, and `torch.ops` has the user's operators.
+        module = getattr(func, "__module__", None) or ""
+        is_stock = module in ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn")
+        self._names.append(func.__name__ if is_stock else "")
+        result = func(*args, **kwargs or {})
+        self._names.pop()
+        return result
+
+
+def _refusing_operator(reference: Reference, setting: Setting) -> str:
+    """Return the name of the stock operator or function that raises in this run, if one does."""
+    names: list[str] = []
+
+    def note(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        names.append(base_name(operator) if operator.namespace in BUILT_IN else "")
+        result = proceed(*args, **kwargs)
+        names.pop()
+        return result
+
+    with _StockFunctions(names):
+        _watch(reference, setting, note, on_device=True)
+    return next(filter(None, reversed(names)), "")
+
+
+def _are_finite(tensors: list[torch.Tensor]) -> bool:
+    return all(each.isfinite().all() for each in tensors if is_dense(each) and rounding(each.dtype))
+
+
+def _ends_passed(reference: Reference) -> set[str]:
+    """Return the ends of fp16's range, "lower" and "upper", that an fp16 value or a factor of a product goes beyond."""
+    passed = {"lower": False, "upper": False}
+
+    def note(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        was_finite = _are_finite(tensors_in(args)) and all(math.isfinite(x) for x in args if isinstance(x, float))
+        result = proceed(*args, **kwargs)
+        for factor in tensors_in([args[at] for at in _PRODUCTS.get(family(operator), ())]):
+            if factor.is_floating_point() and factor.numel() and is_dense(factor):
+                peak = float(factor.abs().max())
+                passed["lower"] |= 0 < peak < _HALF.tiny
+                passed["upper"] |= not peak <= _HALF.max
+        if was_finite and not operator.is_view and "empty" not in family(operator):  # a mask of -inf is no overflow
+            passed["upper"] |= not _are_finite([each for each in tensors_in(result) if each.dtype == torch.float16])
+        return result
+
+    _watch(reference, Setting(), note, on_device=False)
+    dtypes = (torch.float16,) if reference.has_native else (torch.float16, torch.float32, torch.float64)
+    results = reference.native.values(reference.before).values()
+    passed["upper"] |= not _are_finite([each.half() for each in results if each.dtype in dtypes])
+    return {end for end, is_passed in passed.items() if is_passed}

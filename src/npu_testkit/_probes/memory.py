@@ -1,0 +1,85 @@
+"""Poison and guard bands: finds outputs never written, reads and writes outside a tensor, and reads made too early."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+import torch
+
+from npu_testkit._device.selection import backend
+from npu_testkit._execution.case import Case
+from npu_testkit._execution.copying import is_dense
+from npu_testkit._execution.setting import UPSTREAM, Setting
+from npu_testkit._probes.allocations import Allocations
+from npu_testkit._probes.embedding import guarded, sentinel
+from npu_testkit._probes.roles import poisoned
+from npu_testkit._probes.variant import Subject, Variant
+from npu_testkit._sim.triton import switches
+
+_FILLINGS = {False: "NaN", True: "large values"}
+
+
+def _soil_allocator(subject: Subject, finite: bool) -> None:
+    """Native code allocates unseen, but a caching allocator hands it the blocks that were freed last."""
+    if backend().info.kind == "simulated":
+        return
+    results = [*subject.reference.native.results.values(), *subject.case.inputs.values()]
+    soiled = [
+        torch.full(
+            (result.numel(),), sentinel(result.dtype, finite=finite), dtype=result.dtype, device=backend().device
+        )
+        for result in results
+        if is_dense(result) and result.dtype in (torch.float16, torch.float32, torch.int32, torch.int64, torch.bfloat16)
+    ]
+    soiled.clear()
+
+
+def _allocations(subject: Subject, case: Case, *, finite: bool) -> Variant:
+    context, start = functools.partial(Allocations, finite), functools.partial(_soil_allocator, subject, finite)
+    description, poison = f"fresh allocations poisoned with {_FILLINGS[finite]}", sentinel(torch.float16, finite=finite)
+    return Variant(
+        "allocations", description, case, Setting(context=context, start=start), poison=poison, first=not finite
+    )
+
+
+def first_variant(subject: Subject) -> Variant:
+    return _allocations(subject, subject.case, finite=False)
+
+
+def _guardable(subject: Subject) -> list[str]:
+    return [*subject.placeable, *[UPSTREAM] * (UPSTREAM in subject.targets)]
+
+
+def around_everything(subject: Subject, case: Case) -> Variant:
+    """Return the variant with NaN beyond each input and in fresh allocations, for `sizes` to cross with a tail."""
+    placements = dict.fromkeys(_guardable(subject), guarded(finite=False, before=0))
+    setting = Setting(placements=placements, context=functools.partial(Allocations, False))
+    return Variant("", "", case, setting, crossed="memory: allocations", poison=torch.nan, strided=True)
+
+
+def probe(subject: Subject) -> Iterator[Variant]:
+    case = subject.cheap_case
+    yield first_variant(subject)
+    yield _allocations(subject, case, finite=True)
+    for finite, filling in _FILLINGS.items():
+        if names := _guardable(subject):
+            setting = Setting(placements=dict.fromkeys(names, guarded(finite=finite)))
+            yield Variant(
+                "inputs",
+                f"guard bands of {filling} around the inputs",
+                case if finite else subject.case,
+                setting,
+                strided=True,
+            )
+        if subject.launches.undefined_lanes:
+            lanes = functools.partial(switches.poisoned_lanes, functools.partial(sentinel, finite=finite))
+            description = f"masked-off lanes of Triton loads without `other` set to {filling}"
+            yield Variant("lanes", description, case, Setting(context=lanes))
+    if "output" in subject.roles.values():  # the plain input has NaN in them
+        yield Variant(
+            "outputs", "output arguments poisoned with large values", poisoned(case, subject.roles, finite=True)
+        )
+    if backend().info.kind == "simulated":
+        description = "non_blocking copies to the host delayed until a synchronize (one may be read too early)"
+        yield Variant("copies", description, case, Setting(context=backend().delayed_host_copies))

@@ -1,0 +1,1 @@
+"""All that reaches into the memory of torch or CPython through ctypes."""
