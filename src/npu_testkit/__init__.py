@@ -18,7 +18,9 @@ __all__ = [
     "GradientRecorder",
     "LayerReport",
     "MismatchError",
+    "OperatorReport",
     "PortabilityWarning",
+    "Report",
     "TestCase",
     "TrainingReport",
     "UnsupportedError",
@@ -54,9 +56,11 @@ if _typing.TYPE_CHECKING:
     from npu_testkit._checks.layers.report import LayerReport
     from npu_testkit._checks.models import compare_layers, record_layers
     from npu_testkit._checks.operators.api import assert_operator_parity
+    from npu_testkit._checks.operators.report import OperatorReport
     from npu_testkit._checks.training.api import compare_training
     from npu_testkit._checks.training.report import TrainingReport
     from npu_testkit._compare.api import assert_close, compare
+    from npu_testkit._compare.report import Report
     from npu_testkit._compare.result import Comparison
     from npu_testkit._device.selection import device
     from npu_testkit._execution.undefined import undefined
@@ -73,6 +77,8 @@ else:
         "Comparison": "_compare.result",
         "GradientRecorder": "_testing.gradients",
         "LayerReport": "_checks.layers.report",
+        "OperatorReport": "_checks.operators.report",
+        "Report": "_compare.report",
         "TestCase": "_testing.testcase",
         "TrainingReport": "_checks.training.report",
         "assert_close": "_compare.api",
@@ -101,6 +107,7 @@ else:
         if name not in _HOMES:
             return _importlib.import_module(f"{__name__}.{name}")
         _loading.import_torch()
+        _importlib.import_module(f"{__name__}._base.torch_private").require()
         value = globals()[name] = getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
         return value
 

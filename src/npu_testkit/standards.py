@@ -18,6 +18,7 @@ from npu_testkit._compare.standard import Standard  # noqa: E402
 from npu_testkit._compare.standards.catalog import (  # noqa: E402
     allclose,
     cosine,
+    custom,
     default,
     dual_thousandth,
     exact,
@@ -36,6 +37,7 @@ __all__ = [
     "Standard",
     "allclose",
     "cosine",
+    "custom",
     "default",
     "dual_thousandth",
     "exact",

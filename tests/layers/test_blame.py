@@ -153,7 +153,7 @@ class Refuses(torch.autograd.Function):
         (on_device(lambda x: (x * 2).half()), "forward", "dtypes differ"),
         (on_device(lambda x: None), "forward", "missing"),
         (on_device(lambda x: x.mul_(2) * 1), "forward", "after the call"),
-        (on_device(lambda x: x.no_such_method()), "forward", "raised AttributeError at " + __file__),
+        (on_device(lambda x: x.no_such_method()), "forward", "raised AttributeError at tests/layers/test_blame.py"),
         (on_device(Refuses.apply), "backward", "raised ZeroDivisionError"),
     ],
 )

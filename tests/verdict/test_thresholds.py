@@ -2,14 +2,14 @@
 
 import pytest
 import torch
+from npu_testkit._verdict.systematic import common_error
+from npu_testkit._verdict.value import Miss, Value
 
 import npu_testkit as nt
 from npu_testkit._compare.limits import typical_magnitudes
 from npu_testkit._verdict.choices import Choice
 from npu_testkit._verdict.measures import deviation, is_gross, limits, relative_errors
-from npu_testkit._verdict.systematic import common_error
 from npu_testkit._verdict.thresholds import rounding
-from npu_testkit._verdict.value import Miss, Value
 from tests.parity.kernels import with_backward
 from tests.verdict.verdicts import allowances_used, draw, heard, in_fp32, parity
 

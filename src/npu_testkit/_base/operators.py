@@ -64,3 +64,8 @@ SAVING_IN_OWN_FORM = (
 
 GROWING = frozenset("addmm bmm cumsum exp mm mul pow sum".split())
 """The operators in which a formula usually overflows fp16."""
+
+TAKING_HOST_INTEGERS = frozenset(
+    "tensor_split _pack_padded_sequence _pad_packed_sequence lstm gru rnn_tanh rnn_relu".split()
+)
+"""The functions that refuse lengths and split points which are not on the CPU."""

@@ -15,6 +15,7 @@ _PYTHON = sysconfig.get_path("stdlib")
 _FRAMEWORKS = frozenset({"npu_testkit", "numpy", "torch", "torch_npu", "triton"})
 
 
+@functools.cache
 def is_installed(file: str) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,16 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from npu_testkit._base import current_run
-from npu_testkit._base.errors import WeakCheckWarning
 from npu_testkit._checks.layers import engine, names
 from npu_testkit._checks.layers.report import LayerReport
+from npu_testkit._checks.options import check_flags, read_arguments, read_options, read_seed
 from npu_testkit._checks.recordings import writing
-from npu_testkit._compare.api import choose_standard
+from npu_testkit._checks.recordings.comparing import against_recording
+from npu_testkit._compare.report import conclude
 from npu_testkit._compare.standard import Standards
-from npu_testkit._execution.case import Rules
-from npu_testkit._execution.port import Port, port_factory
-from npu_testkit._verdict.allowances import choose_allowances
+from npu_testkit._execution.port import Port
 
 
 def compare_layers(
@@ -35,6 +32,7 @@ def compare_layers(
     allow_cpu_fallback: bool = False,
     port: Port | None = None,
     name_map: names.NameMap | None = None,
+    seed: int | None = None,
 ) -> LayerReport:
     """Run a model forward and backward on the device and on the CPU, and find the first module that is wrong.
 
@@ -54,6 +52,7 @@ def compare_layers(
         port: A context, such as `unittest.mock.patch(...)`, that is entered around the device's runs alone.
         name_map: For a recording with other names: a dict from the model's names to the recording's, in which a
             module's entry covers all inside it; or a function from one name to the other.
+        seed: For upstream gradients; a recording has its own. The default is the `SEED` variable, or 666.
 
     Returns:
         The report. A wrong module does not raise: call its `assert_passed()`.
@@ -67,24 +66,19 @@ def compare_layers(
     Warns:
         WeakCheckWarning: It passed, but part of it proved nothing.
     """
+    options = read_options(locals())
     check_model(model, "model")
-    arguments = _arguments(args, kwargs)
-    check_flags(gradients=gradients, allow_cpu_fallback=allow_cpu_fallback)
-    rules = Rules(choose_standard(standard), choose_allowances(allowances))
-    options = engine.Options(rules, port_factory(port), gradients, allow_cpu_fallback)
+    arguments = read_arguments(args, kwargs)
     if isinstance(reference, str | os.PathLike):
         counterparts = names.counterparts(model, name_map)
-        report = engine.against_recording(model, arguments, _folder(reference, "reference"), counterparts, options)
+        report = against_recording(model, arguments, _folder(reference, "reference"), counterparts, options)
     elif name_map is not None:
         raise TypeError("name_map is for a recording; a reference model must have the model's names")
     else:
         if reference is not None:
             check_model(reference, "reference")
         report = engine.against_model(model, arguments, model if reference is None else reference, options)
-    current_run.notify(report)
-    if report.passed and report.weaknesses:
-        warnings.warn(f"compare_layers passed, but {report.weaknesses[0].text}", WeakCheckWarning, stacklevel=2)
-    return report
+    return conclude(report)
 
 
 def record_layers(
@@ -95,6 +89,7 @@ def record_layers(
     path: str | os.PathLike[str],
     modules: Iterable[str] | str | None = None,
     gradients: bool = True,
+    seed: int | None = None,
 ) -> Path:
     """Run a model forward and backward where it is, and write what `compare_layers(reference=path)` needs.
 
@@ -108,6 +103,7 @@ def record_layers(
         path: A folder. An earlier recording there stays whole until this one is.
         modules: Names or patterns, such as "layers.0" or "*.mlp". Only these and the modules inside them are recorded.
         gradients: False records the forward pass alone, without autograd.
+        seed: For upstream gradients. The default is the `SEED` variable, or 666.
 
     Returns:
         The folder.
@@ -118,24 +114,14 @@ def record_layers(
         OSError: The folder cannot be written, or the disk has too little room.
     """
     check_model(model, "model")
-    arguments, folder = _arguments(args, kwargs), _folder(path, "path")
+    arguments, folder = read_arguments(args, kwargs), _folder(path, "path")
     check_flags(gradients=gradients)
     selected = None if modules is None else names.select(model, modules)
     if selected is not None and "" in selected:
         selected = None
     with torch.inference_mode(False), torch.set_grad_enabled(gradients):
-        writing.write(model, arguments, folder, selected, gradients=gradients)
+        writing.write(model, arguments, folder, selected, gradients=gradients, seed=read_seed(seed))
     return folder
-
-
-def _arguments(args: object, kwargs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if isinstance(args, torch.Tensor):
-        args = (args,)
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple of positional arguments, not {type(args).__name__}")
-    if kwargs is not None and not (isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs)):
-        raise TypeError(f"kwargs must be a dict from names to values, not {type(kwargs).__name__}")
-    return tuple(args), dict(kwargs or {})
 
 
 def _folder(path: object, role: str) -> Path:
@@ -144,12 +130,6 @@ def _folder(path: object, role: str) -> Path:
     if not os.fspath(path):
         raise ValueError(f"{role} is empty; give the path of a folder")
     return Path(path).expanduser()
-
-
-def check_flags(**flags: object) -> None:
-    for name, value in flags.items():
-        if not isinstance(value, bool):
-            raise TypeError(f"{name} must be True or False, not {value!r}")
 
 
 def check_model(model: object, role: str) -> None:

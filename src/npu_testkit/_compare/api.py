@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
-from contextvars import ContextVar
 
 import numpy as np
 
-from npu_testkit._base import current_run, settings, user_code
-from npu_testkit._base.errors import MismatchError, WeakCheckWarning
-from npu_testkit._compare import arrays, message
+from npu_testkit._base import current_run, user_code
+from npu_testkit._compare import arrays
 from npu_testkit._compare.diagnose import published_rules
 from npu_testkit._compare.engine import Engine
 from npu_testkit._compare.pairs import Pair, Pairing
+from npu_testkit._compare.report import conclude
 from npu_testkit._compare.result import Comparison, LeafComparison
 from npu_testkit._compare.standard import Standard, Standards, tolerances
 from npu_testkit._compare.standards.fast_path import small_pair
@@ -25,10 +23,6 @@ __unittest = True  # unittest leaves this module's frames out of its tracebacks
 
 _NAMES = ("actual", "expected")
 _DEFAULT = Default()
-STRICT_PROBLEM = "the check is weak, and strict mode makes that a failure"
-
-strict_test = ContextVar("strict_test", default=False)
-"""Whether the running test belongs to a TestCase with `strict = True`."""
 
 
 def compare(
@@ -47,7 +41,7 @@ def compare(
         ValueError: The arguments contradict each other, a tensor has no data, or a container holds itself.
     """
     engine = Engine(choose_standard(standard, rtol, atol), Pairing(_NAMES), audit=True)
-    return _settle(Comparison(engine.run(actual, expected, baseline)), None, None)
+    return conclude(_located(Comparison(engine.run(actual, expected, baseline)), None), warns=False)
 
 
 def assert_close(
@@ -89,7 +83,7 @@ def assert_close(
     if not watched and baseline is None and (small := small_pair(actual, expected)) and chosen._plainly_passes(small):
         return
     engine = Engine(chosen, Pairing(_NAMES), audit=True, measure=watched)
-    conclude(Comparison(engine.run(actual, expected, baseline), "assert_close"), msg)
+    assert_passes(Comparison(engine.run(actual, expected, baseline), "assert_close"), msg)
 
 
 def evaluate(
@@ -127,38 +121,14 @@ def choose_standard(standard: object, rtol: float | None = None, atol: float | N
     return default if standard is None else as_standard(standard)._with_default(default)
 
 
-def conclude(comparison: Comparison, msg: object = None, *, strict: bool | None = None) -> None:
-    """End an assertion: tell the observers, then raise if it failed, or warn if the check is weak."""
+def assert_passes(comparison: Comparison, msg: object = None, *, strict: bool | None = None) -> None:
+    """End an assertion."""
     __tracebackhide__ = True
-    comparison = _settle(comparison, msg, strict)
-    if not comparison.passed:
-        raise MismatchError(str(comparison), comparison)
-    if lines := message.weakness_lines(comparison.leaves):
-        heading = ": ".join(part for part in (comparison.message, comparison.title or "the check") if part)
-        warnings.warn(f"{heading} passed, but " + "\n".join(lines), WeakCheckWarning, stacklevel=user_code.caller()[1])
+    if current_run.observers or not comparison.passed or comparison.weaknesses:
+        conclude(_located(comparison, msg), strict=strict).assert_passed()
 
 
-def is_strict() -> bool:
-    """Tell whether a weak check must fail: by the run's setting, or by that of the running TestCase."""
-    return strict_test.get() or settings.strict()
-
-
-def _settle(comparison: Comparison, msg: object, strict: bool | None) -> Comparison:
-    weak = bool(comparison.weaknesses)
-    if not (weak or current_run.observers) and comparison.passed:
-        return comparison
-    leaves = comparison.leaves
-    if weak and (strict or is_strict()):
-        problem = STRICT_PROBLEM
-        leaves = tuple(
-            dataclasses.replace(leaf, passed=False, problem=problem) if leaf.weaknesses else leaf for leaf in leaves
-        )
+def _located(comparison: Comparison, msg: object) -> Comparison:
     frame, _ = user_code.caller()
-    comparison = dataclasses.replace(
-        comparison,
-        leaves=leaves,
-        message=comparison.message if msg is None else str(msg) or None,
-        location=f"{frame.f_code.co_filename}:{frame.f_lineno}",
-    )
-    current_run.notify(comparison)
-    return comparison
+    text = comparison.message if msg is None else str(msg) or None
+    return dataclasses.replace(comparison, message=text, location=f"{frame.f_code.co_filename}:{frame.f_lineno}")

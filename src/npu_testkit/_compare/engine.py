@@ -58,7 +58,7 @@ class Engine:
         verdict = standard._judge(pair) if pair.dtype.inexact else standard._judge_integers(pair)
         if not verdict.passed and pair.baseline and pair.dtype.inexact and not standard._needs_baseline:
             verdict = baseline.judge(pair, verdict)
-            facts.update(by_baseline=verdict.passed, allowance="baseline" if verdict.passed else None)
+            facts["allowance"] = "baseline" if verdict.passed else None
         if not verdict.passed:
             explanation = _explanation(pair, verdict) if self.explain else {}
             facts["_missed_default"] = missed_default = pair.dtype.inexact and isinstance(standard, linear.Default)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from npu_testkit._compare import arrays, dtypes
+from npu_testkit._compare import arrays, dtypes, scale
 from npu_testkit._compare.rows import Scales
 from npu_testkit._compare.standards.linear import figures
 
@@ -30,3 +30,11 @@ def default_limits(expected: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     rtol, of_scale, least = figures(dtypes.of_torch(dtype))
     wide = expected.detach().cpu().to(torch.complex128 if expected.is_complex() else torch.float64)
     return wide.abs().nan_to_num_(0, 0).mul_(rtol).add_(of_scale * typical_magnitudes(expected) + least)
+
+
+def typical_magnitude(expected: torch.Tensor) -> float:
+    """Return one scale for a whole tensor, which no mask or outlier moves. It reads only a sample."""
+    array = arrays.as_array(expected)
+    assert array
+    with np.errstate(all="ignore"):
+        return scale.typical_magnitude(array)

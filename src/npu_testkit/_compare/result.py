@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import math
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from typing_extensions import Self
+
 from npu_testkit._base import current_run
 from npu_testkit._compare import message as wording
+from npu_testkit._compare.report import STRICT_PROBLEM, Report
 
 _RECORDED_LEAVES = 50
 
@@ -48,10 +49,9 @@ class LeafComparison:
         pattern: A name for the pattern in the errors, if there is a clear one.
         reading: That pattern in words.
         notes: Further lines of explanation.
-        by_baseline: Whether it missed the standard, and passed because the baseline does no better.
         weaknesses: Why the check is weak; each has a `kind` and a `text`.
         names: What messages call the two sides.
-        allowance: The name of the allowance that passed it, if it missed the standard.
+        allowance: The name of the allowance that passed it, if it missed the standard; or "baseline".
     """
 
     path: str
@@ -72,7 +72,6 @@ class LeafComparison:
     pattern: str | None = None
     reading: str = ""
     notes: tuple[str, ...] = ()
-    by_baseline: bool = False
     weaknesses: tuple[Weakness, ...] = ()
     names: tuple[str, str] = ("actual", "expected")
     _error_map: dict[str, Any] | None = field(default=None, repr=False)
@@ -85,7 +84,7 @@ _RECORDED_FIELDS = [f for f in dataclasses.fields(LeafComparison) if f.compare]
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison:
+class Comparison(Report):
     """The outcome of comparing two values. It is true if they agree, and `str()` gives the report.
 
     Attributes:
@@ -126,20 +125,23 @@ class Comparison:
         """The largest share of its limit that any leaf used."""
         return max((leaf.limit_used for leaf in self.leaves if leaf.limit_used is not None), default=None)
 
-    def __bool__(self) -> bool:
-        return self.passed
-
     def __str__(self) -> str:
         return wording.report(self.leaves, self.title, self.message, self.notes, self._notice)
 
     def __repr__(self) -> str:
         return f"<Comparison: {wording.summary(self.leaves)}>"
 
-    def save_html(self, path: str | os.PathLike[str]) -> None:
-        """Write a page that shows where the errors lie. It needs the `report` extra."""
-        importlib.import_module("npu_testkit._report.page").write(
-            path, [{"test": self.title, "record": self._record()}]
-        )
+    def _first_failure(self) -> Comparison | None:
+        return None if self.passed else self
+
+    def _failed_as_weak(self) -> Self:
+        failed = {"passed": False, "problem": STRICT_PROBLEM}
+        leaves = (dataclasses.replace(leaf, **failed) if leaf.weaknesses else leaf for leaf in self.leaves)  # type: ignore[arg-type]
+        return dataclasses.replace(self, leaves=tuple(leaves))
+
+    def _warning(self) -> str:
+        heading = ": ".join(part for part in (self.message, self.title or "the check") if part)
+        return f"{heading} passed, but " + "\n".join(wording.weakness_lines(self.leaves))
 
     def _record(self) -> dict[str, Any]:
         """Return the outcome as strict JSON of bounded size."""
@@ -159,16 +161,16 @@ class Comparison:
             "leaf_count": len(self.leaves),
             "leaves": [{f.name.lstrip("_"): getattr(leaf, f.name) for f in _RECORDED_FIELDS} for leaf in shown],
         }
-        return {key: _jsonable(value) for key, value in record.items()}
+        return {key: jsonable(value) for key, value in record.items()}
 
 
-def _jsonable(value: Any) -> Any:
+def jsonable(value: Any) -> Any:
     if isinstance(value, Weakness):
         return value._asdict()
     if isinstance(value, dict):
-        return {key: _jsonable(item) for key, item in value.items()}
+        return {key: jsonable(item) for key, item in value.items()}
     if isinstance(value, Iterable) and not isinstance(value, str):
-        return [_jsonable(item) for item in value]
+        return [jsonable(item) for item in value]
     if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)):
         return str(value)
     return value

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,16 +17,12 @@ from npu_testkit._compare.standards.linear import Default
 from npu_testkit._device.backend import OperandBits
 from npu_testkit._execution.bits import same_bits
 from npu_testkit._execution.captured import Slot, find_slots
-from npu_testkit._execution.collectives import several_ranks
 from npu_testkit._execution.randomness import RandomState
 from npu_testkit._execution.recorded import MARK
 from npu_testkit._execution.setting import Context
 
 THIS_SIDE = object()
 """An argument that stands for the device of whichever side is running."""
-
-# How torch refuses lengths and split points that are not on the host. It has no exception type for that.
-_WANTS_HOST = re.compile(r"be on (the )?cpu|be a 1D CPU|always be on CPU", re.IGNORECASE)
 
 
 def is_host_index(tensor: torch.Tensor) -> bool:
@@ -132,6 +127,9 @@ class Rules:
     allowances: frozenset[str] | None = None
     operand_bits: OperandBits | None = None
 
+    def allows(self, name: str) -> bool:
+        return self.allowances is None or name in self.allowances
+
 
 @dataclass(frozen=True, eq=False)
 class Case:
@@ -181,20 +179,6 @@ class Case:
     @property
     def is_same_code(self) -> bool:
         return self.reference.function is self.subject.function
-
-    def with_less_moved(self, error: Exception) -> Case | None:
-        """Return the case with less moved to the device, if the device's error may be the doing of the move."""
-        call = self.subject
-        lengths = {name for name, tensor in call.tensors.items() if is_host_index(tensor)} - call.resident
-        if several_ranks():  # the other ranks would not run again
-            return None
-        if lengths and _WANTS_HOST.search(str(error)):
-            call = dataclasses.replace(call, resident=call.resident | lengths)
-        elif call.captured and not self.is_test:
-            call = describe_call(call.function, call.args, call.kwargs, captures=False)
-        else:
-            return None
-        return dataclasses.replace(self, subject=call, reference=align(self.reference, call))
 
     @property
     def is_recorded(self) -> bool:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from npu_testkit._base.operands import HALVES, map_tensors, tensors_in
+from npu_testkit._base.user_code import raised_by_user
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.interception import Interceptor, Proceed
 
@@ -25,7 +25,7 @@ WIDEST: Dtypes = {**WIDER, **dict.fromkeys(HALVES, torch.float64)}
 PROMOTING: Dtypes = dict(WIDER)
 """The same conversions, for code that makes tensors of a fixed dtype: operators that refuse the mixture widen those."""
 
-_NO_KERNEL = re.compile("not implemented|unsupported dtype|half|bfloat16|low precision", re.IGNORECASE)
+AS_FP32: Dtypes = dict.fromkeys(HALVES, torch.float32)
 
 
 def widenings(tensors: Iterable[torch.Tensor]) -> list[Dtypes]:
@@ -37,10 +37,8 @@ def widenings(tensors: Iterable[torch.Tensor]) -> list[Dtypes]:
 
 
 def lacks_kernel(error: Exception) -> bool:
-    """Tell whether the CPU refused a dtype. torch has no exception type for that."""
-    return isinstance(error, NotImplementedError) or (
-        isinstance(error, RuntimeError) and bool(_NO_KERNEL.search(str(error)))
-    )
+    """Tell whether the CPU may have refused a dtype. torch has no exception type for that, so a wider run must tell."""
+    return isinstance(error, NotImplementedError) or (isinstance(error, RuntimeError) and not raised_by_user(error))
 
 
 def autocast_dtype(device: torch.device | None = None) -> torch.dtype | None:

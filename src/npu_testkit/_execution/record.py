@@ -49,6 +49,7 @@ class Record:
         outside_leaves: By id, the tensors behind the outputs that require grad and are no inputs.
         undefined: By label, masks of what the function marked as undefined.
         placed: The inputs that a probe laid out, and whether the memory round each is intact.
+        widened: The dtypes of the tensors that a test made, and that were widened.
         not_placed: Why the upstream gradient is not among them.
     """
 
@@ -65,6 +66,7 @@ class Record:
     outside_leaves: dict[int, torch.Tensor] = field(default_factory=dict)
     undefined: Values = field(default_factory=dict)
     placed: dict[str, bool] = field(default_factory=dict)
+    widened: set[torch.dtype] = field(default_factory=set)
     not_placed: str = "no gradient was sent"
 
     def values(self, before: Values) -> Values:

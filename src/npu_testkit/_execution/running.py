@@ -26,6 +26,7 @@ from npu_testkit._execution.recorded import GoldenError
 from npu_testkit._execution.setting import UPSTREAM, NotApplicableError, Placed, Setting
 from npu_testkit._execution.state_changes import Watch
 from npu_testkit._execution.undefined import mask_of
+from npu_testkit._execution.widening import Widening
 
 NEVER_CAUGHT = (unittest.SkipTest, GoldenError, CollectiveError, DeviceError)
 """Exceptions that say nothing about whether a side accepts its input."""
@@ -171,6 +172,8 @@ class Run:
             else:
                 stack.enter_context(refuse_collectives("reference"))
                 stack.enter_context(computing_in(self._setting.dtypes))
+            if self._case.is_test and self._setting.dtypes:
+                stack.enter_context(Widening(self._setting, self.record.widened))
             stack.enter_context(self._setting.context())
             yield
         if self._on_device:
@@ -201,8 +204,8 @@ class Run:
             copied = copy_tensors([sources[name] for name in names], device, setting.dtypes)
             copies.update(zip(names, copied, strict=True))
         for name, copy in copies.items():
-            if setting.perturb and is_dense(copy) and (copy.is_floating_point() or copy.is_complex()):
-                overwrite(copy, setting.perturb(copy, sources[name].dtype, call.tensors[name].requires_grad))
+            if setting.perturb and is_dense(copy) and copy.numel() and (copy.is_floating_point() or copy.is_complex()):
+                overwrite(copy, setting.perturb(on_host(copy), sources[name].dtype, call.tensors[name].requires_grad))
         leaves = {name: dress_like(original, copies[name]) for name, original in call.tensors.items()}
         if not case.gradients and not case.is_test:
             for leaf in leaves.values():
@@ -271,7 +274,7 @@ class Run:
 
     def _place_upstream(self, path: str, values: torch.Tensor) -> torch.Tensor:
         output = self.outputs[path]
-        if self._setting.perturb:
+        if self._setting.perturb and values.numel():
             values = self._setting.perturb(values.to(output.dtype), values.dtype, False)
         if placement := self._setting.placements.get(UPSTREAM):
             try:

@@ -17,13 +17,19 @@ def seeded_generator(seed: int, name: str) -> torch.Generator:
     return torch.Generator().manual_seed(zlib.crc32(f"{seed}:{name}".encode()))
 
 
-def upstream_gradient(shape: Sequence[int], dtype: torch.dtype, seed: int, name: str) -> torch.Tensor:
-    """Return values between -2 and 2 on the CPU, rounded to `dtype`. No global random stream is touched."""
-    count = math.prod(shape)
+def upstream_gradient(
+    shape: Sequence[int], dtype: torch.dtype, seed: int, name: str, *, centred: bool = False
+) -> torch.Tensor:
+    """Return values between -1 and 2 on the CPU, rounded to `dtype`. No global random stream is touched.
+
+    Without a mean, each term of a backward pass that sums over a row would cancel. Goldens are stored by the values,
+    and so get `centred` ones, between -2 and 2.
+    """
+    count, low = math.prod(shape), -2 if centred else -1
     drawn = torch.complex64 if dtype.is_complex else torch.float32
     # Not randn, whose last bit depends on the host's vector unit: goldens are looked up by these values.
     values = torch.rand(min(count, PERIOD), generator=seeded_generator(seed, name), dtype=drawn, device="cpu")
-    values = values.sub_(0.5 + 0.5j if dtype.is_complex else 0.5).mul_(4).to(dtype)
+    values = values.sub_(-low / (2 - low) * (1 + 1j if dtype.is_complex else 1)).mul_(2 - low).to(dtype)
     if count > PERIOD:
         values = torch.cat([values] * (count // PERIOD) + [values[: count % PERIOD]])
     return values.view(tuple(shape))

@@ -264,7 +264,6 @@ class Fingerprinter:
         return self._done[key]
 
 
-@functools.cache
 def plain_digest(value: Any, captured: bool) -> str | None:
     """Digest a value that holds no others; give None for any other."""
     if isinstance(value, torch.device) or (captured and isinstance(value, str) and _DEVICE_NAME.fullmatch(value)):

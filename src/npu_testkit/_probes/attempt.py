@@ -24,7 +24,7 @@ from npu_testkit._probes.rehearsal import Hazard
 from npu_testkit._probes.variant import Subject, Variant
 from npu_testkit._sim.triton.switches import KernelFaultError
 from npu_testkit._verdict.contract import failure
-from npu_testkit._verdict.judge import CPU_IS_WRONG
+from npu_testkit._verdict.evidence import CPU_IS_WRONG
 from npu_testkit._verdict.reference import Reference
 from npu_testkit._verdict.trial import Outcome, try_on_device
 
@@ -106,10 +106,9 @@ class Attempts:
             outcome = try_on_device(laid_out, setting, aliasing=variant.aliasing)
             if not outcome.passed and not outcome.error and not agree(laid_out.expected, reference.expected):
                 raise NotApplicableError("the reference itself gives other values in this layout")
-        if outcome.passed:
-            if any(weakness.kind == CPU_IS_WRONG for leaf in outcome.leaves for weakness in leaf.weaknesses):
-                raise NotApplicableError("the same code fails on the CPU too, in the device's dtype")
-        elif reason := excuse(self._subject, variant, reference, outcome):
+        if any(weakness.kind == CPU_IS_WRONG for leaf in outcome.leaves for weakness in leaf.weaknesses):
+            raise NotApplicableError("the reference itself fails there, in the device's dtype")
+        if not outcome.passed and (reason := excuse(self._subject, variant, reference, outcome)):
             raise NotApplicableError(reason)
         return outcome
 

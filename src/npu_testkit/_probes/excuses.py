@@ -24,7 +24,7 @@ from npu_testkit._execution.sampling import sample
 from npu_testkit._execution.setting import Setting
 from npu_testkit._probes.allocations import BUILT_IN
 from npu_testkit._probes.variant import Subject, Variant
-from npu_testkit._verdict.judge import ILL_CONDITIONED
+from npu_testkit._verdict.evidence import CPU_IS_WRONG, ILL_CONDITIONED
 from npu_testkit._verdict.measures import errors_of, finite
 from npu_testkit._verdict.reference import Reference
 from npu_testkit._verdict.thresholds import GROSS, rounding
@@ -44,6 +44,8 @@ def excuse(subject: Subject, variant: Variant, reference: Reference, outcome: Ou
     is_about_values = all(leaf.size and leaf.path in outcome.values for leaf in missed)
     if all(leaf.pattern == ILL_CONDITIONED for leaf in missed):
         return "one rounding of these inputs changes the result grossly"
+    if variant.case.is_same_code and all(leaf.pattern in (ILL_CONDITIONED, CPU_IS_WRONG) for leaf in missed):
+        return "the same code fails on the CPU too, in the device's dtype"
     is_large = variant.case.extreme and variant.kind == "large"
     if is_about_values and _is_negligible(subject.reference, reference, outcome, missed, is_large=is_large):
         return "they make a result almost zero"

@@ -17,9 +17,9 @@ def allowances(record: Mapping[str, Any]) -> list[dict[str, str]]:
     if record["kind"] != "comparison":
         return list(record.get("allowances", ()))
     return [
-        {"where": leaf["path"] or "the value", "allowance": leaf.get("allowance") or "baseline", "error": _error(leaf)}
+        {"where": leaf["path"] or "the value", "allowance": leaf["allowance"], "error": _error(leaf)}
         for leaf in record["leaves"]
-        if leaf.get("allowance") or leaf["by_baseline"]
+        if leaf["allowance"]
     ]
 
 

@@ -185,13 +185,13 @@ class ValueAssertions(unittest.TestCase):
     def _assert_by(self, rule: Standard, pairing: Pairing, x: object, y: object, title: str, message: object) -> None:
         __tracebackhide__ = True
         engine = Engine(rule, pairing, audit=True, measure=bool(current_run.observers))
-        api.conclude(Comparison(engine.run(x, y), title), message, strict=self.strict)
+        api.assert_passes(Comparison(engine.run(x, y), title), message, strict=self.strict)
 
     def _assert_differ(self, rule: EqualRule, x: object, y: object, title: str, message: object) -> None:
         __tracebackhide__ = True
         equal = all(leaf.passed for leaf in Engine(rule, _BY_STRUCTURE, measure=False, explain=False).run(x, y))
         problem = f"first and second are equal, to within {rule.prec:g}" if equal else ""
-        api.conclude(Comparison((LeafComparison("", not equal, problem),), title), message)
+        api.assert_passes(Comparison((LeafComparison("", not equal, problem),), title), message)
 
     def _equal_rule(
         self,

@@ -47,7 +47,7 @@ class SparseHelpers(ValueAssertions):
         elif len(values):  # no sparse dimension: every entry has the same, empty, index
             indices, values = indices[:, :1], values.sum(0, keepdim=True, dtype=values.dtype)
         found = {"indices": coalesced._indices(), "values": coalesced._values()}
-        api.conclude(api.evaluate(found, {"indices": indices, "values": values}), "coalesce() is wrong")
+        api.assert_passes(api.evaluate(found, {"indices": indices, "values": values}), "coalesce() is wrong")
         return coalesced
 
     def safeToDense(self, t: torch.Tensor) -> torch.Tensor:

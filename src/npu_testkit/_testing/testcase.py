@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import torch
 
 from npu_testkit._base import current_run, settings, user_code
-from npu_testkit._compare.api import strict_test
+from npu_testkit._compare.report import strict_test
 from npu_testkit._device.selection import backend, started_backend
 from npu_testkit._testing.expectations import Expectations
 from npu_testkit._testing.seeding import seed_everything

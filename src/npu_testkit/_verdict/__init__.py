@@ -1,1 +1,1 @@
-"""The one judge: the reference, the contract, the allowances and weak checks."""
+"""The one judge: it finds the truth, settles what is open, measures the noise, and decides."""

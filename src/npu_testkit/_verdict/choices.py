@@ -6,6 +6,7 @@ the truth can be made to decide as the device did.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,9 +20,8 @@ from npu_testkit._execution.copying import is_dense
 from npu_testkit._execution.interception import Proceed, Rule, family
 from npu_testkit._execution.sampling import typical_size
 from npu_testkit._verdict import measures
-from npu_testkit._verdict.noise import mean_squares
 from npu_testkit._verdict.selections import Selection
-from npu_testkit._verdict.thresholds import GROSS, ROUNDING, UNCERTAINTY
+from npu_testkit._verdict.thresholds import GROSS, MASK, ROUNDING, UNCERTAINTY
 
 
 @dataclass(eq=False)
@@ -33,7 +33,7 @@ class Choice:
         side: Which of its operator's operands it is.
         selection: The call, if it returns indices.
         steered: The indices, or the operand of a step, that the truth uses in place of its own.
-        moves: How the operand differed in perturbed runs.
+        moves: How the operand differed in perturbed runs, by what those moved.
     """
 
     position: int
@@ -42,7 +42,7 @@ class Choice:
     operand: torch.Tensor
     selection: Selection | None = None
     steered: torch.Tensor | None = None
-    moves: list[torch.Tensor] = field(default_factory=list)
+    moves: dict[str, list[torch.Tensor]] = field(default_factory=dict)
 
     @property
     def decision(self) -> torch.Tensor:
@@ -57,10 +57,11 @@ class Choice:
 
     def uncertainty(self, dtype: torch.dtype) -> torch.Tensor | None:
         """Return how far a device that computes in `dtype` may have each element; None if nothing moves it."""
-        if not any(move.any() for move in self.moves):
+        if not any(move.any() for moves in self.moves.values() for move in moves):
             return None
         sizes = measures.finite(self.operand).abs()
-        noise = measures.deviation(mean_squares(self.moves), measures.limits(self.operand, dtype))
+        noise = functools.reduce(torch.hypot, map(measures.deviation, self.moves.values()))
+        noise = noise.maximum(measures.pooled(noise, sizes <= MASK * measures.typical(self.operand)))
         uncertainty = (UNCERTAINTY * noise + 2 * ROUNDING[dtype] * sizes).minimum(GROSS * (sizes + typical_size(sizes)))
         return uncertainty.to(self.operand.dtype)
 
@@ -83,9 +84,8 @@ def choosing(decide: Decide) -> Rule:
 
     def rule(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
         name = family(operator)
-        if name == "relu" and is_dense(
-            args[0]
-        ):  # its backward sees only the result, which hides how near 0 a value was
+        # Its backward sees only the result, which hides how near 0 a value was.
+        if name == "relu" and is_dense(args[0]):
             before, result = args[0].clone(), proceed(*args, **kwargs)
             before_relu[result.data_ptr()] = before, result
             return result

@@ -6,6 +6,12 @@ import math
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from npu_testkit._execution.sampling import sample
+from npu_testkit._verdict.measures import finite
+from npu_testkit._verdict.objections import slope
+from npu_testkit._verdict.thresholds import FEWEST
 
 _CHUNK = 1 << 16
 
@@ -28,6 +34,16 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     if not (size and math.isfinite(error + size)):
         return math.inf
     return math.sqrt(error / size)
+
+
+def gain(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """Return the factor by which `actual` is too large, less 1; or 0 if that may be chance."""
+    if actual.numel() < FEWEST or not (actual.is_floating_point() and expected.is_floating_point()):
+        return 0.0
+    with _disable_current_modes():
+        got, wanted = (finite(sample(each, _CHUNK // 16).double()) for each in (actual, expected))
+        factor, chance = slope(got - wanted, wanted)
+    return factor if abs(factor) > chance else 0.0
 
 
 def _sums(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> tuple[float, float]:

@@ -1,171 +1,179 @@
-"""The one judge of values, for `assert_parity`, the decorators and `compare_layers`."""
+"""Gathering evidence on the values of one call, the cheapest first, until `decide` passes them or nothing is left."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Mapping
-from typing import TypeVar
+from collections.abc import Hashable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 
 from npu_testkit._base import current_run
 from npu_testkit._compare.api import with_published_rules
-from npu_testkit._compare.result import LeafComparison, Weakness
-from npu_testkit._compare.standards.linear import Default, Exact
+from npu_testkit._compare.result import LeafComparison
+from npu_testkit._compare.standards.linear import Default
 from npu_testkit._execution.case import Rules
-from npu_testkit._verdict import measures
-from npu_testkit._verdict.allowances import ALLOWANCES
-from npu_testkit._verdict.inquiry import Inquiry, Runs, looks_scaled, needs_inquiry
-from npu_testkit._verdict.noise import mean_squares
-from npu_testkit._verdict.systematic import unanimous_factor
-from npu_testkit._verdict.thresholds import HOPELESS
-from npu_testkit._verdict.value import Miss, Value, first_look
+from npu_testkit._verdict import noise, settle
+from npu_testkit._verdict.choices import Choice
+from npu_testkit._verdict.decide import decide, hold, is_comparable
+from npu_testkit._verdict.errors import Errors
+from npu_testkit._verdict.evidence import Evidence, InFp32, Noise, Value, Verdict
+from npu_testkit._verdict.subgradients import subgradients
+from npu_testkit._verdict.subject import Subject
+from npu_testkit._verdict.thresholds import HOPELESS, RUN_COUNTS
+from npu_testkit._verdict.truth import Truth, is_suspect
 
 K = TypeVar("K", bound=Hashable)
 
-ILL_CONDITIONED = "ill_conditioned"
-"""The pattern of a failure whose error is gross, but no larger than one rounding of the inputs would cause."""
 
-CPU_IS_WRONG = "cpu_is_wrong"
-"""The kind of weakness of a result that the same code gets grossly wrong on both sides."""
+def look(value: Value, rules: Rules, *, trusted: bool = False) -> LeafComparison | None:
+    """Return the leaf of a value that passes beyond doubt, with no further run; None for any other.
 
-_PROOFS = ("ties", "flipped_steps", "subgradients")  # these show another result to be as right as the truth
-_RUN_COUNTS = (1, 2, 4, 8)
-_LARGE = 64  # elements: for fewer, a few runs may be far from the true noise
-
-
-def look(value: Value, rules: Rules) -> LeafComparison:
-    """Hold one value to its standard alone. Only a report needs to know by how much it passes."""
-    standard = rules.standard._at(value.label)
-    expected = value.cpu if standard._same_dtype and value.cpu is not None else value.truth
-    leaf = first_look(value, expected, standard)
-    return first_look(value, expected, standard, explain=True) if leaf.passed and current_run.observers else leaf
+    A `trusted` truth needs no test of whether it is the same function as the reference at the device's dtype.
+    """
+    if (
+        value.truth is None
+        or (not trusted and is_suspect(value))
+        or not (verdict := decide(Evidence(value), rules)).passed
+    ):
+        return None
+    return _leaf(value, value, verdict, rules)
 
 
-def judge(values: Mapping[K, Value], runs: Runs, rules: Rules) -> dict[K, LeafComparison]:
-    """Give the verdict on each value that has a truth. Further runs are made only if one misses its standard."""
+def judge(values: Mapping[K, Value], subject: Subject, rules: Rules) -> dict[K, LeafComparison]:
+    """Give the verdict on each value that has a truth, or gets one. Further runs are made only where there is doubt."""
     leaves = {key: look(value, rules) for key, value in values.items() if value.truth is not None}
-    if not any(needs_inquiry(values[key], leaf) for key, leaf in leaves.items()):
-        return leaves
-    # A standard of the CPU's own dtype has no use for the truth, and a wrong shape or dtype none for an allowance.
-    apart = {key for key, value in values.items() if not _is_comparable(value, rules)}
-    missed = [key for key, leaf in leaves.items() if not leaf.passed and key not in apart]
-    inquiry = Inquiry({key: value for key, value in values.items() if key not in apart}, missed, runs, rules)
-    given_up = _try_allowances(inquiry)
-    for key, value in values.items():
-        if miss := inquiry.misses.get(key) or given_up.get(key):
-            leaves[key] = _unexplained(miss, inquiry)
-        elif key not in apart and (scaled := _scaled_in_fp32_too(inquiry, key)):
-            leaves[key] = scaled
-        elif key in inquiry.allowed:
-            leaves[key] = _allowed(value, inquiry.values[key], inquiry.allowed[key], rules)
-        elif key in leaves and not leaves[key].passed:
-            standard = rules.standard._at(value.label)
-            expected = value.cpu if standard._same_dtype else inquiry.values.get(key, value).truth
-            leaves[key] = first_look(value, value.truth if expected is None else expected, standard, explain=True)
-        if key in leaves and leaves[key].passed and key not in apart and (text := _rests_on_a_wrong_run(inquiry, key)):
-            leaves[key] = dataclasses.replace(leaves[key], weaknesses=(Weakness(CPU_IS_WRONG, text),))
-    return leaves
+    if doubts := [key for key, leaf in leaves.items() if leaf is None]:
+        inquiry = _Inquiry(values, doubts, subject, rules)
+        for key, verdict in inquiry.verdicts.items():
+            leaves[key] = _leaf(values[key], inquiry.evidence[key].value, verdict, rules, inquiry.truth.obstacle)
+    return {key: leaf for key in values if (leaf := leaves.get(key))}
 
 
-def _rests_on_a_wrong_run(inquiry: Inquiry, key: Hashable) -> str:
-    """Return why a pass says little, if it rests on a run of the CPU that the device's dtype has ruined."""
-    value, standard = inquiry.values[key], inquiry.standard(key)
-    if operator := inquiry.overflow_in_truth(key):
-        return f"the reference overflows fp16 in {operator}, and has no run in higher precision to show the effect"
-    if standard._needs_baseline and value.truth is not None and not value.is_gradient:
-        miss = Miss(value, standard)
-        if miss.is_gross(miss.errors):
-            return f"it is {_how_far(miss, miss.errors)} from the truth, and passed only because the baseline is too"
-    return ""
+class _Inquiry:
+    """Holds the evidence and the verdict of each value that was in doubt, or whose truth has moved since."""
+
+    def __init__(self, values: Mapping[Any, Value], doubts: list[Any], subject: Subject, rules: Rules) -> None:
+        comparable = {
+            key: value for key, value in values.items() if is_comparable(value, rules.standard._at(value.label))
+        }
+        self.truth, self._rules = Truth(comparable, subject), rules
+        self.evidence = {key: Evidence(values[key], same_code=subject.same_code) for key in doubts}
+        self.verdicts: dict[Any, Verdict] = {}
+        for key, value in self.truth.values.items():
+            if key in doubts or (values[key].truth is not None and value is not values[key]):
+                self._note(key, value=value, overflow=self.truth.overflow(key))
+        self._decide()
+        for _ in self._gather() if self._open else ():
+            self._decide()
+            if not self._open:
+                break
+
+    @property
+    def _open(self) -> list[Any]:
+        return [key for key, verdict in self.verdicts.items() if not verdict.passed and key in self.truth.values]
+
+    def _note(self, key: Any, **found: Any) -> None:
+        known = self.evidence.get(key) or Evidence(self.truth.values[key], same_code=self.truth.subject.same_code)
+        self.evidence[key] = dataclasses.replace(known, **found)
+        self.verdicts.pop(key, None)
+
+    def _decide(self) -> None:
+        self.verdicts |= {
+            key: decide(each, self._rules) for key, each in self.evidence.items() if key not in self.verdicts
+        }
+
+    def _gather(self) -> Iterator[None]:
+        """Add evidence on the values that are still open, and stop after each kind."""
+        truth, rules = self.truth, self._rules
+        if lacking := [key for key in self._open if truth.values[key].cpu is None]:
+            for key, cpu in (truth.run(lacking, wide=False) or {}).items():
+                truth.values[key] = dataclasses.replace(truth.values[key], cpu=cpu)
+                self._note(key, value=truth.values[key])
+            yield
+        for key, shortened in noise.with_shortened_operands(truth, self._open, rules).items():
+            self._note(key, shortened=shortened)
+        yield
+        for count in RUN_COUNTS:
+            yield from self._measure(count)
+            if truth.obstacle:
+                return
+            if rules.allows("ties") and any(choice.selection for choice in truth.choices):
+                yield from self._follow(settle.ties(truth, self._device_choices), "ties", count)
+            if rules.allows("flipped_steps") and (edges := settle.edges(truth)):
+                if all(isinstance(rules.standard._at(truth.values[key].label), Default) for key in self._open):
+                    yield from self._follow(
+                        settle.seen_steps(truth, self._device_choices, edges), "flipped_steps", count
+                    )
+                for key, flips in settle.unseen_steps(truth, self._open, edges, count).items():
+                    self._note(key, flips=flips)
+                yield
+            gradients = [key for key in self._open if truth.values[key].is_gradient]
+            if rules.allows("subgradients") and gradients and truth.wide:
+                for key, subgradient in subgradients(truth, gradients).items():
+                    self._note(key, subgradient=subgradient)
+                yield
+            if not truth.choices and all(self.verdicts[key].excess > HOPELESS for key in self._open):
+                return
+
+    def _measure(self, count: int) -> Iterator[None]:
+        truth, keys = self.truth, self._open
+        known = {key: self.evidence[key].noise or Noise(truth.dtype) for key in keys}
+        for key, measured in noise.measure(truth, known, count, self._rules).items():
+            self._note(key, noise=measured, value=truth.values[key])
+        if not truth.obstacle:
+            for key in self._in_fp32.keys() & keys:
+                self._note(key, in_fp32=InFp32(self._in_fp32[key]))
+            if any(Errors(self.evidence[key]).needs_nearby_run for key in keys):
+                for key in self._in_fp32.keys() & keys:
+                    self._note(key, in_fp32=InFp32(self._in_fp32[key], self._nearby_errors.get(key)))
+        yield
+
+    def _follow(self, before: Mapping[Any, torch.Tensor | None], proof: str, count: int) -> Iterator[None]:
+        """Judge afresh each value whose truth has moved, also one that had passed."""
+        for key, truth in before.items():
+            earlier = self.evidence[key].unflipped if key in self.evidence else None
+            unflipped = None if proof == "ties" else truth if earlier is None else earlier
+            self._note(key, value=self.truth.values[key], steered_by=proof, unflipped=unflipped)
+            self._note(key, noise=None, flips=None, subgradient=None)
+        if before:
+            yield
+            yield from self._measure(count)
+
+    @cached_property
+    def _device_choices(self) -> list[Choice]:
+        return settle.choices_on_device(self.truth)
+
+    @cached_property
+    def _in_fp32(self) -> Mapping[Any, Any]:
+        return noise.in_fp32(self.truth, self.truth.values)
+
+    @cached_property
+    def _nearby_errors(self) -> Mapping[Any, Any]:
+        return noise.nearby_errors(self.truth, self._in_fp32)
 
 
-def _is_comparable(value: Value, rules: Rules) -> bool:
-    standard, actual, truth = rules.standard._at(value.label), value.actual, value.truth
-    if standard._same_dtype or (standard._needs_baseline and value.cpu is None) or not actual.numel():
-        return False
-    return truth is None or (actual.shape, measures.is_inexact(actual)) == (truth.shape, measures.is_inexact(truth))
-
-
-def _try_allowances(inquiry: Inquiry) -> dict[Hashable, Miss]:
-    """Go through the list with more and more runs, since most misses need one. Return those given up early."""
-    given_up: dict[Hashable, Miss] = {}
-    for count in _RUN_COUNTS:
-        for name, allowance in ALLOWANCES.items():
-            for key in list(allowance(inquiry, count)) if inquiry.misses and inquiry.allows(name) else ():
-                del inquiry.misses[key]
-                inquiry.allowed[key] = name
-        for key, miss in list(inquiry.misses.items()):
-            is_known = miss.perturbed and miss.errors.numel() >= _LARGE and not inquiry.beside_input
-            if is_known and max(miss.excess(overall=True), miss.common_error()[0]) > HOPELESS:
-                given_up[key] = inquiry.misses.pop(key)
-    return {key: miss for key, miss in given_up.items() if key not in inquiry.allowed}
-
-
-def _scaled_in_fp32_too(inquiry: Inquiry, key: Hashable) -> LeafComparison | None:
-    """Too few values have no median. But a factor that the kernel has in fp32 too, beyond the noise, is no chance."""
-    value, standard = inquiry.values[key], inquiry.standard(key)
-    if inquiry.allowed.get(key) in _PROOFS:
-        return None
-    if not (isinstance(standard, Default) and inquiry.wide and looks_scaled(value) and key in inquiry.device_in_fp32):
-        return None
-    miss, precise, dtype = Miss(value, standard), inquiry.device_in_fp32[key], value.actual.dtype
-    if unanimous_factor(precise, miss.truth, dtype) == 1 or not inquiry.can_rerun():
-        return None
-    moves = [miss.moved_by(run[key]) for run in inquiry.perturbed("inputs", 4) if key in run]
-    if not moves or (factor := unanimous_factor(precise, miss.truth, dtype, mean_squares(moves).sqrt())) == 1:
-        return None
-    problem = f"the device's values are {factor:.4g} times the reference's, also when it is given fp32"
-    return dataclasses.replace(first_look(value, miss.truth, standard, explain=True), passed=False, problem=problem)
-
-
-def _passed(leaf: LeafComparison, **changes: object) -> LeafComparison:
-    """Turn a failure into a pass that keeps its real error."""
-    cleared = {"problem": "", "pattern": None, "reading": "", "notes": (), "_error_map": None, "_histogram": None}
-    return dataclasses.replace(leaf, passed=True, **cleared | changes)  # type: ignore[arg-type]
-
-
-def _allowed(first: Value, last: Value, name: str, rules: Rules) -> LeafComparison:
+def _leaf(first: Value, last: Value, verdict: Verdict, rules: Rules, obstacle: str = "") -> LeafComparison:
+    """Word a verdict. A pass keeps its real error, which only a report needs to know."""
+    if verdict.passed and not (verdict.allowance or current_run.observers):
+        return LeafComparison(first.label, True, weaknesses=verdict.weaknesses)
     standard = rules.standard._at(first.label)
-    leaf = first_look(first, last.truth if first.truth is None else first.truth, standard, explain=True)
-    if leaf.passed:  # it missed only a truth that followed the device's ties
-        leaf = first_look(last, last.truth, standard, explain=True)
-    weaknesses: tuple[Weakness, ...] = ()
-    if name not in _PROOFS and not isinstance(standard, (Default, Exact)):
-        text = "it misses the given standard, and passed only because the CPU at the device's precision does too"
-        weaknesses = (Weakness("loose_tolerance", text),)
-    return _passed(leaf, allowance=name, by_baseline=name in ("same_as_cpu", "hf32"), weaknesses=weaknesses)
-
-
-def _how_far(miss: Miss, errors: torch.Tensor) -> str:
-    share = miss.distance(errors)[0]
-    return f"{share:.0%}" if share < 100 else "over 10,000%"
-
-
-def _unexplained(miss: Miss, inquiry: Inquiry) -> LeafComparison:
-    value = miss.value
-    leaf = first_look(value, miss.truth, miss.standard, explain=True)
-    excess, problem = miss.common_error()
-    notes = [problem] if excess > 1 and problem != leaf.problem else []
-    if inquiry.obstacle:
-        notes.append(f"{inquiry.obstacle}; so the allowances that need further runs were not tried")
-    if miss.matches_cpu or miss.within_noise:
-        far = _how_far(miss, miss.errors)
-        cpu_errors = None if value.cpu is None else measures.errors_of(value.against(value.cpu), miss.truth)
-        if cpu_errors is not None and miss.is_gross(cpu_errors):
-            text = (
-                f"the device is {far} from the result in higher precision, and the CPU at the same dtype "
-                f"{_how_far(miss, cpu_errors)} (relative RMS): this code does not work in {inquiry.dtype}"
-            )
-            if inquiry.runs.same_code:
-                return _passed(
-                    leaf, allowance="same_as_cpu", by_baseline=True, weaknesses=(Weakness(CPU_IS_WRONG, text),)
-                )
-            notes.append(f"{text}. To accept that, give standard=standards.same_dtype()")
-        if miss.within_noise:
-            text = f"one rounding moves this result as far as the device is from it ({far})"
-            if miss.is_small or not inquiry.wide:
-                return _passed(leaf, allowance="conditioning", weaknesses=(Weakness(ILL_CONDITIONED, text),))
-            leaf, notes = dataclasses.replace(leaf, pattern=ILL_CONDITIONED, reading=""), [*notes, text]
-    leaf = dataclasses.replace(leaf, passed=False, notes=(*leaf.notes, *notes))
-    return with_published_rules(leaf, value.actual, miss.truth)
+    expected = last.cpu if standard._same_dtype and last.cpu is not None else last.truth
+    was_steered = verdict.passed and verdict.allowance and first.truth is not None
+    shown = first.cpu if first.is_cpus_own and verdict.passed else first.truth if was_steered else expected
+    leaf = hold(last, shown, standard, explain=True)
+    if verdict.passed:
+        allowance = None if leaf.passed else verdict.allowance
+        cleared = {"problem": "", "pattern": None, "reading": "", "notes": (), "_error_map": None, "_histogram": None}
+        return dataclasses.replace(leaf, passed=True, allowance=allowance, weaknesses=verdict.weaknesses, **cleared)  # type: ignore[arg-type]
+    notes = [] if leaf.passed or not verdict.problem else [verdict.problem]
+    if obstacle:
+        notes.append(f"{obstacle}; so the allowances that need further runs were not tried")
+    if leaf.passed:
+        problem = verdict.problem or "it differs from the reference by more than rounding explains"
+        leaf = dataclasses.replace(leaf, passed=False, problem=problem, limit_used=verdict.excess or None)
+    if verdict.pattern:
+        leaf = dataclasses.replace(leaf, pattern=verdict.pattern, reading="")
+    leaf = dataclasses.replace(leaf, notes=(*leaf.notes, *notes))
+    return with_published_rules(leaf, last.actual, last.against(expected))

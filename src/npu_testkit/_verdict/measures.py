@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
-from torch.nn import functional
 
 from npu_testkit._compare.limits import default_limits, typical_magnitudes
 from npu_testkit._compare.scale import QUARTILE
-from npu_testkit._verdict.thresholds import GROSS, GROSS_IN_A_ROW, MASK
-
-_NEIGHBOURS = 32
+from npu_testkit._execution.bits import as_integers
+from npu_testkit._verdict.thresholds import GROSS, GROSS_IN_A_ROW, MASK, SHORTEST_LINE
 
 
 def is_inexact(tensor: torch.Tensor) -> bool:
@@ -60,10 +59,10 @@ def relative_errors(errors: torch.Tensor, signal: torch.Tensor, lightest: float 
     cancel, so it counts as at least `lightest` times a typical one.
     """
     signal = finite(signal).abs()
-    typical = typical_magnitudes(signal if lightest < 1 else signal.flatten())  # else each row has its own
-    sizes = signal + typical
+    scale = typical_magnitudes(signal if lightest < 1 else signal.flatten())  # else each row has its own
+    sizes = signal + scale
     wrong = as_rows((errors / sizes).masked_fill(errors == 0, 0)).norm(dim=1)
-    right = as_rows(finite(signal / sizes).masked_fill((signal > MASK * typical) & (errors == 0), 0)).norm(dim=1)
+    right = as_rows(finite(signal / sizes).masked_fill((signal > MASK * scale) & (errors == 0), 0)).norm(dim=1)
     if not (wrong.any() and right.any()):
         return (math.inf, math.inf) if wrong.any() else (0.0, 0.0)
     usual = right[right > 0]
@@ -75,20 +74,38 @@ def is_gross(whole: float, worst_row: float) -> bool:
     return whole > GROSS or worst_row > GROSS_IN_A_ROW
 
 
-def deviation(mean_squares: torch.Tensor, unit: torch.Tensor) -> torch.Tensor:
-    """Estimate each element's standard deviation from a few runs, with help from its neighbours in row and column.
+def deviation(moves: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Return the RMS of each element over some runs; 0 if there are none."""
+    squares = sum(
+        (finite(move).double().square() for move in moves), torch.zeros((), dtype=torch.float64, device="cpu")
+    )
+    return (squares / max(len(moves), 1)).sqrt()
 
-    Neighbours are compared in their own `unit`, and averaged as square roots, so that a large one does not spread.
+
+def typical(values: torch.Tensor) -> torch.Tensor:
+    """Return the scale that the default standard gives each element of `real(values)`."""
+    return typical_magnitudes(values).unsqueeze(-1) if values.is_complex() else typical_magnitudes(values)
+
+
+def pooled(sizes: torch.Tensor, usable: torch.Tensor) -> torch.Tensor:
+    """Return the size that each element's row and column lead one to expect, in a line's own scale.
+
+    Sizes are averaged as square roots, so that a large one does not spread. Zeros are padding, and say nothing.
     """
-    roots = as_rows(finite(mean_squares.sqrt() / unit).sqrt())
-    pooled = torch.maximum(_local_mean(roots), _local_mean(roots.T).T) / 0.822  # the mean root of |normal|
-    return torch.maximum(roots, pooled).square().view(unit.shape) * unit
+    roots = as_rows(sizes.sqrt().masked_fill(~usable, 0))
+    known = roots > 0
+    whole = roots.sum() / known.sum().clamp(min=1)
+    by_column, by_row = (
+        roots.sum(axis, True) / known.sum(axis, True).clamp(min=1) if roots.shape[axis] >= SHORTEST_LINE else whole
+        for axis in (0, 1)
+    )
+    expected = finite(by_row * by_column / whole)
+    return expected.square().expand(roots.shape).reshape(sizes.shape)
 
 
-def _local_mean(rows: torch.Tensor) -> torch.Tensor:
-    """Zeros are padding and masks, which say nothing about the rest."""
-    length = rows.shape[1]
-    size = min(length, _NEIGHBOURS)
-    blocks = functional.pad(rows, (0, -length % size)).reshape(len(rows), -1, size)
-    means = blocks.sum(2) / blocks.count_nonzero(2).clamp(min=1)
-    return means.repeat_interleave(size, 1)[:, :length]
+def steps(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Return the distance between neighbours in `dtype`, at the magnitude of each value."""
+    form = torch.finfo(values.dtype)
+    exponent = (1 << form.bits - 1) - round(1 / form.eps)
+    powers = (as_integers(values) & exponent).view(values.dtype)
+    return powers.clamp(max(torch.finfo(dtype).tiny, form.tiny), form.max) * torch.finfo(dtype).eps

@@ -1,135 +1,110 @@
-"""Making the reference err as rounding may: by moving its inputs, or the operands of its operators."""
+"""Measuring how far rounding moves each element, and what a 16-bit kernel does where nothing is rounded."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import random
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
-from npu_testkit._base import operators
-from npu_testkit._base.operands import map_tensors, tensors_in
+from npu_testkit._base.operands import HALVES
 from npu_testkit._device.backend import OperandBits
-from npu_testkit._execution.copying import is_dense
-from npu_testkit._execution.interception import Proceed, Rule, family
-from npu_testkit._execution.precision import WIDER, WIDEST
-from npu_testkit._execution.upstream import PERIOD, seeded_generator
-from npu_testkit._verdict.measures import finite
-from npu_testkit._verdict.thresholds import rounding
+from npu_testkit._device.selection import backend
+from npu_testkit._execution.case import Rules
+from npu_testkit._execution.precision import AS_FP32, autocast_dtype
+from npu_testkit._execution.setting import Setting
+from npu_testkit._layout.rounding import round_mantissa
+from npu_testkit._verdict import thresholds
+from npu_testkit._verdict.choices import Choice, choosing
+from npu_testkit._verdict.evidence import Noise
+from npu_testkit._verdict.measures import errors_of, finite
+from npu_testkit._verdict.perturbation import Jitter, rounded_results, shortened_operands
+from npu_testkit._verdict.subject import Results
+from npu_testkit._verdict.thresholds import DEVIATION, ROUNDING, rounding
+from npu_testkit._verdict.truth import Truth
 
-_MANY_ROWS = 4
+_HALF = torch.finfo(torch.float16)
 
 
-@functools.cache
-def _sign_table() -> torch.Tensor:
-    bits = torch.randint(2, (PERIOD,), generator=seeded_generator(0, "signs"), dtype=torch.int8, device="cpu")
-    return bits * 2 - 1
+def _operand_bits(truth: Truth, rules: Rules) -> OperandBits | None:
+    """Return how the device shortens fp32 operands, if it does and that may be allowed for."""
+    dtypes, bits = truth.subject.dtypes, rules.operand_bits or backend().operand_bits()
+    # 16-bit code often widens the operands of a matrix product, as attention does.
+    applies = bits.matmul is not None or (bits.conv is not None and (not dtypes or torch.float32 in dtypes))
+    return bits if applies and rules.allows("hf32") else None
 
 
-class Jitter:
-    """A source of moves of at most one rounding. Runs with the same name get the same moves."""
+def with_shortened_operands(truth: Truth, wanted: Collection[Any], rules: Rules) -> Results:
+    """Run the reference at the device's dtypes, with the operands of its products as the device has them."""
+    if (bits := _operand_bits(truth, rules)) is None:
+        return {}
 
-    def __init__(self, name: str) -> None:
-        self._random = random.Random(name)
+    def shorten(operand: torch.Tensor, kept: int) -> torch.Tensor:
+        if bits.by_fp16 and kept == bits.matmul:
+            return operand.clamp(_HALF.min, _HALF.max).half().to(operand.dtype)
+        return round_mantissa(operand, kept)
 
-    def signs(self, shape: tuple[int, ...]) -> torch.Tensor:
-        count, start = torch.Size(shape).numel(), self._random.randrange(PERIOD)
-        return _sign_table().repeat((start + count) // PERIOD + 1)[start : start + count].view(shape)
+    return truth.run(wanted, shortened_operands(bits, shorten, torch.float32), wide=False) or {}
 
-    def __call__(self, values: torch.Tensor, size: float) -> torch.Tensor:
-        """Half of the move is each element's own. Half is shared by its row, as that of a rounded sum or norm is."""
-        if not size or not values.numel():
+
+def measure(truth: Truth, known: dict[Any, Noise], count: int, rules: Rules) -> dict[Any, Noise]:
+    """Return the noise of the same values with `count` runs of each kind. The runs decide as the truth does."""
+    moves = {source: {key: getattr(noise, source) for key, noise in known.items()} for source in Noise._fields[1:]}
+    for source, by_key in moves.items() if truth.can_rerun() else ():
+        for number in range(min(map(len, by_key.values())), count):
+            if source == "tables" and number and not any(move.any() for each in by_key.values() for move in each):
+                break
+            for key, got in (_perturbed_run(truth, by_key, source, number, rules) or {}).items():
+                by_key[key] += (finite(errors_of(got, truth.values[key].against(truth.values[key].truth))),)
+    return {key: Noise(truth.dtype, *(by_key[key] for by_key in moves.values())) for key in known}
+
+
+def _perturbed_run(truth: Truth, wanted: Collection[Any], source: str, number: int, rules: Rules) -> Results | None:
+    jitter, autocast = Jitter(f"{source} {number}"), rounding(autocast_dtype() or torch.int8)
+
+    def freeze(own: Choice) -> torch.Tensor | None:
+        if (known := truth.known(own)) and own.operand.dtype in ROUNDING and source != "operators":
+            known.moves.setdefault(source, []).append(own.operand - known.operand)
+        return known.decision if known else None
+
+    def move(values: torch.Tensor, dtype: torch.dtype, _: bool) -> torch.Tensor:
+        return jitter.moved(values, DEVIATION * max(rounding(dtype), autocast)) if rounding(dtype) else values
+
+    if source == "inputs":
+        bits = _operand_bits(truth, rules)
+        shortening = (
+            [shortened_operands(bits, lambda x, kept: jitter.moved(x, DEVIATION * 2.0 ** -(kept + 1)), torch.float64)]
+            if bits
+            else []
+        )
+        return truth.run(wanted, choosing(freeze), *shortening, perturb=move)
+    dtype = truth.dtype if source == "operators" else torch.promote_types(truth.dtype, torch.float32)
+    return truth.run(wanted, choosing(freeze), rounded_results(jitter, dtype, tables_only=source == "tables"))
+
+
+def in_fp32(truth: Truth, wanted: Collection[Any]) -> Results:
+    """Return the device's results when it is given its 16-bit inputs as fp32; none if it does not take them."""
+    return _on_device(truth, wanted, Setting(AS_FP32))
+
+
+def nearby_errors(truth: Truth, wanted: Collection[Any]) -> Results:
+    """Return the errors of the device in fp32, from inputs that are a few steps away."""
+    jitter = Jitter("nearby")
+
+    def move(values: torch.Tensor, dtype: torch.dtype, _: bool) -> torch.Tensor:
+        if dtype not in HALVES:
             return values
-        factors = self.signs(values.shape)
-        if values.dim() > 1 and values.numel() >= _MANY_ROWS * values.shape[-1]:
-            factors = factors + self.signs((*values.shape[:-1], 1))
-        moved = torch.addcmul(values, values, factors, value=size / 2)
-        # Other code may refuse a probability or a cosine just above 1.
-        return torch.where(((values.abs() == 1) & (factors > 0)) | values.isinf(), values, moved)
+        sizes = (1 + Jitter("sizes").uniform(values)) / 2 * thresholds.NEARBY * ROUNDING[dtype]
+        # Whole numbers may be positions, labels or masks.
+        return values if torch.equal(values, values.round()) else jitter.moved(values, sizes)
+
+    results = _on_device(truth, wanted, Setting(AS_FP32, perturb=move))
+    truths = truth.run(results, perturb=move) if results else None
+    return {key: errors_of(results[key], expected) for key, expected in (truths or {}).items()}
 
 
-def _computes(operator: Any, operands: list[torch.Tensor]) -> bool:
-    return (
-        not operator.is_view
-        and not {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view} & set(operator.tags)
-        and "empty" not in family(operator)
-        and any(rounding(operand.dtype) for operand in operands)
-        and all(operand.is_cpu and is_dense(operand) for operand in operands)
-    )
-
-
-def in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
-
-
-def noisy_operands(jitter: Jitter, size: float, *, forward: bool) -> Rule:
-    """In a run in higher precision, move what each operator reads, as if that had been stored in the device's dtype."""
-
-    def rule(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        name = family(operator)
-        if not (name and (forward or in_backward())) or name in operators.STEPS or name in operators.EXACT:
-            return proceed(*args, **kwargs)
-        if _computes(operator, tensors_in(args, kwargs)):
-            for position, argument in enumerate(operator._schema.arguments[: len(args)]):
-                moved = map_tensors(lambda x: jitter(x, size if rounding(x.dtype) else 0), args[position])
-                is_written = argument.alias_info and argument.alias_info.is_write
-                if not (is_written or argument.name in operators.WRITTEN_UNDECLARED):
-                    args[position] = moved
-                elif torch.Tag.pointwise in operator.tags:
-                    args[position].copy_(moved)
-        return proceed(*args, **kwargs)
-
-    return rule
-
-
-def rounded_once(jitter: Jitter | None = None) -> Rule:
-    """Where a whole run has no higher precision, give each operator that. With `jitter`, round either way."""
-
-    def rule(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        operands = tensors_in(args, kwargs)
-        if not _computes(operator, operands) or family(operator) in (
-            "_to_copy",
-            "nan_to_num",
-            *operators.DEFINED_BY_DTYPE,
-        ):
-            return proceed(*args, **kwargs)
-        wider = WIDEST if any(operand.dtype == torch.float32 for operand in operands) else WIDER
-        copy = operator._schema.is_mutable
-        wide_args, wide_kwargs = map_tensors(lambda x: x.to(wider.get(x.dtype, x.dtype), copy=copy), (args, kwargs))
-        result = precise = proceed(*args, **kwargs)
-        with contextlib.suppress(RuntimeError):  # there is no kernel in the wider dtype
-            precise = proceed(*wide_args, **wide_kwargs)
-        for narrow, wide in zip(tensors_in(result), tensors_in(precise), strict=False):
-            if (size := rounding(narrow.dtype)) and narrow.is_cpu and is_dense(narrow) and narrow.shape == wide.shape:
-                if jitter:  # twice the move, since the cast below takes about half of it back
-                    is_exact = (wide.to(narrow.dtype) == wide) & (wide.dtype != narrow.dtype)
-                    wide = torch.where(is_exact, wide, jitter(wide, 2 * size))
-                with contextlib.suppress(RuntimeError):  # it cannot be written to, such as an expanded result
-                    narrow.copy_(wide)
-        return result
-
-    return rule
-
-
-def shortened_operands(
-    bits: OperandBits, shorten: Callable[[torch.Tensor, int], torch.Tensor], dtype: torch.dtype
-) -> Rule:
-    """Apply `shorten` to the operands of `dtype` that the device multiplies with fewer bits: HF32, or TF32 on CUDA."""
-    products = operators.MATRIX_PRODUCTS | operators.FUSED_PRODUCTS
-
-    def rule(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        for table, kept in ((operators.CONVOLUTIONS, bits.conv), (products, bits.matmul)):
-            for position in table.get(family(operator), ()) if kept else ():
-                operand = args[position]
-                if kept and operand.dtype in (dtype, torch.float32) and operand.is_cpu and is_dense(operand):
-                    args[position] = shorten(operand, kept)
-        return proceed(*args, **kwargs)
-
-    return rule
-
-
-def mean_squares(moves: list[torch.Tensor]) -> torch.Tensor:
-    return torch.stack([finite(move) for move in moves]).square().mean(0)
+def _on_device(truth: Truth, wanted: Collection[Any], setting: Setting) -> Results:
+    if not (truth.wide and truth.subject.dtypes & HALVES):
+        return {}
+    results = truth.subject.on_device(setting, wanted) or {}
+    return {key: got for key, got in results.items() if got.shape == truth.values[key].actual.shape}

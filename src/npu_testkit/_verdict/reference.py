@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import torch
 
+from npu_testkit._base.operands import HALVES, tensors_in
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.bits import on_host, same_bits
 from npu_testkit._execution.case import Case
-from npu_testkit._execution.precision import Dtypes, lacks_kernel, widenings
+from npu_testkit._execution.copying import storage_key
+from npu_testkit._execution.interception import Interceptor, Proceed
+from npu_testkit._execution.precision import AS_FP32, WIDEST, Dtypes, lacks_kernel, widenings
 from npu_testkit._execution.record import Record, Values
 from npu_testkit._execution.running import NEVER_CAUGHT, Run, optional_run
 from npu_testkit._execution.setting import Setting
 from npu_testkit._execution.upstream import upstream_gradient
+from npu_testkit._verdict.perturbation import in_backward
+from npu_testkit._verdict.truth import find_truth
 
 
 class Reference:
@@ -35,21 +40,30 @@ class Reference:
         self.case, self.setting = case, setting or Setting()
         self.wide: Dtypes = {}
         self.has_native, self.allocated = True, False
+        conversions = widenings([*case.inputs.values(), *case.reference.tensors.values()])
         try:
             native = self._forward({})
         except NEVER_CAUGHT:
             raise
         except RuntimeError as error:
-            if not lacks_kernel(error) or (found := next(self._wide_runs(), None)) is None:
+            wide, self.wide = find_truth(conversions if lacks_kernel(error) and not case.is_test else (), self._forward)
+            if wide is None:
                 raise
-            (native, self.wide), self.has_native = found, False
+            native, self.has_native = wide, False
         self.native = self.best = native.record
         self.draws = case.random_state.host_drew()
         overflowed = case.extreme and not all(value.isfinite().all() for value in self.native.results.values())
         self.backward_applies = case.gradients and not case.is_test and not overflowed
         self.upstream = self.upstream_for(self.native)
         self.changed = list(native.finish().after)
-        if not (self.has_native and self._choose_wide_run()) or self.needs_native_gradients:
+        if case.is_test:  # only its results tell which dtypes it works in
+            conversions = [
+                WIDEST if HALVES.isdisjoint(each.dtype for each in self.native.results.values()) else AS_FP32
+            ]
+        best, wide_dtypes = find_truth(conversions if self.has_native else (), self._wide_run)
+        if best is not None:
+            self.best, self.wide = best, wide_dtypes
+        if best is None or self.needs_native_gradients:
             self._backward(native)
             native.finish(self.changed)
         self.changed += [name for name in self.best.after if name not in self.changed]
@@ -65,7 +79,7 @@ class Reference:
     @cached_property
     def before(self) -> Values:
         """The inputs that the reference changes, as they were."""
-        return {name: on_host(self.case.inputs[name]) for name in self.changed}
+        return {name: on_host(self.case.inputs[name], copy=True) for name in self.changed}
 
     def dtype_of(self, path: str) -> torch.dtype:
         """Return the dtype that the device must give an output."""
@@ -86,7 +100,9 @@ class Reference:
         case, upstream = self.case, {}
         for path, output in record.tensors.items() if self.backward_applies else ():
             if output.differentiable:
-                drawn = upstream_gradient(record.results[path].shape, self.dtype_of(path), case.seed, path)
+                drawn = upstream_gradient(
+                    record.results[path].shape, self.dtype_of(path), case.seed, path, centred=case.is_recorded
+                )
                 mask = self.native.undefined.get(path)
                 upstream[path] = case.shape_upstream(drawn if mask is None else drawn.masked_fill(mask, 0)).contiguous()
         return upstream
@@ -102,28 +118,37 @@ class Reference:
     def _backward(self, run: Run) -> None:
         try:
             run.backward(self.upstream) if self.backward_applies else None
-        except RuntimeError as error:
-            if "backward through the graph a second time" not in str(error):
+        except RuntimeError:
+            if not returned_gradients(self.case)[0]:
                 raise
-            # The function ran its own backward pass. What that left in `.grad` is compared.
+            # The function ran its own backward pass, which freed the graph. What that left in `.grad` is compared.
             self.backward_applies = False
             self.upstream.clear()
 
-    def _wide_runs(self) -> Iterator[tuple[Run, Dtypes]]:
-        case = self.case
-        for dtypes in () if case.is_test else widenings([*case.inputs.values(), *case.reference.tensors.values()]):
-            with optional_run():
-                yield self._forward(dtypes), dtypes
+    def _wide_run(self, dtypes: Dtypes) -> Record | None:
+        run = self._forward(dtypes)
+        if not _same_structure(run.record.results, self.native.results):
+            return None
+        self._backward(run)
+        # An update may be too small to show in the device's dtype, and a backward pass may write too.
+        return run.finish(self.changed)
 
-    def _choose_wide_run(self) -> bool:
-        for run, dtypes in self._wide_runs():
-            if _same_structure(run.record.results, self.native.results):
-                with optional_run():
-                    self._backward(run)
-                    # An update may be too small to show in the device's dtype, and a backward pass may write too.
-                    self.best, self.wide = run.finish(self.changed), dtypes
-                    return True
-        return False
+
+def returned_gradients(case: Case) -> tuple[bool, list[str]]:
+    """Return whether the reference runs a backward pass itself, and the outputs that come from one."""
+    found: dict[object, torch.Tensor] = {}
+
+    def follow(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        result = proceed(*args, **kwargs)
+        if in_backward() or any(storage_key(operand) in found for operand in tensors_in(args)):
+            found.update((storage_key(tensor), tensor) for tensor in tensors_in(result))
+        return result
+
+    with optional_run():
+        run = Run(case, Setting(context=lambda: Interceptor(follow)), on_device=False)
+        run.forward()
+        return bool(found), [path for path, output in run.outputs.items() if storage_key(output) in found]
+    return False, []
 
 
 def _same_structure(wide: Values, native: Values) -> bool:

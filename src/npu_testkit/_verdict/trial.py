@@ -6,28 +6,20 @@ import contextlib
 import dataclasses
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
 
-import torch
-
-from npu_testkit._base.operands import tensors_in
 from npu_testkit._compare.result import LeafComparison
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.bits import same_bits
-from npu_testkit._execution.case import Case
 from npu_testkit._execution.collectives import several_ranks
-from npu_testkit._execution.copying import storage_key
-from npu_testkit._execution.interception import Interceptor, Proceed
 from npu_testkit._execution.record import AFTER, GRADIENT, STORED_GRADIENT, Record, Values
 from npu_testkit._execution.running import NEVER_CAUGHT, Run, optional_run
 from npu_testkit._execution.setting import NotApplicableError, Setting
 from npu_testkit._verdict import contract
+from npu_testkit._verdict.evidence import Value, updated_input
 from npu_testkit._verdict.judge import judge as judge_values
 from npu_testkit._verdict.judge import look
-from npu_testkit._verdict.noise import in_backward
-from npu_testkit._verdict.reference import Reference
+from npu_testkit._verdict.reference import Reference, returned_gradients
 from npu_testkit._verdict.saved_statistics import conform_statistics
-from npu_testkit._verdict.value import Value
 
 _ERROR_LENGTH = 600
 
@@ -86,14 +78,21 @@ def try_on_device(
             # Where each side draws its own random numbers, no allowance can help.
             rules = dataclasses.replace(case.rules, allowances=frozenset()) if draws and reference.draws else case.rules
             values = dict(_values(actual, reference))
-            if case.is_test and not all(look(value, rules).passed for value in values.values()):
+            if case.is_test and not all(look(value, rules) for value in values.values()):
                 values |= {
-                    path: dataclasses.replace(values[path], is_gradient=True) for path in _returned_gradients(case)
+                    path: dataclasses.replace(values[path], is_gradient=True) for path in returned_gradients(case)[1]
                 }
             leaves = judge_values(values, _Reruns(reference, setting), rules)
     found = {path: contract.failure((path, problem)) for path, problem in problems}
     every = (*found.values(), *(leaf for label, leaf in leaves.items() if label not in found or not leaf.passed))
     return Outcome(every, record, actual, fallbacks=tuple(fallbacks), draws=draws)
+
+
+def judge_again(reference: Reference, actual: Values) -> tuple[LeafComparison, ...]:
+    """Judge the values of a further call on the same inputs."""
+    missing = (contract.failure((path, "it is missing")) for path in reference.native.results if path not in actual)
+    leaves = judge_values(dict(_values(actual, reference)), _Reruns(reference, Setting()), reference.case.rules)
+    return *missing, *leaves.values()
 
 
 def _run_on_device(reference: Reference, setting: Setting) -> tuple[Record, list[contract.Problem]]:
@@ -117,35 +116,15 @@ def _values(actual: Values, reference: Reference) -> Iterator[tuple[str, Value]]
     gradients = {*map(GRADIENT.format, best.gradients), *map(STORED_GRADIENT.format, best.stored_gradients)}
     for label, truth in reference.expected.items():
         if label in actual:
-            facts = native.get(label), before.get(label), label in gradients
+            start = updated_input(truth, case.inputs.values()) if label in best.results else before.get(label)
+            facts = native.get(label), start, label in gradients
+            mask = reference.native.undefined.get(label)
             yield (
                 label,
                 Value(
-                    label,
-                    actual[label],
-                    truth,
-                    *facts,
-                    undefined=case.undefined,
-                    mask=reference.native.undefined.get(label),
+                    label, actual[label], truth, *facts, undefined=case.undefined, mask=mask, is_cpus_own=case.is_test
                 ),
             )
-
-
-def _returned_gradients(case: Case) -> list[str]:
-    """Return the outputs that come from a backward pass which the function ran itself."""
-    found: dict[object, torch.Tensor] = {}
-
-    def follow(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        result = proceed(*args, **kwargs)
-        if in_backward() or any(storage_key(operand) in found for operand in tensors_in(args)):
-            found.update((storage_key(tensor), tensor) for tensor in tensors_in(result))
-        return result
-
-    with optional_run():
-        run = Run(case, Setting(context=lambda: Interceptor(follow)), on_device=False)
-        run.forward()
-        return [path for path, output in run.outputs.items() if storage_key(output) in found]
-    return []
 
 
 class _Reruns:
@@ -154,8 +133,9 @@ class _Reruns:
     def __init__(self, reference: Reference, device_setting: Setting) -> None:
         self._reference, self._device_setting = reference, device_setting
         case = reference.case
-        self.dtypes = set() if case.is_test else {tensor.dtype for tensor in case.inputs.values()}
-        self.wide, self.same_code, self.draws = reference.wide, case.is_same_code, reference.draws
+        self.dtypes = {tensor.dtype for tensor in case.inputs.values()} | reference.best.widened
+        self.wide, self.same_code = reference.wide, case.is_same_code
+        self.draws = reference.draws and not case.is_test  # a test draws in its own dtypes in every run
 
     def on_cpu(self, setting: Setting, wanted: Collection[str]) -> Values | None:
         is_golden = self._reference.case.is_recorded  # which can be neither watched nor perturbed

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from npu_testkit._checks.function.engine import check
-from npu_testkit._checks.function.options import Options, name_of, read_options
+from npu_testkit._checks.function.engine import Checked, check
+from npu_testkit._checks.function.options import FunctionOptions, name_of, read_function_options
+from npu_testkit._checks.options import read_arguments
 from npu_testkit._compare.standard import Standards
 from npu_testkit._execution.case import describe_call
 from npu_testkit._execution.port import Port
 from npu_testkit._execution.recorded import MARK
 from npu_testkit._probes.roles import GivenRoles
 from npu_testkit._probes.selection import PROJECT_DEFAULT
-from npu_testkit._verdict.reference import Reference
 
 __unittest = True
 
@@ -80,20 +80,15 @@ def assert_parity(
     given = dict(locals())
     __tracebackhide__ = True
     check_functions(fn, reference)
-    if isinstance(args, torch.Tensor):
-        args = (args,)
-    if not isinstance(args, (tuple, list)):
-        raise TypeError(f"args must be a tuple of positional arguments, not {type(args).__name__}")
-    if kwargs is not None and not (isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs)):
-        raise TypeError(f"kwargs must be a dict from names to values, not {kwargs!r}")
+    args, kwargs = read_arguments(args, kwargs)
     if inputs is not None and args:
         raise TypeError("give either args or inputs, not both")
     entry_point = f"assert_parity({_spelling(fn, 'fn')}, {'args, ' * (inputs is None)}"
     entry_point += f"{'kwargs=' * (inputs is not None)}kwargs, " if kwargs else ""
     entry_point += f"reference={_spelling(reference, 'reference')}, " if reference is not None else ""
-    options = read_options(entry_point, fn, given)
+    options = read_function_options(entry_point, fn, given)
     args, made = options.inputs() if options.inputs else (args, {})
-    check_call(fn, reference, tuple(args), {**(kwargs or {}), **made}, options)
+    check_call(fn, reference, tuple(args), kwargs | made, options)
 
 
 def check_call(
@@ -101,8 +96,8 @@ def check_call(
     reference: Callable[..., Any] | None,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    options: Options,
-) -> Reference:
+    options: FunctionOptions,
+) -> Checked:
     __tracebackhide__ = True
     subject = describe_call(fn, args, kwargs)
     return check(subject, subject if reference is None else describe_call(reference, args, kwargs), options)

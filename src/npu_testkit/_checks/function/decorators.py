@@ -7,14 +7,15 @@ import contextvars
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ParamSpec, TypeVar, overload
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, ParamSpec, TypedDict, TypeVar, overload
 
 import torch
+from typing_extensions import Unpack
 
 from npu_testkit._checks.function import api
 from npu_testkit._checks.function.engine import check
-from npu_testkit._checks.function.options import Options, name_of, read_options
+from npu_testkit._checks.function.options import FunctionOptions, name_of, read_function_options
 from npu_testkit._checks.function.placed_inputs import DEVICE, with_placed_inputs
 from npu_testkit._checks.function.real_call import call_on_device
 from npu_testkit._compare.standard import Standards
@@ -23,7 +24,6 @@ from npu_testkit._execution.case import THIS_SIDE, describe_call
 from npu_testkit._execution.port import Port
 from npu_testkit._execution.running import running_side
 from npu_testkit._probes.roles import GivenRoles
-from npu_testkit._probes.selection import PROJECT_DEFAULT
 
 __unittest = True
 
@@ -44,77 +44,67 @@ def _using(reference: object) -> Iterator[None]:
         _references_in_use.reset(token)
 
 
+class TestKeywords(TypedDict, total=False):
+    """The keywords of `assert_parity`, which holds their defaults, as far as a test takes them."""
+
+    standard: Standards | None
+    probes: str | Iterable[str]
+    msg: str | None
+    skip_probes: str | Iterable[str]
+    seed: int | None
+    allow_cpu_fallback: bool
+    allowances: str | Iterable[str]
+    inputs: Callable[..., Any] | None
+    roles: GivenRoles | None
+    may_refuse: str | Iterable[str]
+    port: Port | None
+
+
+class Keywords(TestKeywords, total=False):
+    reference: Callable[..., Any] | None
+    gradients: bool
+
+
+def _show_keywords(decorator: Callable[..., Any], names: Collection[str]) -> None:
+    """Give a decorator the signature that `help` shows, and that its keywords are checked against."""
+    keywords = (each for name, each in inspect.signature(api.assert_parity).parameters.items() if name in names)
+    first, _ = inspect.signature(decorator).parameters.values()
+    vars(decorator)["__signature__"] = inspect.Signature([first, *keywords])
+
+
+def _with_defaults(decorator: Callable[..., Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    bound = inspect.signature(decorator).bind(**keywords)
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
 @overload
-def dual_execution(
-    fn: Callable[P, R],
-    /,
-    *,
-    reference: Callable[..., Any] | None = ...,
-    standard: Standards | None = ...,
-    probes: str | Iterable[str] = ...,
-    msg: str | None = ...,
-    skip_probes: str | Iterable[str] = ...,
-    gradients: bool = ...,
-    seed: int | None = ...,
-    allow_cpu_fallback: bool = ...,
-    allowances: str | Iterable[str] = ...,
-    inputs: Callable[..., Any] | None = ...,
-    roles: GivenRoles | None = ...,
-    may_refuse: str | Iterable[str] = ...,
-    port: Port | None = ...,
-) -> Callable[P, R]: ...
+def dual_execution(fn: Callable[P, R], /, **keywords: Unpack[Keywords]) -> Callable[P, R]: ...
 @overload
+def dual_execution(**keywords: Unpack[Keywords]) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 def dual_execution(
-    *,
-    reference: Callable[..., Any] | None = ...,
-    standard: Standards | None = ...,
-    probes: str | Iterable[str] = ...,
-    msg: str | None = ...,
-    skip_probes: str | Iterable[str] = ...,
-    gradients: bool = ...,
-    seed: int | None = ...,
-    allow_cpu_fallback: bool = ...,
-    allowances: str | Iterable[str] = ...,
-    inputs: Callable[..., Any] | None = ...,
-    roles: GivenRoles | None = ...,
-    may_refuse: str | Iterable[str] = ...,
-    port: Port | None = ...,
-) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
-def dual_execution(
-    fn: Callable[P, R] | None = None,
-    /,
-    *,
-    reference: Callable[..., Any] | None = None,
-    standard: Standards | None = None,
-    probes: str | Iterable[str] = PROJECT_DEFAULT,
-    msg: str | None = None,
-    skip_probes: str | Iterable[str] = (),
-    gradients: bool = True,
-    seed: int | None = None,
-    allow_cpu_fallback: bool = False,
-    allowances: str | Iterable[str] = "all",
-    inputs: Callable[..., Any] | None = None,
-    roles: GivenRoles | None = None,
-    may_refuse: str | Iterable[str] = (),
-    port: Port | None = None,
+    fn: Callable[P, R] | None = None, /, **keywords: Unpack[Keywords]
 ) -> Callable[P, R] | Callable[[Callable[P, R]], Callable[P, R]]:
     """Check every call of a function, method or module as `assert_parity` does, with the same options.
 
-    A call that passes is then made for real on the device, and its result is returned. Arguments that are elsewhere
-    are copied there for it, and changes in place are copied back. Under `torch.no_grad()` only the forward pass is
-    checked. The reference of a method is given `self` too. `inputs` makes the arguments for the other sizes.
+    A call that passes is then made for real on the device, and its result is checked and returned. Arguments that are
+    elsewhere are copied there for it, and changes in place are copied back. Under `torch.no_grad()` only the forward
+    pass is checked. The reference of a method is given `self` too. `inputs` makes the arguments for the other sizes.
 
     Raises:
         MismatchError: From a call whose sides differ.
     """
-    given = dict(locals())
+    given = _with_defaults(dual_execution, keywords)
+    reference, gradients = given["reference"], given["gradients"]
 
     def decorate(fn: Callable[P, R]) -> Callable[P, R]:
         if isinstance(fn, (staticmethod, classmethod)):
             return type(fn)(decorate(fn.__func__))
         api.check_functions(fn, reference)
         entry_point = "@dual_execution(" + "reference=..., " * (reference is not None)
-        read_options(entry_point, fn, given)  # a mistake shows at once; the project's defaults are read at each call
+        read_function_options(
+            entry_point, fn, given
+        )  # a mistake shows at once; the project's defaults are read at each call
 
         def as_reference(*args: P.args, **kwargs: P.kwargs) -> R:
             if reference is None or id(reference) in _references_in_use.get():
@@ -128,14 +118,11 @@ def dual_execution(
             __tracebackhide__ = True
             if side := running_side.get():  # part of a larger check, which is running one side
                 return as_reference(*args, **kwargs) if side == "reference" else fn(*args, **kwargs)
-            options = read_options(entry_point, fn, given)
+            options = read_function_options(entry_point, fn, given)
             now = dataclasses.replace(options, gradients=gradients and torch.is_grad_enabled())
             with _using(reference):
                 runs = api.check_call(fn, reference, args, kwargs, now)
-            call = describe_call(fn, args, kwargs)
-            with options.port():
-                changed = [*runs.changed, *runs.case.scratch]
-                result: R = call_on_device(call, connected=not runs.runs_own_backward, changed=changed)
+                result: R = call_on_device(describe_call(fn, args, kwargs), runs, now)
             return result
 
         return checked
@@ -146,35 +133,9 @@ def dual_execution(
 @overload
 def dual_test(test: Test, /) -> Callable[..., None]: ...
 @overload
+def dual_test(**keywords: Unpack[TestKeywords]) -> Callable[[Test], Callable[..., None]]: ...
 def dual_test(
-    *,
-    standard: Standards | None = ...,
-    probes: str | Iterable[str] = ...,
-    msg: str | None = ...,
-    skip_probes: str | Iterable[str] = ...,
-    seed: int | None = ...,
-    allow_cpu_fallback: bool = ...,
-    allowances: str | Iterable[str] = ...,
-    inputs: Callable[..., Any] | None = ...,
-    roles: GivenRoles | None = ...,
-    may_refuse: str | Iterable[str] = ...,
-    port: Port | None = ...,
-) -> Callable[[Test], Callable[..., None]]: ...
-def dual_test(
-    test: Test | None = None,
-    /,
-    *,
-    standard: Standards | None = None,
-    probes: str | Iterable[str] = PROJECT_DEFAULT,
-    msg: str | None = None,
-    skip_probes: str | Iterable[str] = (),
-    seed: int | None = None,
-    allow_cpu_fallback: bool = False,
-    allowances: str | Iterable[str] = "all",
-    inputs: Callable[..., Any] | None = None,
-    roles: GivenRoles | None = None,
-    may_refuse: str | Iterable[str] = (),
-    port: Port | None = None,
+    test: Test | None = None, /, **keywords: Unpack[TestKeywords]
 ) -> Callable[..., None] | Callable[[Test], Callable[..., None]]:
     """Run a test that has a `device` parameter on the CPU and on the device, and compare what it returns.
 
@@ -188,7 +149,7 @@ def dual_test(
         ValueError: From a test that returns nothing to compare, or never uses the device.
         MismatchError: From a test whose sides differ.
     """
-    given = dict(locals())
+    given = _with_defaults(dual_test, keywords)
 
     def decorate(test: Test) -> Callable[..., None]:
         if isinstance(test, (staticmethod, classmethod)):
@@ -197,7 +158,10 @@ def dual_test(
         signature = inspect.signature(test)
         if DEVICE not in signature.parameters:
             raise TypeError(f"@dual_test needs a parameter named device, and {name_of(test)}{signature} has none")
-        names, filled = list(signature.parameters), _filled_by(read_options("@dual_test(", test, given), signature)
+        names, filled = (
+            list(signature.parameters),
+            _filled_by(read_function_options("@dual_test(", test, given), signature),
+        )
         shown = signature.replace(
             parameters=[signature.parameters[name] for name in names if name not in (DEVICE, *filled)]
         )
@@ -206,7 +170,7 @@ def dual_test(
         @functools.wraps(test)
         def checked(*args: Any, **kwargs: Any) -> None:
             __tracebackhide__ = True
-            options = read_options("@dual_test(", test, given)
+            options = read_function_options("@dual_test(", test, given)
             if DEVICE in kwargs:
                 raise TypeError(f"@dual_test gives {options.name} its device; leave that argument out")
             device()
@@ -226,7 +190,7 @@ def dual_test(
     return decorate if test is None else decorate(test)
 
 
-def _filled_by(options: Options, signature: inspect.Signature) -> list[str]:
+def _filled_by(options: FunctionOptions, signature: inspect.Signature) -> list[str]:
     """Return the parameters of a test that get what its `inputs` function returns. Fixtures come before them."""
     if not options.inputs:
         return []
@@ -235,3 +199,7 @@ def _filled_by(options: Options, signature: inspect.Signature) -> list[str]:
     if len(args) > len(free) or not kwargs.keys() <= set(free):
         raise TypeError(f"{options.name}{signature} has no parameters for all that its inputs function returns")
     return list(kwargs) or free[len(free) - len(args) :]
+
+
+_show_keywords(dual_execution, Keywords.__optional_keys__)
+_show_keywords(dual_test, TestKeywords.__optional_keys__)

@@ -7,22 +7,26 @@ import dataclasses
 import functools
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
 
 from npu_testkit._base.errors import MismatchError
 from npu_testkit._checks.function import explanation, summary
-from npu_testkit._checks.function.input_functions import Arguments, GivenSizes
-from npu_testkit._checks.function.options import Options
-from npu_testkit._compare.api import conclude
+from npu_testkit._checks.function.input_functions import GivenSizes
+from npu_testkit._checks.function.options import FunctionOptions
+from npu_testkit._checks.options import Arguments
+from npu_testkit._compare.api import assert_passes
 from npu_testkit._compare.result import Comparison, LeafComparison
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.case import Call, Case, align, describe_call
+from npu_testkit._execution.precision import lacks_kernel
 from npu_testkit._execution.randomness import preserved_random_state
 from npu_testkit._execution.running import NEVER_CAUGHT
 from npu_testkit._execution.setting import Setting
+from npu_testkit._execution.staying import with_less_moved
 from npu_testkit._probes import roles
 from npu_testkit._probes.dimensions import DerivedSizes
 from npu_testkit._probes.resizing import Sizing
@@ -39,6 +43,13 @@ from npu_testkit._verdict.trial import try_on_device
 __unittest = True
 
 
+class Checked(NamedTuple):
+    """The reference's runs, and the values of the device that passed against them."""
+
+    reference: Reference
+    values: Mapping[str, torch.Tensor]
+
+
 class _Verdict(NamedTuple):
     """`smallest` is the failure that a reproducer shows."""
 
@@ -46,12 +57,13 @@ class _Verdict(NamedTuple):
     comparison: Comparison
     cause: Exception | None = None
     smallest: Result | None = None
+    values: Mapping[str, torch.Tensor] = MappingProxyType({})
 
 
 def check(
-    subject: Call, reference: Call, options: Options, *, as_probed: Callable[[Case], Case] | None = None
-) -> Reference:
-    """Run a check and give its verdict. After a pass, return the reference's runs.
+    subject: Call, reference: Call, options: FunctionOptions, *, as_probed: Callable[[Case], Case] | None = None
+) -> Checked:
+    """Run a check and give its verdict. Return what passed.
 
     `as_probed` marks a test that builds its own tensors, and gives the same case with those tensors as its inputs.
     """
@@ -84,12 +96,12 @@ def check(
     if smallest and (line := of_a_call.save_if_asked(smallest, title, options.name)):
         comparison = dataclasses.replace(comparison, notes=(line, *comparison.notes))
     try:
-        conclude(comparison, options.msg)
+        assert_passes(comparison, options.msg)
     except MismatchError as mismatch:
         if smallest:
             mismatch._reproducer = functools.partial(of_a_call.save, smallest, title)
         raise mismatch.with_traceback(None) from verdict.cause
-    return verdict.reference
+    return Checked(verdict.reference, verdict.values)
 
 
 def _uncaptured(call: Call) -> Call:
@@ -107,13 +119,13 @@ def _plain_reference(case: Case) -> Reference:
             with contextlib.suppress(Exception):
                 return Reference(dataclasses.replace(case, reference=align(_uncaptured(case.reference), case.subject)))
         note = "npu-testkit: this was raised on the CPU side of the check."
-        if isinstance(error, (NotImplementedError, RuntimeError)) and "CPU" in str(error) and not case.is_test:
+        if lacks_kernel(error) and case.is_same_code and not case.is_test:
             note += " A function that runs only on the device needs reference=, a function that runs on the CPU."
         vars(error).setdefault("__notes__", []).append(note)
         raise
 
 
-def _with_arguments(plain: Case, options: Options, made: Arguments) -> Case:
+def _with_arguments(plain: Case, options: FunctionOptions, made: Arguments) -> Case:
     """Return the check's case for other arguments from its `inputs` function."""
     assert options.inputs
     args, kwargs = options.inputs.merged(plain.subject, made)
@@ -128,7 +140,7 @@ def _with_arguments(plain: Case, options: Options, made: Arguments) -> Case:
     return roles.with_roles(case, roles.resolve(options.roles, case))
 
 
-def _search(case: Case, options: Options, known_roles: roles.Roles) -> Search:
+def _search(case: Case, options: FunctionOptions, known_roles: roles.Roles) -> Search:
     """Run the reference, the variant that must come first, and the plain input."""
     __tracebackhide__ = True
     start = time.process_time()
@@ -147,14 +159,14 @@ def _search(case: Case, options: Options, known_roles: roles.Roles) -> Search:
         return search
     with switches.watch() as search.subject.launches:
         plain = search.attempts.plain = try_on_device(reference, Setting())
-    if plain.error and (less_moved := reference.case.with_less_moved(plain.error)):
+    if plain.error and (less_moved := with_less_moved(reference.case)):
         with contextlib.suppress(Exception):
             if not (second := _search(less_moved, options, known_roles)).attempts.plain.error:
                 return second
     return search
 
 
-def _examine(case: Case, options: Options) -> _Verdict:
+def _examine(case: Case, options: FunctionOptions) -> _Verdict:
     __tracebackhide__ = True
     known_roles = roles.resolve(options.roles, case)
     search = _search(roles.with_roles(case, known_roles), options, known_roles)
@@ -188,7 +200,7 @@ def _examine(case: Case, options: Options) -> _Verdict:
     if search.fallbacks and not options.allow_cpu_fallback:
         leaves += (failure(fallback_problem(list(search.fallbacks))),)
     same_operators = weak_checks.ran_same_operators(reference.case)
-    return _Verdict(reference, Comparison(leaves, title, skipped, _same_operators=same_operators))
+    return _Verdict(reference, Comparison(leaves, title, skipped, _same_operators=same_operators), values=plain.values)
 
 
 def _idle_probes(search: Search) -> Iterator[LeafComparison]:

@@ -37,7 +37,7 @@ def plain_failure(
         lines.append("the device side draws random numbers, and the reference does not")
     if outcome.fallbacks:
         lines.append(f"CPU fallback: torch_npu ran {', '.join(outcome.fallbacks)} on the CPU")
-    if outcome.error and "same device" in str(outcome.error) and case.subject.resident:
+    if isinstance(outcome.error, RuntimeError) and case.subject.resident:
         staying = some(sorted(case.subject.resident))
         lines.append(f"arguments, parameters and buffers move to the device, but these stay where they are: {staying}")
     theirs = case.reference.tensors

@@ -6,12 +6,12 @@ import inspect
 import random
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
+from npu_testkit._checks.options import Arguments
 from npu_testkit._execution.case import Call, Case
 from npu_testkit._execution.copying import is_dense
 from npu_testkit._execution.randomness import preserved_random_state
@@ -19,8 +19,6 @@ from npu_testkit._execution.running import NEVER_CAUGHT
 from npu_testkit._execution.setting import NotApplicableError
 from npu_testkit._probes.resizing import Dimension, refuse_huge_inputs
 from npu_testkit._probes.roles import parameters_of
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class InputFunction:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import zlib
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from npu_testkit._checks.layers.trace import Source, load
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.bits import on_host, overwrite
+from npu_testkit._verdict.distributions import are_alike
 
 _DROPOUTS = {
     *(getattr(functional, f"dropout{suffix}") for suffix in ("", "1d", "2d", "3d")),
@@ -81,8 +83,14 @@ class SharedDraws(TorchFunctionMode):
     def _sample(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
         state = None if self._store else backend().rng_state()
         result: torch.Tensor = func(*args, **kwargs)
-        drawn = self._shared("sample", lambda: on_host(result, copy=True))
-        if state is not None and drawn is not None and drawn.shape == result.shape:
+        own = torch.tensor(zlib.crc32(_distribution(func).encode()), device="cpu")
+        drawn, kind = (
+            self._shared("sample", lambda: on_host(result, copy=True)),
+            self._shared("distribution", lambda: own),
+        )
+        # In the place of a draw from another distribution, the reference's would hide the difference.
+        is_same = drawn is not None and drawn.shape == result.shape and (kind is None or torch.equal(kind, own))
+        if state is not None and drawn is not None and is_same and are_alike(on_host(result), drawn):
             overwrite(result, drawn)
             backend().set_rng_state(state)  # so that a stream that has moved means a draw that was not shared
         return result
@@ -134,6 +142,11 @@ class SharedDraws(TorchFunctionMode):
             else:
                 kwargs[name] = type(setting)(0)
         return func(*args, **kwargs)
+
+
+def _distribution(func: Any) -> str:
+    name: str = func.__name__.removesuffix("_like").rstrip("_")
+    return {"rand": "uniform", "randn": "normal", "randint": "random"}.get(name, name)
 
 
 def _dropout_kind(func: Any) -> str:

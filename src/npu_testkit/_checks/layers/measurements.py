@@ -13,19 +13,21 @@ from npu_testkit._checks.layers.trace import Key, Role, Trace, Value
 from npu_testkit._compare.result import LeafComparison
 from npu_testkit._execution.case import Case
 from npu_testkit._verdict import contract, judge
-from npu_testkit._verdict import value as judged
-from npu_testkit._verdict.distance import relative_error
-from npu_testkit._verdict.inquiry import Runs, needs_inquiry
+from npu_testkit._verdict import evidence as judged
+from npu_testkit._verdict.distance import gain, relative_error
+from npu_testkit._verdict.subject import Subject
 
 
 @dataclass
 class Measurement:
-    """One of the reference's values, and how the device's compares. Errors are relative RMS."""
+    """How the device's value compares with the reference's. Errors are relative RMS, and gains are factors less 1."""
 
     value: Value
     error: float = 0.0
     drift: float | None = None
     leaf: LeafComparison | None = None
+    gain: float = 0.0
+    drift_gain: float = 0.0
 
     @property
     def failure(self) -> LeafComparison | None:
@@ -47,6 +49,7 @@ def judged_value(
 def see_drift(measurements: dict[Key, Measurement], value: Value, actual: torch.Tensor) -> None:
     if (measurement := measurements.get(value.key)) and actual.shape == value.source.shape:
         measurement.drift = 0.0 if actual is value.tensor else relative_error(actual, value.tensor)
+        measurement.drift_gain = gain(actual, value.tensor) if measurement.drift else 0.0
 
 
 class Measurements:
@@ -76,8 +79,11 @@ class Measurements:
     def see_truth(self, value: Value, truth: torch.Tensor) -> None:
         if value.key in self._actual and truth.shape == value.tensor.shape:
             whole = self._judged(value.key, truth)
+            if self.by_key[value.key].error:  # what the CPU has too, or has alone, is the reference's own rounding
+                gains = [gain(whole.actual, expected) for expected in (truth, value.tensor)]
+                self.by_key[value.key].gain = min(gains, key=abs) if gains[0] * gains[1] > 0 else 0.0
             leaf = self.by_key[value.key].leaf = judge.look(whole, self._case.rules)
-            if needs_inquiry(whole, leaf):
+            if leaf is None:
                 self._open[value.key] = dataclasses.replace(
                     whole, truth=truth if truth is value.tensor else keep(truth)
                 )
@@ -87,9 +93,11 @@ class Measurements:
         for key in self._actual:
             self.by_key[key].leaf = None
 
-    def settle(self, runs: Runs) -> None:
+    def settle(self, runs: Subject) -> None:
         for key in self._actual:
-            if (measurement := self.by_key[key]).leaf is None:  # no run in higher precision came by
+            if (
+                measurement := self.by_key[key]
+            ).leaf is None and key not in self._open:  # no run in higher precision came by
                 self.see_truth(measurement.value, measurement.value.tensor)
         # Ties and subgradients are judged over all that one call computed.
         calls = {value.group for value in self._open.values()}

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from npu_testkit._base import settings
 from npu_testkit._checks.layers import boundaries
 from npu_testkit._checks.layers.trace import Call, Role, Source, Trace
 from npu_testkit._checks.layers.walker import ModelRun, Tensors, Walker, first_paths
@@ -24,9 +23,13 @@ class Recorder(Walker):
     """`store` keeps the values of a CPU tensor that may change afterwards. By default they stay in memory."""
 
     def __init__(
-        self, names: Collection[str], tick: Callable[[], None], store: Callable[[torch.Tensor], Source] | None = None
+        self,
+        names: Collection[str],
+        tick: Callable[[], None],
+        seed: int,
+        store: Callable[[torch.Tensor], Source] | None = None,
     ) -> None:
-        self._store = store or _Copies().add
+        self._seed, self._store = seed, store or _Copies().add
         super().__init__(Trace(), names, tick, self._store)
         self._counts: Counter[tuple[str, bool]] = Counter()
         self._latest: dict[str, Call] = {}
@@ -81,7 +84,7 @@ class Recorder(Walker):
         return gradient
 
     def _upstream(self, path: str, output: torch.Tensor) -> torch.Tensor:
-        return upstream_gradient(output.shape, output.dtype, settings.seed(), path).to(output.device)
+        return upstream_gradient(output.shape, output.dtype, self._seed, path).to(output.device)
 
 
 class _Copies:

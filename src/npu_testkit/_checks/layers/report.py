@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import math
 import os
 import textwrap
 from dataclasses import dataclass, field
@@ -12,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from npu_testkit._base.current_run import DeviceInfo
-from npu_testkit._base.errors import MismatchError
 from npu_testkit._base.files import write_atomically
 from npu_testkit._checks.layers import saved_inputs
 from npu_testkit._checks.layers.rows import Difference, Divergence, LayerRow
 from npu_testkit._checks.layers.saved_inputs import LayerInputs
 from npu_testkit._checks.layers.table import table
 from npu_testkit._checks.operators.report import OperatorReport, WrongOperator
-from npu_testkit._compare.result import Comparison, LeafComparison, Weakness
-from npu_testkit._report import page
+from npu_testkit._checks.report import RunReport
+from npu_testkit._compare.report import STRICT_PROBLEM
+from npu_testkit._compare.result import Comparison, LeafComparison, Weakness, jsonable
 from npu_testkit._storage import files
 
 __unittest = True
@@ -33,7 +32,7 @@ _OTHERS_NAMED = 3
 
 
 @dataclass(frozen=True, repr=False)
-class LayerReport:
+class LayerReport(RunReport):
     """A model's error, module call by module call. It is true if it passed, and `str()` gives the table.
 
     Attributes:
@@ -46,6 +45,7 @@ class LayerReport:
     """
 
     __module__ = "npu_testkit"
+    _check = "compare_layers"
 
     rows: tuple[LayerRow, ...]
     divergences: tuple[Divergence, ...]
@@ -63,23 +63,9 @@ class LayerReport:
     _operators: OperatorReport | None = field(default=None, compare=False)
 
     @property
-    def passed(self) -> bool:
-        """Whether no module is wrong."""
-        return not self.divergences
-
-    @property
     def first_divergence(self) -> Divergence | None:
-        """The innermost module that is wrong, first in forward order, then in backward order; None after a pass."""
+        """The innermost module that is wrong, first in forward order, then in backward order; if one is."""
         return self.divergences[0] if self.divergences else None
-
-    def assert_passed(self, msg: str | None = None) -> None:
-        """Raise `MismatchError` if a module is wrong. Its `comparison` is that of the first wrong value."""
-        __tracebackhide__ = True
-        if first := self.first_divergence:
-            comparison = self._failure
-            if comparison is None:  # read from a file
-                comparison = Comparison((LeafComparison(first.quantity, False, first.detail),))
-            raise MismatchError((f"{msg}\n" if msg else "") + self._text(around=4), comparison)
 
     def save_json(self, path: str | os.PathLike[str]) -> None:
         """Write the report, without tensors, for `load_json` or for other tools."""
@@ -104,6 +90,7 @@ class LayerReport:
                 DeviceInfo(**record["device"]),
                 None if record["limit_used"] is None else float(record["limit_used"]),
                 record["failure"],
+                None if record["passed"] else _failure_from(record),
                 _allowances=tuple(tuple(map(entry.get, _ALLOWANCE)) for entry in record.get("allowances", ())),
                 _same_operators=record.get("same_operators", False),
                 differences=tuple(record.get("differences", ())),
@@ -113,10 +100,6 @@ class LayerReport:
             cause = str(error) if type(error) is ValueError else f"it is damaged ({error})"
             raise ValueError(f"Cannot read {path}: {cause}") from error
 
-    def save_html(self, path: str | os.PathLike[str]) -> None:
-        """Write a page that shows the error by layer. It needs the `report` extra."""
-        page.write(path, [{"test": "", "record": self._record()}], devices=[dataclasses.asdict(self._device)])
-
     def save_inputs(self, path: str | os.PathLike[str]) -> None:
         """Write the reference's inputs to the first divergence, for `load_inputs`. It needs the `golden` extra.
 
@@ -124,7 +107,9 @@ class LayerReport:
             ValueError: The report passed, or was read from JSON.
         """
         if self._inputs is None:
-            cause = "no module is wrong" if self.passed else "a report that was read from JSON holds no tensors"
+            cause = (
+                "no module is wrong" if not self.divergences else "a report that was read from JSON holds no tensors"
+            )
             raise ValueError(f"There are no inputs to save: {cause}")
         saved_inputs.save(self._inputs, Path(path))
 
@@ -150,19 +135,20 @@ class LayerReport:
         """
         return saved_inputs.load(Path(path))
 
-    def __bool__(self) -> bool:
-        return self.passed
-
     def __str__(self) -> str:
         return self._text()
 
     def __repr__(self) -> str:
         return f"<LayerReport: {self._headline()}>"
 
+    def _brief(self) -> str:
+        return self._text(around=4)
+
     def _headline(self) -> str:
         if first := self.first_divergence:
             return f"first divergence: {first}"
-        return f"no divergence in {sum(row.ran_on == 'both' for row in self.rows)} module call(s)"
+        count = sum(row.ran_on == "both" for row in self.rows)
+        return f"no divergence in {count} module call(s)" + f", but {STRICT_PROBLEM}" * (not self.passed)
 
     def _verdict(self) -> list[str]:
         lines = ["The run differs from the recording:", *(f"  {line}" for line in self.differences)] * bool(
@@ -179,42 +165,32 @@ class LayerReport:
             lines.append(f"Also wrong: {named}{more}")
         return lines
 
-    def _remarks(self) -> list[str]:
-        remarks = (*self.notes, *(weakness.text for weakness in self.weaknesses))
-        return [*(f"Note: {remark}" for remark in remarks), self._device.describe()]
-
     def _text(self, around: int | None = None) -> str:
-        return "\n".join([*self._verdict(), table(self.rows, self.first_divergence, around=around), *self._remarks()])
+        return "\n".join(
+            [*self._verdict(), table(self.rows, self.first_divergence, around=around), *self._remarks(self.notes)]
+        )
 
     def _record(self) -> dict[str, Any]:
-        """Return the report as strict JSON."""
         divergences = [dataclasses.asdict(divergence) for divergence in self.divergences]
-        return {
-            "kind": "layers",
-            "title": "compare_layers",
-            "passed": self.passed,
-            "text": "\n".join([*self._verdict(), *self._remarks()]),
-            "device": dataclasses.asdict(self._device),
-            "limit_used": _strict(self._limit_used),
+        common = self._common_record("layers", "\n".join([*self._verdict(), *self._remarks(self.notes)]))
+        own = {
             "first_divergence": divergences[0] if divergences else None,
             "divergences": divergences,
-            "notes": list(self.notes),
-            "weaknesses": [weakness._asdict() for weakness in self.weaknesses],
-            "rows": [dataclasses.asdict(row, dict_factory=_strict_fields) for row in self.rows],
-            "failure": self._failure_record,
+            "notes": self.notes,
+            "rows": map(dataclasses.asdict, self.rows),
+            "failure": self._failure_record or common["failure"],
             "allowances": [dict(zip(_ALLOWANCE, entry, strict=True)) for entry in self._allowances],
             "same_operators": self._same_operators,
-            "differences": list(self.differences),
+            "differences": self.differences,
             "operator": self.operator and dataclasses.asdict(self.operator),
         }
+        record: dict[str, Any] = jsonable(common | own)
+        return record
 
 
-def _strict(value: object) -> object:
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _strict_fields(fields: list[tuple[str, Any]]) -> dict[str, object]:
-    return {name: _strict(value) for name, value in fields}
+def _failure_from(record: dict[str, Any]) -> Comparison:
+    first = next(iter(record["divergences"]), {"quantity": "", "detail": STRICT_PROBLEM})
+    return Comparison((LeafComparison(first["quantity"], False, first["detail"]),))
 
 
 def _row_from(record: dict[str, Any]) -> LayerRow:

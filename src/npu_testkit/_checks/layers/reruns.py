@@ -21,7 +21,7 @@ from npu_testkit._execution.setting import Setting
 
 
 class Reruns:
-    """Implements the judge's `Runs`.
+    """Implements the judge's `Subject`.
 
     Attributes:
         names: The modules and parameters that both sides have.
@@ -77,7 +77,7 @@ class Reruns:
             values = value.tensor
             if values.dtype == self.trace.dtype:  # as the device is given them, if the reference ran in another dtype
                 values = values.to(self.dtype)
-            if setting.perturb and values.is_floating_point():
+            if setting.perturb and values.is_floating_point() and values.numel():
                 return setting.perturb(values.to(tensor.dtype), values.dtype, tensor.requires_grad)
             return values
 

@@ -11,6 +11,7 @@ import torch
 
 from npu_testkit._base.progress import Progress
 from npu_testkit._checks.layers import cases
+from npu_testkit._checks.layers.gains import growing_gains
 from npu_testkit._checks.layers.measurements import Measurement, Measurements, see_drift
 from npu_testkit._checks.layers.outcome import Outcome, Problem
 from npu_testkit._checks.layers.recorder import Recorder
@@ -23,10 +24,12 @@ from npu_testkit._execution.case import Case
 from npu_testkit._execution.collectives import several_ranks
 from npu_testkit._execution.precision import Dtypes, lacks_kernel, widenings
 from npu_testkit._execution.record import Record
-from npu_testkit._execution.running import Run, optional_run
+from npu_testkit._execution.running import Run
 from npu_testkit._execution.setting import Setting
+from npu_testkit._execution.staying import with_less_moved
 from npu_testkit._execution.tensor_hooks import unrun_hooks
 from npu_testkit._verdict import contract
+from npu_testkit._verdict.truth import find_truth
 from npu_testkit._verdict.weak_checks import ran_same_operators
 
 
@@ -62,7 +65,7 @@ class Check(Reruns, ABC):
         trace, case = self.trace, self.case
         case.rules.standard._check_paths(cases.require_results(trace, "compare_layers has nothing to compare"))
         seen, outcome, fallbacks = self._check_device()
-        if outcome.error and (less := case.with_less_moved(outcome.error)):
+        if outcome.error and (less := with_less_moved(case)):
             self.case = less
             if not (second := self._check_device())[1].error:
                 seen, outcome, fallbacks = second
@@ -94,6 +97,7 @@ class Check(Reruns, ABC):
                 self.follow(
                     "drift", Setting(), lambda *both: see_drift(seen.by_key, *both), on_device=True, forced=False
                 )
+        outcome.problems += growing_gains(measurements, self.dtype)
         for measurement in () if outcome.altered else measurements:  # a run on its own values would be the same
             measurement.drift = 0.0
         return Results(trace, outcome, measurements, notes, self._weaknesses(), self._ran_same_operators())
@@ -148,19 +152,17 @@ class LiveCheck(Check):
 
         def record(dtypes: Dtypes) -> Trace:
             progress.start("reference")
-            return Recorder(names, progress.tick).run(
+            return Recorder(names, progress.tick, case.seed).run(
                 Run(case, Setting(dtypes), on_device=False), dtypes.get(dtype, dtype)
             )
 
-        trace = None
         try:
             trace = record({})
         except RuntimeError as error:
-            if lacks_kernel(error) and dtype.itemsize == 2:
-                with optional_run():
-                    trace = record(widenings(case.inputs.values())[0])
-            if trace is None:
+            is_narrow = lacks_kernel(error) and dtype.itemsize == 2
+            if (wide := find_truth(widenings(case.inputs.values())[:is_narrow], record)[0]) is None:
                 raise
+            trace = wide
         super().__init__(case, trace, names, progress)
         self._has_native = trace.dtype == dtype
 
@@ -168,10 +170,13 @@ class LiveCheck(Check):
         return Measurements(self.case, self.trace, has_native=self._has_native)
 
     def _settle(self, seen: Measurements, outcome: Outcome) -> None:  # type: ignore[override]
-        for dtypes in self.widenings:
-            if not self.follow("higher precision", Setting(dtypes), seen.see_truth, on_device=False).error:
-                self.wide = dtypes
-                break
+        def run(dtypes: Dtypes) -> Outcome | None:
+            seen.forget_truth()
+            found = self.follow("higher precision", Setting(dtypes), seen.see_truth, on_device=False)
+            return None if found.error else found
+
+        found, self.wide = find_truth(self.widenings, run)
+        if found is None:
             seen.forget_truth()
         seen.settle(self)
 

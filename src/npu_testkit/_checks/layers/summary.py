@@ -15,7 +15,6 @@ from npu_testkit._checks.layers.rows import Difference, Divergence, LayerRow
 from npu_testkit._checks.layers.runs import Results
 from npu_testkit._checks.layers.saved_inputs import inputs_of
 from npu_testkit._checks.layers.trace import Call, Phase, Role, Value
-from npu_testkit._compare.api import STRICT_PROBLEM
 from npu_testkit._compare.result import Comparison, LeafComparison, Weakness
 from npu_testkit._device.selection import backend
 from npu_testkit._verdict.weak_checks import lacks_numbers
@@ -31,7 +30,7 @@ class _Finding:
     leaf: LeafComparison
 
 
-def summarise(results: Results, model: nn.Module, *, strict: bool) -> tuple[LayerReport, Call | None]:
+def summarise(results: Results, model: nn.Module) -> tuple[LayerReport, Call | None]:
     """Return the report, and the call that is wrong first."""
     types = {name: type(module).__name__ for name, module in model.named_modules()}
     shown = _shown_calls(results)
@@ -46,9 +45,6 @@ def summarise(results: Results, model: nn.Module, *, strict: bool) -> tuple[Laye
     weaknesses = (*results.weaknesses, *_nan_weakness(results), *judged)
     findings = _findings(results, shown)
     wrong_call = findings[0].call if findings else None
-    if strict and weaknesses and not findings:
-        problem = f"{STRICT_PROBLEM}: {weaknesses[0].text}"
-        findings = [_Finding(results.trace.root, "forward", 0, LeafComparison("output", False, problem))]
     divergences: dict[tuple[Call, Phase], Divergence] = {}
     for finding in findings:
         call, leaf = finding.call, finding.leaf
@@ -74,7 +70,7 @@ def summarise(results: Results, model: nn.Module, *, strict: bool) -> tuple[Laye
         weaknesses,
         backend().info,
         max((leaf.limit_used for _, leaf in leaves if leaf.limit_used is not None), default=None),
-        None if failure is None else failure._record(),
+        None,
         failure,
         inputs_of(findings[0].call, results.trace, outline) if outline else None,
         tuple(

@@ -17,19 +17,22 @@ from npu_testkit._checks.operators.stand_ins import cpu_reference, fused_name
 from npu_testkit._compare.result import LeafComparison
 from npu_testkit._device.formats import format_of
 from npu_testkit._device.selection import backend
-from npu_testkit._execution.bits import on_host, overwrite
+from npu_testkit._execution.bits import on_host, overwrite, same_bits
 from npu_testkit._execution.case import Rules
 from npu_testkit._execution.collectives import refuse_collectives, several_ranks
-from npu_testkit._execution.copying import CPU, copy_tensors, is_dense
+from npu_testkit._execution.copying import CPU, copy_tensors, is_dense, storage_key
 from npu_testkit._execution.interception import base_name
 from npu_testkit._execution.precision import Dtypes, widenings
+from npu_testkit._execution.randomness import preserved_random_state
 from npu_testkit._execution.record import AFTER, Values
 from npu_testkit._execution.running import optional_run
 from npu_testkit._execution.setting import Setting
 from npu_testkit._layout.ids import PLAIN
 from npu_testkit._reproducer.writer import Reproducer, expecting
-from npu_testkit._verdict.judge import judge, look
-from npu_testkit._verdict.value import Value
+from npu_testkit._verdict.draws import judge_draws
+from npu_testkit._verdict.evidence import Value
+from npu_testkit._verdict.judge import judge
+from npu_testkit._verdict.truth import find_truth
 
 Saved = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.Tensor]
 """For what an operator saved for its backward pass in the device's own form, the CPU's counterpart."""
@@ -50,18 +53,18 @@ class OperatorCall:
         self._formats = [format_of(tensor) for tensor in self._given]
         self._before = copy_tensors(self._given, CPU, {})
         self._values: dict[str, Value] = {}
+        self._destroyed: set[str] = set()
         self.dtypes = {tensor.dtype for tensor in self._given}
         self.wide: Dtypes = {}
         self.same_code = fused_name(operator) is None
 
     def judge(self, result: Any, rules: Rules, *, is_gradient: bool) -> dict[str, LeafComparison] | None:
         """Judge what the device returned and wrote. None means that the CPU cannot run the operator."""
+        self._find_destroyed()
         actual = self._results(result, *self._arguments)
-        for dtypes in (*widenings(self._given), {}):
-            if (truth := self.on_cpu(Setting(dtypes), actual)) is not None:
-                self.wide = dtypes
-                break
-        else:
+        conversions = *widenings(self._given), {}
+        truth, self.wide = find_truth(conversions, lambda dtypes: self.on_cpu(Setting(dtypes), actual))
+        if truth is None:
             return None
         for label in [label for label in truth if self._is_private(label, actual[label], truth[label])]:
             self._saved[actual[label].untyped_storage()] = truth.pop(label)
@@ -70,12 +73,34 @@ class OperatorCall:
             label: Value(label, on_host(actual[label]), expected, before=before.get(label), is_gradient=is_gradient)
             for label, expected in truth.items()
         }
-        standard = rules.standard
-        if standard._same_dtype or standard._needs_baseline or not all(look(v, rules).passed for v in values.values()):
+        if rules.standard._same_dtype or rules.standard._needs_baseline:
             cpu = self.on_cpu(Setting(), values) or {}
             values = {label: dataclasses.replace(value, cpu=cpu.get(label)) for label, value in values.items()}
         self._values = values
         return judge(values, self, rules)
+
+    def judge_draws(self, result: Any, rules: Rules, seed: int) -> dict[str, LeafComparison] | None:
+        """Judge an operator that drew random numbers. Results after its first are in each device's own form."""
+        self._find_destroyed()
+        actual = {label: on_host(each) for label, each in self._results(result, *self._arguments).items()}
+        actual = {
+            label: each for label, each in actual.items() if label == "output[0]" or not label.startswith("output[")
+        }
+        with preserved_random_state():
+            torch.manual_seed(seed)
+            return judge_draws(actual, self, rules)
+
+    def _find_destroyed(self) -> None:
+        """Note the arguments that the operator changed, though its schema says that it only reads them."""
+        declared = {storage_key(each) for each in self._written(*self._arguments).values()}
+        before = dict(zip(map(id, self._given), self._before, strict=True))
+        self._destroyed = {
+            name
+            for name, tensor in _named(*self._arguments).items()
+            if storage_key(tensor) not in declared
+            and id(tensor) in before
+            and not same_bits(tensor, before[id(tensor)])
+        }
 
     @property
     def values(self) -> Collection[Value]:
@@ -121,8 +146,6 @@ class OperatorCall:
                 if (own := self._saved.get(given.untyped_storage())) is not None:
                     is_float = own.is_floating_point() and given.is_floating_point()
                     tensors[index] = own.to(own.dtype if setting.dtypes or not is_float else given.dtype, copy=True)
-                if setting.perturb and (given.is_floating_point() or given.is_complex()):
-                    overwrite(tensors[index], setting.perturb(tensors[index], given.dtype, False))
             return self._run(function, tensors, CPU, setting, wanted)
         return None
 
@@ -140,6 +163,9 @@ class OperatorCall:
         setting: Setting,
         wanted: Collection[str],
     ) -> Values:
+        for tensor, given in zip(tensors, self._given, strict=True):
+            if setting.perturb and given.numel() and (given.is_floating_point() or given.is_complex()):
+                overwrite(tensor, setting.perturb(on_host(tensor), given.dtype, False))
         args, kwargs = self._placed(tensors, device, setting.dtypes)
         with setting.context():
             result = function(*args, **kwargs)
@@ -159,6 +185,8 @@ class OperatorCall:
         copies = dict(zip(map(id, self._given), tensors, strict=True))
 
         def place(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Generator):  # the caller's own must not move
+                return None
             if isinstance(leaf, torch.dtype):
                 return (dtypes or {}).get(leaf, leaf)
             return CPU if isinstance(leaf, torch.device) and device == CPU else copies.get(id(leaf), leaf)
@@ -166,7 +194,7 @@ class OperatorCall:
         return _pytree.tree_map(place, self._arguments)
 
     def _written(self, args: Any, kwargs: dict[str, Any], *, in_place_only: bool = False) -> Values:
-        found: Values = {}
+        found = {AFTER.format(name): _named(args, kwargs)[name] for name in self._destroyed}
         for position, argument in enumerate(self._operator._schema.arguments):
             is_written = argument.alias_info and argument.alias_info.is_write
             # The schemas of the batch norms do not say that they update their statistics.

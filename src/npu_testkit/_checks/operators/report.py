@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from npu_testkit._base.current_run import DeviceInfo
-from npu_testkit._compare.result import Comparison, Weakness, _jsonable
-from npu_testkit._report import page, passes
+from npu_testkit._checks.report import RunReport
+from npu_testkit._compare.result import Comparison, Weakness, jsonable
+from npu_testkit._report import passes
 from npu_testkit._reproducer.writer import Reproducer
 
-RANDOM = "it draws random numbers"
 NO_REFERENCE = "the CPU has no kernel or stand-in that takes these arguments"
 NOT_DENSE = "an argument is sparse, nested or quantized"
 
@@ -59,19 +59,21 @@ class _Row:
     skipped: str = ""
 
 
-class OperatorReport:
+class OperatorReport(RunReport):
     """What `assert_operator_parity` yields. It is filled in as the block runs.
 
     Attributes:
         checked: How many operator calls were judged.
         first_wrong: The first wrong call, at which checking stopped; else None.
-        weaknesses: The reasons why a pass is a weak check.
     """
+
+    __module__ = "npu_testkit"
+    _check = "assert_operator_parity"
 
     def __init__(self, device: DeviceInfo) -> None:
         self.checked = 0
         self.first_wrong: WrongOperator | None = None
-        self.weaknesses: tuple[Weakness, ...] = ()
+        self._weaknesses: tuple[Weakness, ...] = ()
         self._device = device
         self._rows: dict[str, _Row] = {}
         self._calls: list[dict[str, Any]] = []
@@ -83,9 +85,9 @@ class OperatorReport:
         self._notes: list[str] = []
 
     @property
-    def passed(self) -> bool:
-        """Whether no operator is wrong."""
-        return self._failure is None
+    def weaknesses(self) -> tuple[Weakness, ...]:
+        """The reasons why a pass is a weak check."""
+        return self._weaknesses
 
     @property
     def skipped(self) -> dict[str, str]:
@@ -102,26 +104,19 @@ class OperatorReport:
             raise ValueError("There is nothing to reproduce: no operator is wrong")
         return self._reproducer.save(folder)
 
-    def save_html(self, path: str | os.PathLike[str]) -> None:
-        """Write a page that shows the error by operator. It needs the `report` extra."""
-        page.write(path, [{"test": "", "record": self._record()}], devices=[dataclasses.asdict(self._device)])
-
     def __str__(self) -> str:
         lines = [f"assert_operator_parity: {self.checked} operator call(s) checked"]
         if self.first_wrong:
             lines += self.first_wrong._lines()
         if self._failure is not None:
             lines.append(textwrap.indent(str(self._failure), "  "))
-        random = [name for name, reason in self.skipped.items() if reason == RANDOM]
-        remarks = [f"Random operators were not checked: {', '.join(random)}"] if random else []
-        remarks += [weakness.text for weakness in self.weaknesses]
-        return "\n".join([*lines, *self._notes, *(f"Note: {remark}" for remark in remarks), self._device.describe()])
+        return "\n".join([*lines, *self._notes, *self._remarks(())])
 
     def _skip(self, name: str, reason: str) -> None:
         self._rows.setdefault(name, _Row(name)).skipped = reason
 
     def _weaken(self, kind: str, text: str) -> None:
-        self.weaknesses = tuple(dict.fromkeys((*self.weaknesses, Weakness(kind, text))))
+        self._weaknesses = tuple(dict.fromkeys((*self.weaknesses, Weakness(kind, text))))
 
     def _add(self, name: str, phase: str, error: float, comparison: Comparison) -> None:
         row = self._rows.setdefault(name, _Row(name))
@@ -167,21 +162,11 @@ class OperatorReport:
             return f"No reproducer was written: {error}"
 
     def _record(self) -> dict[str, Any]:
-        """Return the report as strict JSON."""
-        record: dict[str, Any] = _jsonable(
-            {
-                "kind": "operators",
-                "title": "assert_operator_parity",
-                "passed": self.passed,
-                "text": str(self),
-                "device": dataclasses.asdict(self._device),
-                "limit_used": self._limit_used,
-                "weaknesses": self.weaknesses,
-                "allowances": self._allowances,
-                "operators": map(dataclasses.asdict, self._rows.values()),
-                "calls": self._calls,
-                "same_operators": self._device.kind == "simulated" and all(n.startswith("aten.") for n in self._rows),
-                "failure": None if self._failure is None else self._failure._record(),
-            }
-        )
+        own = {
+            "allowances": self._allowances,
+            "operators": map(dataclasses.asdict, self._rows.values()),
+            "calls": self._calls,
+            "same_operators": self._device.kind == "simulated" and all(n.startswith("aten.") for n in self._rows),
+        }
+        record: dict[str, Any] = jsonable(self._common_record("operators", str(self)) | own)
         return record

@@ -13,7 +13,7 @@ from typing_extensions import Self
 
 from npu_testkit._base.operands import tensors_in
 from npu_testkit._checks.operators.call import OperatorCall, Saved, name_of
-from npu_testkit._checks.operators.report import NO_REFERENCE, NOT_DENSE, RANDOM, OperatorReport, WrongOperator
+from npu_testkit._checks.operators.report import NO_REFERENCE, NOT_DENSE, OperatorReport, WrongOperator
 from npu_testkit._checks.operators.source import Origin, Origins
 from npu_testkit._compare.result import Comparison
 from npu_testkit._device.selection import backend
@@ -30,9 +30,9 @@ _BOOKKEEPING = ("record_stream", "_pin_memory", "is_pinned", "_local_scalar_dens
 class OperatorWatch(Interceptor):
     """Fills in `report`. The program goes on with the device's own results, and each operator runs there once."""
 
-    def __init__(self, rules: Rules, tick: Callable[[], None]) -> None:
+    def __init__(self, rules: Rules, seed: int, tick: Callable[[], None]) -> None:
         super().__init__()
-        self._tick = tick
+        self._seed, self._tick = seed, tick
         self.report = OperatorReport(backend().info)
         self._judged_by, self._device, self._origins = rules, backend().device, Origins()
         self._saved: Saved = weakref.WeakKeyDictionary()
@@ -63,30 +63,27 @@ class OperatorWatch(Interceptor):
             with self._outside_dispatch():
                 call = OperatorCall(operator, args, kwargs, self._saved)
                 may_draw = operator.namespace != "aten" or torch.Tag.nondeterministic_seeded in operator.tags
-                state = backend().rng_state() if may_draw else None
+                state = _streams() if may_draw else None
             result = operator(*args, **kwargs)
             with self._outside_dispatch():
                 has_generator = any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values()))
-                if has_generator or (state is not None and not torch.equal(state, backend().rng_state())):
-                    self.report._skip(name_of(operator), RANDOM)
-                else:
-                    self._judge(call, name_of(operator), result, origin)
+                drew = has_generator or (state is not None and not all(map(torch.equal, state, _streams())))
+                self._judge(call, name_of(operator), result, origin, drew=drew)
             return result
 
-    def _judge(self, call: OperatorCall, name: str, result: Any, origin: Origin) -> None:
+    def _judge(self, call: OperatorCall, name: str, result: Any, origin: Origin, *, drew: bool) -> None:
         self._tick()
-        state = torch.get_rng_state()
-        leaves = call.judge(result, self._judged_by, is_gradient=origin.phase == "backward")
-        if not torch.equal(state, torch.get_rng_state()):  # the device drew from the CPU's stream
-            torch.set_rng_state(state)
-            self.report._skip(name, RANDOM)
-        elif leaves is None:
+        if drew:
+            leaves = call.judge_draws(result, self._judged_by, self._seed)
+        else:
+            leaves = call.judge(result, self._judged_by, is_gradient=origin.phase == "backward")
+        if leaves is None:
             self.report._skip(name, NO_REFERENCE)
         elif leaves:
             comparison, phase = Comparison(tuple(leaves.values()), _notice=None), origin.phase
             pairs = ((value.actual, value.truth) for value in call.values if value.truth is not None)
             errors = (relative_error(own, truth) if own.shape == truth.shape else torch.inf for own, truth in pairs)
-            self.report._add(name, phase, max(errors), comparison)
+            self.report._add(name, phase, max(errors, default=0.0), comparison)
             if not comparison.passed:
                 failures = Comparison(comparison.failures, _notice=None)
                 wrong = WrongOperator(name, phase, origin.location, origin.text, call.describe(), str(failures))
@@ -103,6 +100,10 @@ class OperatorWatch(Interceptor):
             _native._ForceDispatchKeyGuard(*self._keys),
         ):
             yield
+
+
+def _streams() -> tuple[torch.Tensor, torch.Tensor]:
+    return backend().rng_state(), torch.get_rng_state()
 
 
 def _computes(operator: Any) -> bool:

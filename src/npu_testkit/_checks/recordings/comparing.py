@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import cast
 
 import torch
 from torch import nn
 
 from npu_testkit._base.progress import Progress
+from npu_testkit._checks.layers.cases import model_case, with_input_gradient
+from npu_testkit._checks.layers.engine import report_on, running
 from npu_testkit._checks.layers.outcome import Outcome, Problem
 from npu_testkit._checks.layers.replay import Force, Look, Replay
+from npu_testkit._checks.layers.report import LayerReport
 from npu_testkit._checks.layers.runs import Check
 from npu_testkit._checks.layers.trace import Value
 from npu_testkit._checks.layers.walker import ModelRun
-from npu_testkit._checks.recordings import host_random
+from npu_testkit._checks.options import Arguments, Options
+from npu_testkit._checks.recordings import fingerprint, host_random, reading
+from npu_testkit._checks.recordings.differences import differences
 from npu_testkit._checks.recordings.reading import Recording
 from npu_testkit._checks.recordings.sharing import SharingRun
 from npu_testkit._checks.recordings.verdicts import Verdicts
@@ -26,6 +33,23 @@ from npu_testkit._execution.copying import storage_key
 from npu_testkit._execution.running import running_as
 from npu_testkit._execution.setting import Setting
 from npu_testkit._storage.shards import Scratch
+
+
+def against_recording(
+    model: nn.Module, arguments: Arguments, path: Path, counterparts: Mapping[str, str], options: Options
+) -> LayerReport:
+    with reading.opened(path, model, counterparts, gradients=options.gradients) as recording:
+        lacks_gradients = options.gradients and not recording.gradients
+        options = dataclasses.replace(options, gradients=recording.gradients)
+        with running(model, options) as (fields, progress), contextlib.closing(Scratch()) as scratch:
+            arguments = arguments if any(arguments) or not recording.start["inputs"] else recording.arguments()
+            found = differences(fingerprint.take(model, *arguments, backend()), recording.start, counterparts)
+            if recording.gradients and recording.input_gradient:
+                arguments = with_input_gradient(arguments) or arguments
+            case = model_case(model, model, *arguments, **fields)
+            report = report_on(RecordedCheck(case, recording, progress, scratch), options)
+    notes = ("The recording has no gradients, so only the forward pass was compared",) * lacks_gradients
+    return dataclasses.replace(report, differences=found, notes=(*report.notes, *notes))
 
 
 class RecordedCheck(Check):

@@ -28,8 +28,9 @@ from npu_testkit._execution.precision import Dtypes
 from npu_testkit._execution.running import optional_run
 from npu_testkit._execution.setting import Setting
 from npu_testkit._verdict import contract, judge
-from npu_testkit._verdict import value as judged
-from npu_testkit._verdict.distance import relative_error
+from npu_testkit._verdict import evidence as judged
+from npu_testkit._verdict.distance import gain, relative_error
+from npu_testkit._verdict.truth import find_truth
 
 _WRONG_IN_A_ROW = 5  # with other weights every module is wrong, and each would get all the judge's further runs
 
@@ -67,10 +68,10 @@ class Verdicts:
         elif problem := self._form_problem(value, actual):
             measurement.error, measurement.leaf = math.inf, contract.failure((value.describe(), problem))
         else:
-            measurement.error = relative_error(actual, recorded)
+            measurement.error, measurement.gain = relative_error(actual, recorded), gain(actual, recorded)
             whole = self._judged(value, actual, recorded, recorded)
-            leaf = judge.look(whole, self._rules)
-            if leaf.passed and not self._rules.standard._at(whole.label)._needs_baseline:
+            leaf = judge.look(whole, self._rules, trusted=True)
+            if leaf and not self._rules.standard._at(whole.label)._needs_baseline:
                 measurement.leaf = leaf
             else:
                 self._missed[value.producer, value.call.recomputed][value.key] = self._store(actual)
@@ -103,11 +104,8 @@ class Verdicts:
         with optional_run():
             alone = Alone(self._runs, outcome, call, values)
             own = {key: value for value in values if (key := alone.key_of(value))}
-            for dtypes in alone.widenings:
-                if found := alone.on_cpu(Setting(dtypes), own):
-                    alone.wide = dtypes
-                    truths = {key: truth for key, truth in found.items() if truth.shape == own[key].source.shape}
-                    break
+            found, alone.wide = find_truth(alone.widenings, lambda dtypes: alone.on_cpu(Setting(dtypes), own) or None)
+            truths = {key: truth for key, truth in (found or {}).items() if truth.shape == own[key].source.shape}
         if alone is None or not truths:
             return self._by_recording(actuals, _NO_RUN)
 
@@ -129,7 +127,7 @@ class Verdicts:
             for key, leaf in verdicts(confirmed, alone, self._rules).items()
         }
         for key in truths.keys() - confirmed.keys():
-            agrees = judge.look(self._judged(own[key], ours[key], truths[key], None), Rules()).passed
+            agrees = judge.look(self._judged(own[key], ours[key], truths[key], None), Rules(), trusted=True)
             leaves |= self._by_recording({own[key].key: ours[key]}, _OTHER_FUNCTION if agrees else "")
         return (
             self._by_recording({key: actual for key, actual in actuals.items() if key not in leaves}, _NO_RUN) | leaves
@@ -170,7 +168,7 @@ def _no_wider(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 class _NoRuns:
-    """The judge's `Runs`, where none can be made."""
+    """The judge's `Subject`, where none can be made."""
 
     same_code = draws = False
 

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
+from tqdm import tqdm
 
 from npu_testkit._base.current_run import DeviceInfo
 from npu_testkit._base.progress import Progress
@@ -33,7 +34,9 @@ from npu_testkit._storage import folders, trees
 _NOTHING = torch.empty(0, device="cpu")
 
 
-def write(model: nn.Module, arguments: Any, path: Path, selected: set[str] | None, *, gradients: bool) -> None:
+def write(
+    model: nn.Module, arguments: Any, path: Path, selected: set[str] | None, *, gradients: bool, seed: int
+) -> None:
     device = _device_of(describe_call(model, *arguments))
     names = {"", *(all_names(model) if selected is None else selected)}
     start = fingerprint.take(model, arguments[0], arguments[1], device)
@@ -53,7 +56,7 @@ def write(model: nn.Module, arguments: Any, path: Path, selected: set[str] | Non
                 raise ValueError("record_layers has nothing to record: the model calls none of these modules")
             _announce(estimate.size, path, device.info)
             with contextlib.closing(Progress("record_layers", estimate.steps)) as progress:
-                return run(Recorder(names, progress.tick, writer.add))
+                return run(Recorder(names, progress.tick, seed, writer.add))
 
         trace = None
         if gradients and (tracked := cases.with_input_gradient(arguments)):
@@ -116,7 +119,7 @@ class _Estimate(Recorder):
     """Makes the forward pass alone, and counts bytes and steps in place of keeping values."""
 
     def __init__(self, names: Collection[str], tick: Callable[[], None]) -> None:
-        super().__init__(names, tick, self._count)
+        super().__init__(names, tick, 0, self._count)
         self.size = self.steps = 0
         self._views: WeakKeyDictionary[torch.UntypedStorage, set[object]] = WeakKeyDictionary()
 
@@ -156,5 +159,4 @@ def _announce(size: int, path: Path, device: DeviceInfo) -> None:
 
 
 def _in_words(size: float) -> str:
-    unit, scale = next(((unit, scale) for unit, scale in (("GB", 1e9), ("MB", 1e6)) if size >= scale), ("kB", 1e3))
-    return f"{float(f'{max(size / scale, 1):.2g}'):g} {unit}"
+    return str(tqdm.format_sizeof(size, "B"))

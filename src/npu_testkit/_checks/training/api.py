@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,22 +12,18 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from npu_testkit._base import current_run, settings
-from npu_testkit._base.errors import WeakCheckWarning
 from npu_testkit._base.progress import Progress
 from npu_testkit._checks.layers.cases import model_case
-from npu_testkit._checks.layers.engine import Options
-from npu_testkit._checks.models import check_flags, check_model
+from npu_testkit._checks.models import check_model
+from npu_testkit._checks.options import check_flags, read_options
 from npu_testkit._checks.training.engine import Training
 from npu_testkit._checks.training.report import TrainingReport
 from npu_testkit._checks.training.trainer import Loss, MakeOptimizer, Objective, parameters_of
-from npu_testkit._compare.api import choose_standard
 from npu_testkit._compare.message import some
+from npu_testkit._compare.report import conclude
 from npu_testkit._compare.standard import Standard
-from npu_testkit._execution.case import Rules
-from npu_testkit._execution.port import Port, port_factory
+from npu_testkit._execution.port import Port
 from npu_testkit._execution.randomness import preserved_random_state
-from npu_testkit._verdict.allowances import choose_allowances
 
 
 def compare_training(
@@ -45,6 +40,7 @@ def compare_training(
     standard: Standard | None = None,
     allowances: str | Iterable[str] = "all",
     allow_cpu_fallback: bool = False,
+    seed: int | None = None,
 ) -> TrainingReport:
     """Train on the device and on the CPU, and find the first step that is wrong.
 
@@ -66,6 +62,7 @@ def compare_training(
         standard: A rule from `npu_testkit.standards`, in place of the default.
         allowances: "all", or the names of those that may pass a value which misses the standard; `()` for none.
         allow_cpu_fallback: Accept operators that torch_npu hands to the CPU.
+        seed: For the upstream gradients of `layers`. The default is the `SEED` variable, or 666.
 
     Returns:
         The report. A wrong step does not raise: call its `assert_passed()`.
@@ -77,8 +74,9 @@ def compare_training(
     Warns:
         WeakCheckWarning: It passed, but part of it proved nothing.
     """
+    options = read_options(locals())
     check_model(model, "model")
-    check_flags(layers=layers, allow_cpu_fallback=allow_cpu_fallback)
+    check_flags(layers=layers)
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a function of the model and a batch, not {type(loss).__name__}")
     if isinstance(batches, torch.Tensor | Mapping | str) or not isinstance(batches, Iterable):
@@ -93,11 +91,9 @@ def compare_training(
         objectives[1] = Objective(reference, loss)
     optimizers = optimizer, optimizer if reference_optimizer is None else reference_optimizer
     names = _parameter_names([objective.model for objective in objectives], optimizers)
-    rules = Rules(choose_standard(standard), choose_allowances(allowances))
-    options = Options(rules, port_factory(port), allow_cpu_fallback=allow_cpu_fallback, shows_progress=False)
     progress = Progress("compare_training", steps or operator.length_hint(batches))
     with preserved_random_state() as state, torch.inference_mode(False), contextlib.closing(progress):
-        fields = {"random_state": state, "seed": settings.seed(), "rules": rules, "port": options.port}
+        fields = {"random_state": state, "seed": options.seed, "rules": options.rules, "port": options.port}
         case = model_case(objectives[0], objectives[1], (), {}, **fields)
         training = Training(case, optimizers, names, options, checks_layers=layers)
         for batch in itertools.islice(batches, steps):
@@ -108,10 +104,7 @@ def compare_training(
     report = training.report()
     if steps is not None and len(report.steps) < steps and report.passed:
         raise ValueError(f"steps is {steps}, but batches ended after {len(report.steps)}")
-    current_run.notify(report)
-    if report.passed and report.weaknesses:
-        warnings.warn(f"compare_training passed, but {report.weaknesses[0].text}", WeakCheckWarning, stacklevel=2)
-    return report
+    return conclude(report)
 
 
 def _parameter_names(models: list[nn.Module], optimizers: tuple[object, object]) -> dict[int, str]:

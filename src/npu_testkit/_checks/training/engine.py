@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 
 from npu_testkit._checks.layers import engine as layers
 from npu_testkit._checks.layers.draws import SharedDraws
+from npu_testkit._checks.options import Options
 from npu_testkit._checks.training.report import Step, TrainingReport
 from npu_testkit._checks.training.trainer import UPDATE, MakeOptimizer, Start, Trainer, state_values
-from npu_testkit._compare.api import STRICT_PROBLEM, is_strict
 from npu_testkit._compare.message import some
 from npu_testkit._compare.result import Comparison, LeafComparison, Weakness
 from npu_testkit._device.selection import backend
@@ -27,14 +27,15 @@ from npu_testkit._execution.setting import Setting
 from npu_testkit._report import passes
 from npu_testkit._verdict import contract
 from npu_testkit._verdict.distance import relative_error
+from npu_testkit._verdict.evidence import Value
 from npu_testkit._verdict.judge import judge
-from npu_testkit._verdict.value import Value
+from npu_testkit._verdict.truth import find_truth
 
 _ALLOWANCES_LISTED = 50
 
 
 class Training:
-    """`optimizers` are the device's and the reference's. It is also the judge's `Runs`, for the step that is open."""
+    """`optimizers` are the device's and the reference's. It is the judge's `Subject` for the open step."""
 
     draws = False
 
@@ -43,7 +44,7 @@ class Training:
         case: Case,
         optimizers: tuple[Optimizer | MakeOptimizer, Optimizer | MakeOptimizer],
         names: Mapping[int, str],
-        options: layers.Options,
+        options: Options,
         *,
         checks_layers: bool,
     ) -> None:
@@ -105,10 +106,6 @@ class Training:
                 "nothing_compared", "no step changed any parameter: the learning rate is too small for the dtype"
             )
         weaknesses = tuple(self._weaknesses.values())
-        if weaknesses and self._failure is None and is_strict():
-            problem = f"{STRICT_PROBLEM}: {weaknesses[0].text}"
-            self._failure = Comparison((LeafComparison("", False, problem),), "compare_training"), problem
-            self._steps[0] = dataclasses.replace(self._steps[0], wrong="a weak check")
         failure, detail = self._failure or (None, "")
         facts = backend().info, self._limit_used, tuple(self._allowances[:_ALLOWANCES_LISTED]), detail, failure
         return TrainingReport(tuple(self._steps), tuple(self._notes), weaknesses, *facts)
@@ -130,7 +127,7 @@ class Training:
         """Judge the forward and backward passes at this step's weights, and return what is wrong."""
         reference = self._reference.objective
         model = reference if self._case.is_same_code else self._forced.objective
-        report = layers.against_model(model, ((batch,), {}), reference, self._options)
+        report = layers.against_model(model, ((batch,), {}), reference, self._options, quiet=True)
         for weakness in report.weaknesses:
             self._weaken(*weakness)
         self._allowances += [self._at_step(entry) for entry in passes.allowances(report._record())]
@@ -178,14 +175,19 @@ class Training:
             return {}, [contract.failure(("the optimizer", _raised(error)))]
         is_refused = fallbacks and not self._options.allow_cpu_fallback
         problems = [contract.failure(("the optimizer", contract.fallback_problem(fallbacks)[1]))] if is_refused else []
+        ours, theirs = self._forced.uncleared(), self._reference.uncleared()
+        for name in sorted(ours ^ theirs):
+            text = f"only {'the device' if name in ours else 'the reference'} keeps it after zero_grad()"
+            problems.append(contract.failure((f"gradient of {name}", text)))
         return self._forced.values(), problems
 
     def _judge(self, actual: Values, cpu: Values, before: Values) -> list[LeafComparison]:
-        truth, self.wide = cpu, {}
-        for dtypes in widenings(self._reference.parameters.values()) if actual else ():
-            if (found := self.on_cpu(Setting(dtypes), actual)) is not None and found.keys() == actual.keys():
-                truth, self.wide = found, dtypes
-                break
+        def run(dtypes: Dtypes) -> Values | None:
+            found = self.on_cpu(Setting(dtypes), actual)
+            return found if found and found.keys() == actual.keys() else None
+
+        found, self.wide = find_truth(widenings(self._reference.parameters.values()) if actual else (), run)
+        truth = found or cpu
         values = {
             label: Value(label, each, truth[label], cpu[label], before.get(label)) for label, each in actual.items()
         }

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
 from npu_testkit._base.current_run import DeviceInfo
-from npu_testkit._base.errors import MismatchError
 from npu_testkit._checks.layers.table import aligned, number
-from npu_testkit._compare.result import Comparison, Weakness, _jsonable
-from npu_testkit._report import page
+from npu_testkit._checks.report import RunReport
+from npu_testkit._compare.report import STRICT_PROBLEM
+from npu_testkit._compare.result import Comparison, Weakness, jsonable
 
 __unittest = True
 
@@ -45,7 +44,7 @@ class Step:
 
 
 @dataclass(frozen=True, repr=False)
-class TrainingReport:
+class TrainingReport(RunReport):
     """The error of each optimizer step, and both loss curves. It is true if it passed, and `str()` gives the table.
 
     Attributes:
@@ -55,6 +54,7 @@ class TrainingReport:
     """
 
     __module__ = "npu_testkit"
+    _check = "compare_training"
 
     steps: tuple[Step, ...]
     notes: tuple[str, ...]
@@ -66,27 +66,9 @@ class TrainingReport:
     _failure: Comparison | None = field(default=None, compare=False)
 
     @property
-    def passed(self) -> bool:
-        """Whether no step is wrong."""
-        return self.first_divergence is None
-
-    @property
     def first_divergence(self) -> Step | None:
-        """The first step that is wrong; None after a pass."""
+        """The first step that is wrong, if one is."""
         return next((step for step in self.steps if step.wrong), None)
-
-    def assert_passed(self, msg: str | None = None) -> None:
-        """Raise `MismatchError` if a step is wrong. Its `comparison` is that of the first wrong value."""
-        __tracebackhide__ = True
-        if self._failure is not None:
-            raise MismatchError((f"{msg}\n" if msg else "") + self._text(around=4), self._failure)
-
-    def save_html(self, path: str | os.PathLike[str]) -> None:
-        """Write a page that shows the loss curves and the error by step. It needs the `report` extra."""
-        page.write(path, [{"test": "", "record": self._record()}], devices=[dataclasses.asdict(self._device)])
-
-    def __bool__(self) -> bool:
-        return self.passed
 
     def __str__(self) -> str:
         return self._text()
@@ -94,10 +76,13 @@ class TrainingReport:
     def __repr__(self) -> str:
         return f"<TrainingReport: {self._headline()}>"
 
+    def _brief(self) -> str:
+        return self._text(around=4)
+
     def _headline(self) -> str:
         if first := self.first_divergence:
             return f"first divergence: step {first.number}, {first.wrong}"
-        return f"no divergence in {len(self.steps)} step(s)"
+        return f"no divergence in {len(self.steps)} step(s)" + f", but {STRICT_PROBLEM}" * (not self.passed)
 
     def _text(self, around: int | None = None, *, table: bool = True) -> str:
         lines = [
@@ -108,25 +93,11 @@ class TrainingReport:
             first = self.first_divergence
             shown = [s for s in self.steps if not (around and first) or abs(s.number - first.number) <= around]
             lines += [*aligned([_HEADINGS, *map(_cells, shown)]), _LEGEND]
-        remarks = (*self.notes, *(weakness.text for weakness in self.weaknesses))
-        return "\n".join([*lines, *(f"Note: {remark}" for remark in remarks), self._device.describe()])
+        return "\n".join([*lines, *self._remarks(self.notes)])
 
     def _record(self) -> dict[str, Any]:
-        """Return the report as strict JSON."""
-        record: dict[str, Any] = _jsonable(
-            {
-                "kind": "training",
-                "title": "compare_training",
-                "passed": self.passed,
-                "text": self._text(table=False),
-                "device": dataclasses.asdict(self._device),
-                "limit_used": self._limit_used,
-                "weaknesses": self.weaknesses,
-                "allowances": self._allowances,
-                "steps": map(dataclasses.asdict, self.steps),
-                "failure": None if self._failure is None else self._failure._record(),
-            }
-        )
+        own = {"allowances": self._allowances, "steps": map(dataclasses.asdict, self.steps)}
+        record: dict[str, Any] = jsonable(self._common_record("training", self._text(table=False)) | own)
         return record
 
 

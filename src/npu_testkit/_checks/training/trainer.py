@@ -159,6 +159,12 @@ class Trainer:
         found = {UPDATE.format(name): each for name, each in self.parameters.items() if each.requires_grad}
         return {label: on_host(each, copy=True) for label, each in (found | state_values(self._state())).items()}
 
+    def uncleared(self) -> set[str]:
+        """Return the names of the optimizer's parameters that still have a gradient."""
+        own = set(map(id, parameters_of(self._optimizer)))
+        gradients = {name: each.grad for name, each in self.parameters.items() if id(each) in own}
+        return {name for name, gradient in gradients.items() if gradient is not None and on_host(gradient).any()}
+
     def _state(self) -> dict[str, dict[Any, Any]]:
         return {name: self._optimizer.state.get(each, {}) for name, each in self.parameters.items()}
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from npu_testkit._compare.standard import Standard, Standards, tolerance, tolerances
 from npu_testkit._compare.standards import linear, published
+from npu_testkit._compare.standards.custom import Custom
 from npu_testkit._compare.standards.integers import Integers
 from npu_testkit._compare.standards.per_output import PerOutput, as_standard, entries_of
 from npu_testkit._compare.standards.same_dtype import SameDtype
@@ -236,3 +237,15 @@ def no_worse_than_baseline(times: float = 2.0, *, atol: float = 0.0, metric: Lit
     if metric not in ("max", "rms"):
         raise ValueError(f"metric is {metric!r}; valid values are max, rms")
     return published.NoWorseThanBaseline(tolerance(times, "times"), tolerance(atol, "atol"), metric)
+
+
+@_public
+def custom(function: Callable[[Any, Any], object], name: str | None = None) -> Standard:
+    """Return the rule that `function(actual, expected)` states. It returns a bool, or raises AssertionError.
+
+    It is called for each pair of tensors, integers too, with copies on the CPU that have one shape. `expected` may be
+    the wider float. If it would pass all zeros too, the check is weak. `name` is what messages call the rule.
+    """
+    if not callable(function):
+        raise TypeError(f"custom takes a function of actual and expected, not {type(function).__name__}")
+    return Custom(function, name or f"the standard {getattr(function, '__name__', type(function).__name__)}")

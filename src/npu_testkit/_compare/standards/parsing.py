@@ -15,7 +15,11 @@ from npu_testkit._base import settings
 from npu_testkit._compare.standard import Standard
 from npu_testkit._compare.standards import catalog
 
-_FUNCTIONS = {name: function for name, function in catalog.FUNCTIONS.items() if function is not catalog.per_output}
+_FUNCTIONS = {
+    name: function
+    for name, function in catalog.FUNCTIONS.items()
+    if function not in (catalog.per_output, catalog.custom)
+}
 _FORM = re.compile(r"(?:(?:nt\.|npu_testkit\.)?standards\.)?([\w-]+) ?(\(.*\))?", re.IGNORECASE)
 _WORDS = {"true": True, "false": False, "none": None}
 

@@ -1,0 +1,37 @@
+"""A gain that is within rounding in each layer, but has one sign in all of them, and so grows through the model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from npu_testkit._checks.layers.measurements import Measurement
+from npu_testkit._checks.layers.outcome import Problem
+from npu_testkit._verdict import thresholds
+
+_FEWEST_LAYERS = 4
+
+
+def growing_gains(measurements: list[Measurement], dtype: torch.dtype) -> Iterator[Problem]:
+    """Yield the first layer of each such series. The run on the device's own values must show it: a norm ends it."""
+    if any(measurement.failure for measurement in measurements):
+        return
+    rounding = max(thresholds.rounding(dtype), thresholds.rounding(torch.float16))  # as HF32 is
+    for phase in ("forward", "backward"):
+        layers: list[Measurement] = []
+        for measurement in sorted(
+            (m for m in measurements if m.value.role.phase == phase), key=lambda m: m.value.order
+        ):
+            layers += [measurement] * bool(measurement.gain)
+            total, grown = sum(layer.gain for layer in layers), measurement.drift_gain
+            limit = thresholds.GROWING_GAIN * rounding * math.sqrt(len(layers))
+            if len(layers) >= _FEWEST_LAYERS and total * grown > 0 and min(abs(total), abs(grown)) > limit:
+                first = next(layer for layer in layers if layer.gain * total > 0)
+                text = (
+                    f"it is {1 + first.gain:.4g} times the reference's, and later layers lean the same way: "
+                    f"after {len(layers)} of them the values are {1 + grown:.4g} times the reference's"
+                )
+                yield Problem(first.value.producer, phase, first.value.order, first.value.describe(), text)
+                break

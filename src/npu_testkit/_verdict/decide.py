@@ -1,0 +1,189 @@
+"""The only place where a value passes. It runs nothing, and changes nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+
+from npu_testkit._compare.engine import Engine
+from npu_testkit._compare.pairs import Pairing
+from npu_testkit._compare.result import LeafComparison, Weakness
+from npu_testkit._compare.standard import Standard
+from npu_testkit._compare.standards.linear import Default, Exact
+from npu_testkit._execution.case import Rules
+from npu_testkit._verdict import distributions, glance, measures, thresholds
+from npu_testkit._verdict.errors import Errors
+from npu_testkit._verdict.evidence import CPU_IS_WRONG, ILL_CONDITIONED, PROOFS, Evidence, Value, Verdict
+
+_SIDES = Pairing(("device", "reference"))
+_FAILED = Verdict(False)
+
+
+def hold(value: Value, expected: torch.Tensor | None, standard: Standard, *, explain: bool = False) -> LeafComparison:
+    """Hold a value to a standard alone. Without `explain`, the leaf holds only the outcome."""
+    engine = Engine(standard, _SIDES, measure=explain, explain=explain)
+    baseline = value.cpu if standard._needs_baseline else None
+    return engine.run(value.actual, value.against(expected), baseline, value.label)[0]
+
+
+def is_comparable(value: Value, standard: Standard) -> bool:
+    """A standard of the CPU's own dtype has no use for the truth, and a wrong shape or dtype none for further runs."""
+    actual, truth = value.actual, value.truth
+    if standard._same_dtype or (standard._needs_baseline and value.cpu is None) or not actual.numel():
+        return False
+    return truth is None or (actual.shape, measures.is_inexact(actual)) == (truth.shape, measures.is_inexact(truth))
+
+
+def decide(evidence: Evidence, rules: Rules) -> Verdict:
+    """Without the noise, only what is beyond doubt passes. So more evidence may turn a failure into a pass."""
+    value = evidence.value
+    standard = rules.standard._at(value.label)
+    if not is_comparable(value, standard):
+        return Verdict(
+            hold(value, value.cpu if standard._same_dtype and value.cpu is not None else value.truth, standard).passed
+        )
+    verdict = _by_values(evidence, standard, rules)
+    if not verdict.passed:
+        return verdict
+    if value.is_cpus_own and verdict.allowance in (None, "same_as_cpu"):
+        differs = not hold(value, value.cpu, standard).passed
+        if differs and not rules.allows("same_as_cpu"):
+            return Verdict(False, problem="it misses the standard against the test's own run on the CPU")
+        verdict = dataclasses.replace(verdict, allowance="same_as_cpu" if differs else None)
+    weaknesses = verdict.weaknesses
+    if evidence.overflow:
+        text = f"the reference overflows fp16 in {evidence.overflow}, and has no run in higher precision to show it"
+        weaknesses += (Weakness(CPU_IS_WRONG, text),)
+    elif standard._needs_baseline and not value.is_gradient and (errors := Errors(evidence)).is_gross(errors.all):
+        text = f"it is {_how_far(errors, errors.all)} from the truth, and passed only because the baseline is too"
+        weaknesses += (Weakness(CPU_IS_WRONG, text),)
+    if verdict.allowance not in (None, *PROOFS) and not isinstance(standard, (Default, Exact)):
+        text = "it misses the given standard, and passed only because the CPU at the device's precision does too"
+        weaknesses += (Weakness("loose_tolerance", text),)
+    return dataclasses.replace(verdict, weaknesses=weaknesses)
+
+
+def decide_draws(on_device: Sequence[torch.Tensor], on_cpu: Sequence[torch.Tensor]) -> Verdict:
+    """Decide on a random result, from repeated draws. A single one of the device passes only if it looks ordinary."""
+    ours, theirs = (distributions.summaries(draws, on_cpu[0]) for draws in (on_device, on_cpu[1:]))
+    tolerance = thresholds.CHANGE * max(thresholds.rounding(on_device[0].dtype), thresholds.rounding(torch.float16))
+    if len(ours) == 1:
+        low, high = theirs.aminmax(dim=0)
+        passed = bool(((ours - (low + high) / 2).abs() <= 2 * (high - low) + tolerance).all())
+    else:
+        passed = all(distributions.distance(a, b, tolerance) <= 1 for a, b in zip(ours.T, theirs.T, strict=True))
+    problem = f"its random values follow another distribution than the CPU's, in {len(ours)} draw(s)"
+    return Verdict(passed, problem="" if passed else problem)
+
+
+def _agrees(value: Value, expected: torch.Tensor | None, standard: Standard) -> bool:
+    """For the default that means about one rounding, which is far less than the standard itself allows."""
+    if not isinstance(standard, Default):
+        return hold(value, expected, standard).passed
+    expected = value.against(expected)
+    return glance.is_rounded(value.actual, expected) or (
+        value.before is None and glance.is_near(value.actual, expected, is_gradient=value.is_gradient)
+    )
+
+
+def _by_values(evidence: Evidence, standard: Standard, rules: Rules) -> Verdict:
+    value = evidence.value
+    # At the device's dtype the comparison is of bits, and so the cheapest.
+    is_cpus = isinstance(standard, Default) and value.cpu is not None and value.cpu is value.actual
+    # Flipped steps may each be on an edge, and yet all fall on one side.
+    if not is_cpus and evidence.unflipped is None and _agrees(value, value.truth, standard):
+        return Verdict(True, evidence.steered_by)
+    twins = (name for name, run in evidence.cpu_runs.items() if is_cpus or _agrees(value, run, standard))
+    twin = None if standard._needs_baseline else next(twins, None)
+    if twin and hold(value, value.truth, standard).passed:
+        return Verdict(True, evidence.steered_by)
+    is_allowed = twin and (rules.allows(twin) or (twin == "same_as_cpu" and value.is_cpus_own))
+    if is_allowed and not (errors := Errors(evidence)).is_gross(errors.unproved):
+        return Verdict(True, twin)
+    if evidence.noise is None:
+        return _FAILED
+    # A standard that the user states, such as a share of integers that may be off, already says how many may flip.
+    errors = Errors(evidence if twin or isinstance(standard, Default) else dataclasses.replace(evidence, flips=None))
+    verdict = (_by_noise if isinstance(standard, Default) else _by_standard)(errors, evidence, standard, rules)
+    if (twin or verdict.allowance in ("conditioning", "operator_rounding")) and errors.is_gross(errors.unproved):
+        return _gross(errors, evidence, twin if is_allowed else None, verdict)
+    return verdict
+
+
+def _by_proofs(errors: Errors, evidence: Evidence, standard: Standard) -> Verdict | None:
+    value, proof = evidence.value, evidence.steered_by
+    if hold(value, value.truth, standard).passed:
+        return Verdict(True, proof)
+    if evidence.subgradient is not None and evidence.subgradient.any():
+        proof = "subgradients"
+    elif evidence.flips is not None:
+        proof = "flipped_steps"
+    return Verdict(True, proof) if proof and hold(value, errors.nearest_truth(), standard).passed else None
+
+
+def _by_noise(errors: Errors, evidence: Evidence, standard: Standard, rules: Rules) -> Verdict:
+    assert evidence.noise
+    is_coarse = measures.is_inexact(errors.expected) and not thresholds.rounding(evidence.value.actual.dtype)
+    if is_coarse and not evidence.noise.inputs:  # fp8, and no run to show which steps are on an edge
+        return _by_proofs(errors, evidence, standard) or _FAILED
+    excess, problem = errors.objection()
+    if excess > 1:
+        return Verdict(False, problem=problem, excess=excess)
+    if verdict := _by_proofs(errors, evidence, standard):
+        return verdict
+    value = evidence.value
+    is_wider = evidence.noise.dtype.itemsize == 2 < value.actual.itemsize
+    # A result that is wider than the inputs is held to its own dtype, as far as nothing shows that it is rounded.
+    is_precise = is_wider and not _cpu_misses(evidence, standard)
+    if not evidence.noise.inputs or (is_precise and evidence.in_fp32 is None):
+        return _FAILED
+    if rules.allows("conditioning") and errors.objection(operators=False).excess <= 1:
+        return Verdict(True, "conditioning")
+    return Verdict(True, "operator_rounding") if rules.allows("operator_rounding") and not is_precise else _FAILED
+
+
+def _by_standard(errors: Errors, evidence: Evidence, standard: Standard, rules: Rules) -> Verdict:
+    """A standard that the user states asks for more than rounding gives. It is kept unless the CPU misses it too."""
+    value = evidence.value
+    if verdict := _by_proofs(errors, evidence, standard):
+        return verdict
+    is_open = thresholds.rounding(value.actual.dtype) and not (isinstance(standard, Exact) or standard._needs_baseline)
+    if is_open and evidence.noise and evidence.noise.inputs and _cpu_misses(evidence, standard):
+        for name, operators in (("conditioning", False), ("operator_rounding", True)):
+            if rules.allows(name) and errors.objection(operators=operators).excess <= 1:
+                return Verdict(True, name)
+    return _FAILED
+
+
+def _cpu_misses(evidence: Evidence, standard: Standard) -> bool:
+    runs = (dataclasses.replace(evidence.value, actual=run) for run in evidence.cpu_runs.values())
+    return not all(hold(run, run.truth, standard).passed for run in runs)
+
+
+def _gross(errors: Errors, evidence: Evidence, twin: str | None, by_noise: Verdict) -> Verdict:
+    """A gross error passes only where these inputs cannot tell right from wrong, and then as a weak check."""
+    far = _how_far(errors, errors.all)
+    if by_noise.passed and by_noise.allowance in (None, *PROOFS):
+        return by_noise
+    if by_noise.passed and errors.objection(operators=False).excess <= 1:
+        text = f"one rounding of the inputs moves this result as far as the device is from it ({far})"
+        if (twin and evidence.same_code) or errors.all.numel() < thresholds.FEWEST:
+            return Verdict(True, twin or by_noise.allowance, weaknesses=(Weakness(ILL_CONDITIONED, text),))
+        return Verdict(False, problem=text, pattern=ILL_CONDITIONED)
+    if not twin:
+        text = f"it is {far} off (relative RMS), which the rounding of the reference's operators does not excuse"
+        return Verdict(False, problem=text, pattern=ILL_CONDITIONED) if by_noise.passed else by_noise
+    assert evidence.noise
+    cpu = _how_far(errors, measures.errors_of(evidence.value.against(evidence.cpu_runs[twin]), errors.expected))
+    text = (
+        f"the device is {far} from the result in higher precision, and the CPU at the same dtype {cpu} (relative RMS): "
+        f"this code does not work in {evidence.noise.dtype}. To accept that, give standard=standards.same_dtype()"
+    )
+    return Verdict(False, problem=text, pattern=CPU_IS_WRONG)
+
+
+def _how_far(errors: Errors, differences: torch.Tensor) -> str:
+    share = errors.distance(differences)[0]
+    return f"{share:.0%}" if share < 100 else "over 10,000%"

@@ -1,0 +1,130 @@
+"""Making the reference err as rounding may: by moving its inputs, or the results of its operators."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import weakref
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from npu_testkit._base import operators
+from npu_testkit._base.operands import tensors_in
+from npu_testkit._device.backend import OperandBits
+from npu_testkit._execution.bits import as_integers
+from npu_testkit._execution.copying import is_dense
+from npu_testkit._execution.interception import Proceed, Rule, family
+from npu_testkit._execution.upstream import PERIOD, seeded_generator
+from npu_testkit._verdict import measures, thresholds
+from npu_testkit._verdict.thresholds import rounding
+
+
+@functools.cache
+def _table() -> torch.Tensor:
+    return torch.rand(PERIOD, generator=seeded_generator(0, "moves"), dtype=torch.float32, device="cpu")
+
+
+class Jitter:
+    """A source of random moves. They depend on its name and the values alone, so that two sides can share them."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def uniform(self, values: torch.Tensor) -> torch.Tensor:
+        """Return a number from 0 to 1 for each value."""
+        count = values.numel()
+        some = values.flatten()[:: count // 16 | 1].float()
+        start = zlib.crc32(f"{self._name} {count}".encode() + as_integers(some.contiguous()).numpy().tobytes()) % PERIOD
+        table = _table() if start + count <= PERIOD else _table().repeat((start + count) // PERIOD + 1)
+        return table[start : start + count].view(values.shape)
+
+    def signs(self, values: torch.Tensor) -> torch.Tensor:
+        return (self.uniform(values) < 0.5) * 2 - 1
+
+    def moved(self, values: torch.Tensor, size: float | torch.Tensor) -> torch.Tensor:
+        """Return the values times `1 + size` or `1 - size`. A dtype that cannot show that moves by a step."""
+        if values.is_complex():
+            return torch.view_as_complex(self.moved(torch.view_as_real(values.resolve_conj()), size).contiguous())
+        factors = self.signs(values) * torch.as_tensor(size, dtype=values.dtype).clamp(
+            min=torch.finfo(values.dtype).eps
+        )
+        moved = values + values * factors
+        # Other code may refuse a probability or a cosine just above 1.
+        return torch.where(((values.abs() <= 1) & (moved.abs() > 1)) | ~moved.isfinite(), values, moved)
+
+    def rounded(self, values: torch.Tensor, dtype: torch.dtype, coarser: float = 1.0) -> torch.Tensor:
+        """Round up or down at random, as an operator in `dtype` may. What that dtype holds exactly stays."""
+        if values.is_complex():
+            return torch.view_as_complex(
+                self.rounded(torch.view_as_real(values.resolve_conj()), dtype, coarser).contiguous()
+            )
+        size = max(coarser * rounding(dtype), torch.finfo(values.dtype).eps) * 2 / torch.finfo(dtype).eps
+        wide = values.to(torch.float64 if dtype.itemsize > 2 else torch.promote_types(values.dtype, torch.float32))
+        step = measures.steps(wide, dtype) * 2.0 ** round(math.log2(size))
+        rounded = ((wide / step + self.uniform(values)).floor_() * step).to(values.dtype)
+        is_exact = values.to(dtype) == values if dtype.itemsize < values.itemsize else False
+        return torch.where(is_exact | ~rounded.isfinite(), values, rounded)
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def _terms(operator: Any, operands: list[torch.Tensor], result: torch.Tensor) -> int:
+    """Return about how many terms an operator may add up for one element."""
+    if torch.Tag.pointwise in operator.tags:
+        return 1
+    return max((max(each.numel() // result.numel(), *each.shape, 1) for each in operands), default=1)
+
+
+def rounded_results(jitter: Jitter, dtype: torch.dtype, *, tables_only: bool) -> Rule:
+    """Round what each operator computes. Tables are the values that come from no float input, such as positions."""
+    tables: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def rule(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        result, name = proceed(*args, **kwargs), family(operator)
+        operands = [each for each in tensors_in(args, kwargs) if rounding(each.dtype) and is_dense(each)]
+        is_random = torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in name
+        if (operator.is_view and name != "lift_fresh") or torch.Tag.inplace_view in operator.tags:
+            return result
+        is_table = not is_random and (
+            name == "lift_fresh" or all(each.untyped_storage() in tables for each in operands)
+        )
+        written = args[0] if result is None and args else result  # as the `_foreach` operators write
+        for each in tensors_in(written):
+            if not (
+                rounding(each.dtype) and each.is_cpu and is_dense(each) and each.numel() and not each._is_zerotensor()
+            ):
+                continue
+            (tables.add if is_table else tables.discard)(each.untyped_storage())
+            is_moved = is_table or not tables_only
+            if is_moved and not (is_random or "empty" in name or name in operators.EXACT or name in operators.STEPS):
+                sums = math.sqrt(_terms(operator, operands, each) / thresholds.TERMS_PER_ROUNDING)
+                with contextlib.suppress(RuntimeError):  # it cannot be written to, such as an expanded result
+                    if name == "_softmax" and each.dim():  # a fused kernel rounds sums over the row too
+                        each *= jitter.moved(each.sum(args[1], True), 2 * thresholds.DEVIATION * rounding(dtype))
+                    each.copy_(jitter.rounded(each, dtype, max(sums, 1) if dtype.itemsize > 2 else 1))
+        return result
+
+    return rule
+
+
+def shortened_operands(
+    bits: OperandBits, shorten: Callable[[torch.Tensor, int], torch.Tensor], dtype: torch.dtype
+) -> Rule:
+    """Apply `shorten` to the operands of `dtype` that the device multiplies with fewer bits: HF32, or TF32 on CUDA."""
+    products = operators.MATRIX_PRODUCTS | operators.FUSED_PRODUCTS
+
+    def rule(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        for table, kept in ((operators.CONVOLUTIONS, bits.conv), (products, bits.matmul)):
+            for position in table.get(family(operator), ()) if kept else ():
+                operand = args[position]
+                if kept and operand.dtype in (dtype, torch.float32) and operand.is_cpu and is_dense(operand):
+                    args[position] = shorten(operand, kept) if operand.numel() else operand
+        return proceed(*args, **kwargs)
+
+    return rule
