@@ -184,7 +184,7 @@ class TestBaseline:
         actual = self.noisy(0.01 * times, 1)
         assert not passes(actual, self.expected)
         assert passes(actual, self.expected, baseline=self.noisy(0.01, 2)) == wanted
-        assert nt.compare(actual, self.expected, baseline=self.noisy(0.01, 2)).leaves[0].by_baseline == wanted
+        assert bool(nt.compare(actual, self.expected, baseline=self.noisy(0.01, 2)).leaves[0].allowance) == wanted
 
     def test_one_wrong_element_still_fails(self):
         actual = self.noisy(0.01, 1)

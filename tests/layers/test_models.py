@@ -200,13 +200,14 @@ def test_passes_that_prove_less_than_they_seem(monkeypatch):
     assert nt.compare_layers(mlp(), torch.ones(1, 8), allow_cpu_fallback=True)
     monkeypatch.undo()
     monkeypatch.setenv("NPU_TESTKIT_STRICT", "1")
-    assert "strict mode" in nt.compare_layers(mlp(), torch.full((1, 8), torch.nan)).first_divergence.detail
+    assert "strict mode" in str(report := nt.compare_layers(mlp(), torch.full((1, 8), torch.nan)))
+    assert not report and report.first_divergence is None
 
 
 def test_a_model_that_the_cpu_cannot_run_in_half_precision():
     def picky(self, x):
         if x.is_cpu and x.dtype == torch.float16:
-            raise RuntimeError("not implemented for 'Half'")
+            raise NotImplementedError("not implemented for 'Half'")
         return x.sin()
 
     model = nn.Sequential(nn.Linear(8, 8), Function(picky)).half()

@@ -207,9 +207,9 @@ def size_of(path):
 def test_the_size_is_said_beforehand_and_a_full_disk_is_refused(path, capsys):
     model, x = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 64)), torch.randn(512, 256)
     recorded(model, x, path)
-    assert 0.7 < float(re.search(r"about (\S+) MB", capsys.readouterr().err)[1]) * 1e6 / size_of(path) < 1.5
+    assert 0.7 < float(re.search(r"about (\S+)MB", capsys.readouterr().err)[1]) * 1e6 / size_of(path) < 1.5
     full = mock.patch.object(writing.shutil, "disk_usage", return_value=mock.Mock(free=1000))
-    with full, pytest.raises(OSError, match="where 1 kB are free; give modules="):
+    with full, pytest.raises(OSError, match=r"where 1.00kB are free; give modules="):
         recorded(model, x, path)
     nt.compare_layers(model, reference=path).assert_passed()
 

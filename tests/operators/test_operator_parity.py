@@ -106,7 +106,7 @@ def test_a_correct_training_step_passes_with_the_results_that_it_has_unchecked(d
     with nt.assert_operator_parity() as report:
         checked = train()
     nt.assert_close(checked, train(), rtol=0, atol=0)
-    assert report.checked > 100 and set(report.skipped.values()) == {reports.RANDOM}
+    assert report.checked > 100 and not report.skipped
 
 
 @pytest.mark.simulator

@@ -24,7 +24,7 @@ def test_flipped_steps_do_not_excuse_a_common_factor(seed):
     torch.manual_seed(seed)
     model, x = relu_network(), torch.randn(32, 64).bfloat16().requires_grad_()
     nt.assert_parity(model, (x,))
-    with pytest.raises(nt.MismatchError, match=r"1\.0[45]\d* times the reference's"):
+    with pytest.raises(nt.MismatchError, match=r"1\.0[45]\d* times reference"):
         nt.assert_parity(lambda x: model(scaled_gradient(x, 1.05)), (x,))
 
 

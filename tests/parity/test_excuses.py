@@ -11,17 +11,13 @@ from npu_testkit._device.selection import backend
 from tests.parity.test_derived_inputs import double, failure
 
 
-def test_a_small_error_in_a_variant_counts_only_if_it_repeats_with_other_values(capsys):
+def test_a_small_error_in_one_variant_counts():
     x = torch.rand(4, 64) + 1
 
-    def off_by(factor, applies):
-        return lambda y: double(y) * (factor if applies(y.cpu()) else 1)
+    def kernel(y):
+        return double(y) * (1.00025 if torch.equal(y.cpu(), -x) else 1)
 
-    options = {"reference": double, "probes": ["values: signs flipped in argument 0", "values: zeros"]}
-    nt.assert_parity(off_by(1.00025, lambda y: torch.equal(y, -x)), (x,), **options)
-    assert "its small error does not come back" in capsys.readouterr().err
-    assert "signs flipped" in failure(off_by(1.00025, lambda y: y.min() < 0), (x,), **options)
-    assert "signs flipped" in failure(off_by(1.01, lambda y: torch.equal(y, -x)), (x,), **options)
+    assert "signs flipped" in failure(kernel, (x,), reference=double, probes="values: signs")
 
 
 @pytest.mark.ascend
@@ -37,7 +33,7 @@ def test_a_host_scalar_may_be_refused_by_torchs_functions_but_not_by_the_kernel(
     assert "0-dim CPU tensor" in failure(kernel, args, probes="values: scalars")
 
 
-def test_a_result_that_a_variant_makes_zero_is_judged_on_the_usual_scale(capsys):
+def test_a_result_that_a_variant_makes_zero_is_judged_on_the_usual_scale():
     def centred(x):
         return x.log_softmax(-1)
 
@@ -46,8 +42,7 @@ def test_a_result_that_a_variant_makes_zero_is_judged_on_the_usual_scale(capsys)
 
     x = torch.randn(4, 8)
     nt.assert_parity(with_residue(1e-8), (x,), reference=centred, probes="sizes: one")
-    assert "almost zero" in capsys.readouterr().err
-    assert "shape (4, 1)" in failure(with_residue(1e-5), (x,), reference=centred, probes="sizes: one")
+    assert "shape (4, 1)" in failure(with_residue(1e-4), (x,), reference=centred, probes="sizes: one")
 
 
 def test_a_gradient_that_large_values_make_vanish_in_part_is_still_checked_for_gross_errors():

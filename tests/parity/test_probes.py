@@ -11,6 +11,7 @@ import npu_testkit as nt
 from npu_testkit._device.selection import backend
 from npu_testkit._sim import state
 from tests.parity.kernels import read_as_contiguous
+from tests.verdict.verdicts import in_fp32
 
 
 def careless(x):
@@ -200,6 +201,7 @@ def test_correct_modules_and_formulas_pass_every_probe(dtype):
     x = torch.randn(4, 16).to(dtype).requires_grad_()
     layers = [nn.Linear(16, 16), nn.GELU(), nn.LayerNorm(16), nn.Linear(16, 4), nn.LayerNorm(4)]
     nt.assert_parity(nn.Sequential(*layers).to(dtype), (x,), probes="all")
-    nt.assert_parity(lambda x: (x - x.logsumexp(-1, True)).exp(), (x,), reference=lambda x: x.softmax(-1), probes="all")
+    by_logarithms = in_fp32(lambda x: (x - x.logsumexp(-1, True)).exp())
+    nt.assert_parity(by_logarithms, (x,), reference=lambda x: x.softmax(-1), probes="all")
     nt.assert_parity(lambda x: (x.sum(), x.exp()), (x,), probes="all")
     nt.assert_parity(F.cross_entropy, (x, torch.tensor([0, 3, 1, 2])), probes="all")

@@ -320,7 +320,5 @@ def test_an_fp16_result_saturates_whatever_the_dtype_of_the_operands(use_chip, j
 def test_the_judge_knows_that_the_310p_multiplies_within_the_range_of_fp16(use_chip):
     use_chip("310P")
     args = torch.rand(4, 8) * 1e-8, torch.rand(8, 4)  # fp16 has only zeros for these
-    with pytest.warns(nt.WeakCheckWarning, match="does not work"):
+    with pytest.raises(nt.MismatchError, match="and the CPU at the same dtype 100%"):
         nt.assert_parity(torch.mm, args)
-    with pytest.raises(nt.MismatchError):
-        nt.assert_parity(torch.mm, args, reference=lambda a, b: a @ b)

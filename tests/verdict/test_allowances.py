@@ -76,7 +76,7 @@ def test_a_textbook_softmax_in_16_bits(dtype):
         return torch.where(y == y.max(), y * factor, y)
 
     x, options = draw(64, 33, dtype=dtype), {"reference": lambda x: x.softmax(-1)}
-    nt.assert_parity(textbook, (x,), probes=["values"], **options)
+    nt.assert_parity(textbook, (x,), **options)
     small = 1 + 6 * torch.finfo(dtype).eps
     fails(lambda x: one_cell_off(x, small), (x,), match="output", **options)
     fails(lambda x: one_cell_off(x, 1.5 if x.dtype == dtype else 1), (x,), match="output", **options)
@@ -223,7 +223,7 @@ def test_a_reference_that_takes_one_precision_only():
     def only(dtypes):
         def reference(x):
             if x.dtype not in dtypes:
-                raise RuntimeError(f"not implemented for {x.dtype}")
+                raise NotImplementedError(f"not implemented for {x.dtype}")
             return x.exp()
 
         return reference

@@ -66,7 +66,7 @@ CASES = {
     ),
     "overflow on the CPU alone": (ported(unit, in_fp32(unit)), normal(torch.float16, 400), "passes"),
     "overflow on the device alone": (ported(in_fp32(unit), unit), normal(torch.float16, 400), "fails"),
-    "overflow on both sides": (ported(unit, unit), normal(torch.float16, 400), "warns"),
+    "overflow on both sides": (ported(unit, unit), normal(torch.float16, 400), "fails"),
     "all infinite": (ported(torch.exp, torch.exp), lambda: draw(4, 32, dtype=torch.float16) + 20, "warns"),
     "a tensor left behind": (Unregistered, normal(), "fails"),
     "a result on the CPU": (ported(torch.exp, lambda x: x.exp().cpu()), normal(), "fails"),

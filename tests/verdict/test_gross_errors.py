@@ -23,7 +23,7 @@ def overflowing(rows=slice(None), width=256):
 @CHECKS
 @pytest.mark.parametrize("width", [64, 4096])
 def test_one_token_that_overflows(check, width):
-    assert verdict(check, Ported(unit, unit), (overflowing(3, width),)) == "warns"
+    assert verdict(check, Ported(unit, unit), (overflowing(3, width),)) == "fails"
     assert parity(lambda x: unit(x), overflowing(3, width), reference=unit) == "fails"
 
 

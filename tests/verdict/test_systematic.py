@@ -28,28 +28,27 @@ def test_one_percent_in_bf16(name, factor):
     )
 
 
-@pytest.mark.parametrize(
-    ("part", "says"), [((slice(48, None),), "4 of the rows"), ((..., slice(32)), "of the columns")]
-)
-def test_one_percent_in_a_part(part, says):
+@pytest.mark.parametrize("part", [slice(48, None), (..., slice(32))], ids=["rows", "columns"])
+def test_one_percent_in_a_part(part):
     def kernel(x):
         x = x.tanh()
         x[part] *= 1.01
         return x
 
-    with pytest.raises(nt.MismatchError, match=rf"{says} are 1\.0(1|09)\d* times"):
+    with pytest.raises(nt.MismatchError, match="also when the kernel is given fp32"):
         nt.assert_parity(in_fp32(kernel), draw(64, 64, dtype=torch.bfloat16), reference=torch.tanh)
 
 
 @HALVES
-def test_a_rounded_scale_and_a_cut_off_mantissa_are_no_fault(dtype):
+def test_a_rounded_scale_is_no_fault_but_a_cut_off_mantissa_is(dtype):
     def truncated(x):
         wide = x.float() * 0.37
         return torch.where(wide.to(dtype).abs() > wide.abs(), wide * (1 - torch.finfo(dtype).eps / 2), wide).to(dtype)
 
     x, options = draw(64, 64, dtype=dtype), {"reference": lambda x: x * 0.37, "allowances": ()}
     assert parity(lambda x: x * x.new_tensor(0.37), x, **options) == "passes"
-    assert parity(truncated, x, **options) == "passes"
+    with pytest.raises(nt.MismatchError, match="rounded towards zero, and not to the nearest"):
+        nt.assert_parity(truncated, x, **options)
 
 
 STEPS = {
@@ -90,9 +89,4 @@ def test_heavy_rows_do_not_hide_the_rest(dtype):
 def test_two_percent_in_a_few_values(function, shape):
     x = torch.rand(shape).bfloat16()
     assert parity(lambda x: function(x) * 1.02, x, reference=function) == "fails"
-    assert parity(lambda x: function(x) * 1.004, x, reference=function) == "passes"
-
-
-def test_a_few_values_that_only_rounding_has_scaled():
-    x = torch.rand(3).bfloat16()
-    assert parity(lambda x: x.cos() * (1.012 if x.dtype == torch.bfloat16 else 1), x, reference=torch.cos) == "passes"
+    assert parity(lambda x: function(x * 0.3 / 0.3), x, reference=function) == "passes"

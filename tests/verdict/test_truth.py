@@ -47,12 +47,12 @@ def test_a_reference_that_is_ruined_at_the_devices_dtype(formula, make):
     assert parity(lambda x: right(x) * 0, x, reference=formula) == "fails"
     assert parity(lambda x: right(x) * 0.9, x, reference=formula) == "fails"
     assert parity(written_out, x, reference=formula) == "fails"
-    assert parity(formula, x) == "warns"
+    assert parity(formula, x) == "fails"
 
 
-def test_the_warning_and_the_failure_say_how_far_both_sides_are():
+def test_the_failure_says_how_far_both_sides_are():
     formula, make = RUINED["squares overflow"]
-    with pytest.warns(nt.WeakCheckWarning, match="the device is 100% from .* and the CPU at the same dtype 100%"):
+    with pytest.raises(nt.MismatchError, match=r"the device is 100% from .* and the CPU at the same dtype 100%"):
         nt.assert_parity(formula, make())
     with pytest.raises(nt.MismatchError, match=r"standards\.same_dtype\(\)"):
         nt.assert_parity(lambda x: formula(x), make(), reference=formula)
@@ -91,7 +91,9 @@ def test_a_mask_of_the_dtypes_own_minimum(dtype, floor):
 def test_results_that_are_zero_whatever_the_input(dtype):
     x = draw(32, 100, dtype=dtype)
     options = {"reference": lambda x: (x - x.mean(-1, True)).sum(-1)}
-    assert allowances_used(lambda x: (x - x.flip(-1).sum(-1, True) * 0.01).sum(-1), x, **options) == {"cancellation"}
+    assert allowances_used(lambda x: (x - x.flip(-1).sum(-1, True) * 0.01).sum(-1), x, **options) == {
+        "operator_rounding"
+    }
     assert parity(lambda x: (x - x[:, 1:].mean(-1, True)).sum(-1), x, **options) == "fails"
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import torch
@@ -17,6 +17,7 @@ from npu_testkit._execution.case import Case
 from npu_testkit._execution.interception import Interceptor, Rule
 from npu_testkit._execution.record import Values
 from npu_testkit._execution.running import NEVER_CAUGHT, Run, optional_run
+from npu_testkit._execution.sampling import sample, typical_size
 from npu_testkit._execution.setting import NotApplicableError, Placed, Setting
 from npu_testkit._probes.allocations import OutOfBoundsError
 from npu_testkit._probes.excuses import agree, excuse
@@ -25,7 +26,9 @@ from npu_testkit._probes.variant import Subject, Variant
 from npu_testkit._sim.triton.switches import KernelFaultError
 from npu_testkit._verdict.contract import failure
 from npu_testkit._verdict.evidence import CPU_IS_WRONG
+from npu_testkit._verdict.measures import finite, is_inexact, real
 from npu_testkit._verdict.reference import Reference
+from npu_testkit._verdict.thresholds import VANISHED
 from npu_testkit._verdict.trial import Outcome, try_on_device
 
 
@@ -134,7 +137,9 @@ class Attempts:
     def _reference_for(self, variant: Variant) -> Reference:
         if self._latest is None or self._latest[0] is not variant.case:
             try:
-                self._latest = variant.case, reference_of(variant.case, rules=variant.rules)
+                reference = reference_of(variant.case, rules=variant.rules)
+                reference.usual = dict(_vanished(reference.expected, self._subject.reference.expected, variant))
+                self._latest = variant.case, reference
             except NotApplicableError as refusal:
                 self._latest = variant.case, refusal
         if isinstance(self._latest[1], NotApplicableError):
@@ -148,6 +153,15 @@ class Attempts:
         with backend().collect_findings() as findings:
             try_on_device(self._subject.reference, Setting(), judge=False)
         return {(finding.operator, finding.limit) for finding in findings}
+
+
+def _vanished(truths: Values, plain: Values, variant: Variant) -> Iterator[tuple[str, float]]:
+    """Yield the usual size of each result that has vanished, as a loss over one class or a saturated tanh does."""
+    for label in truths.keys() & plain.keys() if variant.kind != "tiny" else ():
+        if is_inexact(plain[label]) and truths[label].numel() and plain[label].numel():
+            now, usually = (finite(real(sample(each[label], 4096))).abs().quantile(0.25) for each in (truths, plain))
+            if now < VANISHED * usually or not truths[label].any():
+                yield label, typical_size(plain[label])
 
 
 def _compare_bits(again: Outcome, first: Outcome, undefined: Values) -> Outcome:

@@ -14,28 +14,21 @@ from npu_testkit._base import operators, user_code
 from npu_testkit._base.operands import tensors_in
 from npu_testkit._compare.result import LeafComparison
 from npu_testkit._device.selection import backend
-from npu_testkit._execution.bits import on_host
 from npu_testkit._execution.case import Case
 from npu_testkit._execution.copying import is_dense
 from npu_testkit._execution.interception import Interceptor, Proceed, Rule, base_name, family
 from npu_testkit._execution.record import Values
 from npu_testkit._execution.running import Run, optional_run
-from npu_testkit._execution.sampling import sample
 from npu_testkit._execution.setting import Setting
 from npu_testkit._probes.allocations import BUILT_IN
 from npu_testkit._probes.variant import Subject, Variant
 from npu_testkit._verdict.evidence import CPU_IS_WRONG, ILL_CONDITIONED
-from npu_testkit._verdict.measures import errors_of, finite
 from npu_testkit._verdict.reference import Reference
 from npu_testkit._verdict.thresholds import GROSS, rounding
 from npu_testkit._verdict.trial import Outcome, try_on_device
 
 _HALF = torch.finfo(torch.float16)
 _PRODUCTS = {**operators.CONVOLUTIONS, **operators.MATRIX_PRODUCTS, **operators.FUSED_PRODUCTS}
-_FLOOR = 2  # roundings
-_VANISHED = 2.0**-16  # large values are at most 2^10 times the usual ones, so no mere scaling comes near this
-_NEAR_MISS = 4  # times the standard's limit
-_NEARBY = 0.97  # several steps of bf16, so that every rounding comes out anew; signs, zeros and ties stay
 
 
 def excuse(subject: Subject, variant: Variant, reference: Reference, outcome: Outcome) -> str:
@@ -46,9 +39,6 @@ def excuse(subject: Subject, variant: Variant, reference: Reference, outcome: Ou
         return "one rounding of these inputs changes the result grossly"
     if variant.case.is_same_code and all(leaf.pattern in (ILL_CONDITIONED, CPU_IS_WRONG) for leaf in missed):
         return "the same code fails on the CPU too, in the device's dtype"
-    is_large = variant.case.extreme and variant.kind == "large"
-    if is_about_values and _is_negligible(subject.reference, reference, outcome, missed, is_large=is_large):
-        return "they make a result almost zero"
     if variant.control and not try_on_device(reference, Setting()).passed:
         return "these values fail in any layout: they are tied or degenerate"
     if variant.kind == "empty" and outcome.error and _is_from_a_stand_in(outcome.error):
@@ -63,9 +53,6 @@ def excuse(subject: Subject, variant: Variant, reference: Reference, outcome: Ou
     ends = _ends_passed(reference) if not outcome.error and backend().saturates() else set()
     if ends and (variant.case.extreme or ends - _ends_passed(subject.reference)):
         return "it leaves the range of fp16, in which this chip saturates and multiplies"
-    is_small = is_about_values and all((leaf.limit_used or math.inf) <= _NEAR_MISS for leaf in missed)
-    if is_small and _is_chance(subject, variant, reference):
-        return "its small error does not come back with slightly other values"
     return ""
 
 
@@ -89,38 +76,6 @@ def _is_from_a_stand_in(error: BaseException) -> bool:
     return any(module.startswith("npu_testkit._sim.operators.") for module in modules)
 
 
-def _is_negligible(
-    plain: Reference, reference: Reference, outcome: Outcome, missed: list[LeafComparison], *, is_large: bool
-) -> bool:
-    """Judge a result that has lost its scale on that of the plain input's.
-
-    It is lost if large inputs saturate softmax or tanh, or if the result is exactly zero, as a loss over one class is.
-    """
-    if not all(leaf.path in plain.expected and outcome.values[leaf.path].is_floating_point() for leaf in missed):
-        return False
-
-    def has_vanished(label: str) -> bool:
-        truth, usual = reference.expected[label], plain.expected[label]
-        return not truth.any() or (is_large and _lower_quartile(truth) < _VANISHED * _lower_quartile(usual))
-
-    gradients = [leaf for leaf in missed if leaf.path not in reference.native.results]
-    # The backward pass then takes differences of nearly equal terms. What they feed only must not be grossly wrong.
-    cancels = is_large and any(leaf.pattern == ILL_CONDITIONED or has_vanished(leaf.path) for leaf in gradients)
-
-    def is_negligible(leaf: LeafComparison) -> bool:
-        actual, truth = outcome.values[leaf.path], reference.expected[leaf.path]
-        error, scale = errors_of(actual, truth).abs().max(), plain.expected[leaf.path].double().abs().mean()
-        if cancels and leaf in gradients:
-            return leaf.pattern == ILL_CONDITIONED or bool(error <= GROSS * scale.maximum(finite(truth).abs().max()))
-        return has_vanished(leaf.path) and bool(error <= _FLOOR * rounding(actual.dtype) * scale)
-
-    return all(map(is_negligible, missed))
-
-
-def _lower_quartile(values: torch.Tensor) -> float:
-    return float(finite(sample(values, 4096).double()).abs().quantile(0.25))
-
-
 def _is_never_written(case: Case, missed: list[LeafComparison]) -> bool:
     """In deterministic mode, torch fills the memory that it allocates with NaN."""
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
@@ -131,24 +86,6 @@ def _is_never_written(case: Case, missed: list[LeafComparison]) -> bool:
             return all(results[leaf.path].isnan().all() for leaf in missed)
     finally:
         torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
-    return False
-
-
-def _is_chance(subject: Subject, variant: Variant, reference: Reference) -> bool:
-    """Among the results of so many variants, rounding takes one past its limit now and then.
-
-    It does so again for the same input, unlike a race. It does not for other values, unlike a wrong formula.
-    """
-    case, setting = variant.case, variant.setting
-    names = [name for name in subject.placeable if name not in subject.roles and rounding(case.inputs[name].dtype)]
-    if case.is_recorded or not names:
-        return False
-    with optional_run(on_device=True):
-        if try_on_device(reference, setting, aliasing=variant.aliasing).passed:
-            return False
-        nearby = case.with_values({name: on_host(case.inputs[name]) * _NEARBY for name in names}, seed=case.seed + 1)
-        again = try_on_device(Reference(nearby), setting, aliasing=variant.aliasing)
-        return again.passed and not any(leaf.weaknesses for leaf in again.leaves)
     return False
 
 

@@ -6,7 +6,6 @@ the truth can be made to decide as the device did.
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,8 +19,9 @@ from npu_testkit._execution.copying import is_dense
 from npu_testkit._execution.interception import Proceed, Rule, family
 from npu_testkit._execution.sampling import typical_size
 from npu_testkit._verdict import measures
+from npu_testkit._verdict.evidence import Noise
 from npu_testkit._verdict.selections import Selection
-from npu_testkit._verdict.thresholds import GROSS, MASK, ROUNDING, UNCERTAINTY
+from npu_testkit._verdict.thresholds import GROSS, MASK, OPERATOR_NOISE, ROUNDING, UNCERTAINTY
 
 
 @dataclass(eq=False)
@@ -57,11 +57,13 @@ class Choice:
 
     def uncertainty(self, dtype: torch.dtype) -> torch.Tensor | None:
         """Return how far a device that computes in `dtype` may have each element; None if nothing moves it."""
-        if not any(move.any() for moves in self.moves.values() for move in moves):
+        inputs, tables, written = (measures.deviation(self.moves.get(source, ())) for source in Noise._fields[1:])
+        if not (noise := inputs.hypot(tables)).any():
             return None
         sizes = measures.finite(self.operand).abs()
-        noise = functools.reduce(torch.hypot, map(measures.deviation, self.moves.values()))
         noise = noise.maximum(measures.pooled(noise, sizes <= MASK * measures.typical(self.operand)))
+        if self.selection:  # scores are often stored in between, and one doubtful row in thousands would fail them all
+            noise = noise.hypot(written.minimum(OPERATOR_NOISE["narrow"] * noise))
         uncertainty = (UNCERTAINTY * noise + 2 * ROUNDING[dtype] * sizes).minimum(GROSS * (sizes + typical_size(sizes)))
         return uncertainty.to(self.operand.dtype)
 

@@ -36,6 +36,11 @@ def is_comparable(value: Value, standard: Standard) -> bool:
     return truth is None or (actual.shape, measures.is_inexact(actual)) == (truth.shape, measures.is_inexact(truth))
 
 
+def is_default(value: Value, standard: Standard) -> bool:
+    """`standards.integers` states a rule for integers, and leaves floats to the default."""
+    return isinstance(standard, Default) and (type(standard) is Default or measures.is_inexact(value.actual))
+
+
 def decide(evidence: Evidence, rules: Rules) -> Verdict:
     """Without the noise, only what is beyond doubt passes. So more evidence may turn a failure into a pass."""
     value = evidence.value
@@ -59,7 +64,7 @@ def decide(evidence: Evidence, rules: Rules) -> Verdict:
     elif standard._needs_baseline and not value.is_gradient and (errors := Errors(evidence)).is_gross(errors.all):
         text = f"it is {_how_far(errors, errors.all)} from the truth, and passed only because the baseline is too"
         weaknesses += (Weakness(CPU_IS_WRONG, text),)
-    if verdict.allowance not in (None, *PROOFS) and not isinstance(standard, (Default, Exact)):
+    if verdict.allowance not in (None, *PROOFS) and not (is_default(value, standard) or isinstance(standard, Exact)):
         text = "it misses the given standard, and passed only because the CPU at the device's precision does too"
         weaknesses += (Weakness("loose_tolerance", text),)
     return dataclasses.replace(verdict, weaknesses=weaknesses)
@@ -80,7 +85,7 @@ def decide_draws(on_device: Sequence[torch.Tensor], on_cpu: Sequence[torch.Tenso
 
 def _agrees(value: Value, expected: torch.Tensor | None, standard: Standard) -> bool:
     """For the default that means about one rounding, which is far less than the standard itself allows."""
-    if not isinstance(standard, Default):
+    if not is_default(value, standard):
         return hold(value, expected, standard).passed
     expected = value.against(expected)
     return glance.is_rounded(value.actual, expected) or (
@@ -91,7 +96,8 @@ def _agrees(value: Value, expected: torch.Tensor | None, standard: Standard) -> 
 def _by_values(evidence: Evidence, standard: Standard, rules: Rules) -> Verdict:
     value = evidence.value
     # At the device's dtype the comparison is of bits, and so the cheapest.
-    is_cpus = isinstance(standard, Default) and value.cpu is not None and value.cpu is value.actual
+    by_noise = is_default(value, standard)
+    is_cpus = by_noise and value.cpu is value.actual
     # Flipped steps may each be on an edge, and yet all fall on one side.
     if not is_cpus and evidence.unflipped is None and _agrees(value, value.truth, standard):
         return Verdict(True, evidence.steered_by)
@@ -105,8 +111,8 @@ def _by_values(evidence: Evidence, standard: Standard, rules: Rules) -> Verdict:
     if evidence.noise is None:
         return _FAILED
     # A standard that the user states, such as a share of integers that may be off, already says how many may flip.
-    errors = Errors(evidence if twin or isinstance(standard, Default) else dataclasses.replace(evidence, flips=None))
-    verdict = (_by_noise if isinstance(standard, Default) else _by_standard)(errors, evidence, standard, rules)
+    errors = Errors(evidence if twin or by_noise else dataclasses.replace(evidence, flips=None))
+    verdict = (_by_noise if by_noise else _by_standard)(errors, evidence, standard, rules)
     if (twin or verdict.allowance in ("conditioning", "operator_rounding")) and errors.is_gross(errors.unproved):
         return _gross(errors, evidence, twin if is_allowed else None, verdict)
     return verdict

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import torch
 
+from npu_testkit._base.operands import HALVES
 from npu_testkit._execution.sampling import sample
 from npu_testkit._verdict import measures, objections, thresholds
 from npu_testkit._verdict.evidence import Evidence, Noise
@@ -49,12 +50,17 @@ class Errors:
     def objection(self, *, operators: bool = True) -> Objection:
         """Return the strongest reason why rounding did not cause the errors, with or without that of operators."""
         found = [*self._in_fp32(), *self._flipped()]
+        if self._dtype in HALVES:
+            found.insert(0, objections.directed_rounding(self.all, self.truth, self._dtype))
         if rounding(self._dtype):
             found += self._beyond(self.noise(operators=operators))
         else:
             found.append(Objection(math.inf if self.unproved.any() else 0.0))
         worst = max(found)
-        return next((worst._replace(text=each.text) for each in found if each.excess > 1), worst)
+        text = next((each.text for each in found if each.excess > 1), "")
+        if text and rounding(self._dtype) and self._vanishes_in_fp32.all():
+            text += "; the kernel is right when it is given fp32, so it loses precision in 16 bits"
+        return worst._replace(text=text)
 
     def noise(self, *, operators: bool = True) -> torch.Tensor:
         """Return the standard deviation that rounding gives each element."""
@@ -79,14 +85,16 @@ class Errors:
         """Return the relative error of the whole and of the worst row, beyond that of storing the result."""
         stores = thresholds.STORES * measures.steps(self._sizes, self._dtype)
         beyond = (errors.abs() - stores).clamp(min=0)
-        signal = self.truth if self._change is None else self._change
+        signal = self.truth if self._change is None else self._change.abs().minimum(self.truth.abs())
+        signal = signal.abs().clamp(min=self._value.usual)
         if self._value.is_gradient:
             return measures.relative_errors(beyond, signal)
         shape = (-1, 1) if beyond.dim() == 1 else beyond.shape  # one value for each row of the input
         return measures.relative_errors(beyond.view(shape), signal.reshape(shape), thresholds.LIGHTEST_ROW)
 
     def is_gross(self, errors: torch.Tensor) -> bool:
-        return measures.is_inexact(self.expected) and not self._cancels and measures.is_gross(*self.distance(errors))
+        is_open = measures.is_inexact(self.expected) and not (self._cancels and errors.isfinite().all())
+        return is_open and measures.is_gross(*self.distance(errors))
 
     @cached_property
     def _change(self) -> torch.Tensor | None:
@@ -117,14 +125,15 @@ class Errors:
         """What arithmetic in fp32, or wider, loses of terms that cancel."""
         around = self._around(self._sizes) * thresholds.UNITS_APART
         scale = torch.where(around > 0, around.minimum(self._typical), self._typical)
-        return scale * min(thresholds.CANCELLING, rounding(self._dtype) or 1)
+        return scale.clamp(min=self._value.usual) * min(thresholds.CANCELLING, rounding(self._dtype) or 1)
 
     @cached_property
     def _stored(self) -> torch.Tensor:
         """The rounding of the result itself."""
         form = torch.finfo(self._dtype)
         least = max(form.tiny * form.eps / 2, 1e-150)
-        return (DEVIATION * rounding(self._dtype) * self._sizes).hypot(self._cancelling) + least
+        sizes = self._sizes.clamp(min=thresholds.TERMS * self._value.usual)
+        return (DEVIATION * rounding(self._dtype) * sizes).hypot(self._cancelling) + least
 
     @cached_property
     def _from_inputs(self) -> torch.Tensor:
@@ -138,11 +147,13 @@ class Errors:
     @cached_property
     def _cancels(self) -> bool:
         """The result is zero whatever the inputs, to within the truth's own precision."""
-        is_narrow = self._runs.dtype.itemsize == 2 < self._value.truth.itemsize  # type: ignore[union-attr]
-        share = thresholds.CANCELLED if is_narrow else MEASURED.whole
-        noise = self._as_written.maximum(self._from_inputs) if self._value.is_gradient else self._as_written
-        follows_inputs = not self._value.is_gradient and rms(self._from_inputs.expand(noise.shape)) > share * rms(noise)
-        return bool(noise.any()) and rms(self.truth) <= share * rms(noise) and not follows_inputs
+        size, noise = self._runs.dtype.itemsize, self._as_written
+        has_wider = size < self._value.truth.dtype.to_real().itemsize  # type: ignore[union-attr]
+        if self._value.is_gradient:  # behind a norm it nearly cancels, and fp32 may keep no digit of what is left
+            share = thresholds.CANCELLED[size] if has_wider and size == 2 else MEASURED.whole
+            return rms(self.truth) < share * rms(noise.maximum(self._from_inputs))
+        share = thresholds.CANCELLED[size] if has_wider else MEASURED.whole
+        return max(rms(self.truth), rms(self._from_inputs.expand(noise.shape))) < share * rms(noise)
 
     @cached_property
     def _from_operators(self) -> torch.Tensor:
@@ -167,11 +178,10 @@ class Errors:
             allowed = max(thresholds.STORES * torch.finfo(self._dtype).eps / 2, allowed * self._change_share)
         if not self._cancels:
             usable = self.truth * (self._sizes <= thresholds.MASK * self._typical)
-            factor, objection = objections.common_factor(errors, usable, runs.inputs + runs.tables, pooled, allowed)
+            moves = runs.inputs + runs.tables + runs.operators * self._evidence.same_code
+            factor, objection = objections.common_factor(errors, usable, moves, pooled, allowed)
             yield objection
             errors = errors - usable * min(max(factor, -allowed), allowed) if abs(factor) > allowed / 4 else errors
-        if self._dtype.itemsize == 2:
-            yield objections.directed_rounding(self.all, self.truth, self._dtype)
         slack = 1 if self._is_narrow else thresholds.WIDE_SLACK
         sizes, vanishes = errors.abs() / slack, self._vanishes_in_fp32
         # A kernel may reach by cancelling what is exactly zero in the reference, as in a row of a gradient.

@@ -45,6 +45,7 @@ class Value:
         undefined: Tells, from the reference's values and the device's, which have no single right answer.
         mask: Further elements that have none.
         is_cpus_own: A test chose the dtypes itself, so `cpu` is the reference that it states.
+        usual: If this input has made the truth vanish, the size of the terms that cancel in it.
     """
 
     label: str
@@ -57,6 +58,7 @@ class Value:
     undefined: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None
     mask: torch.Tensor | None = None
     is_cpus_own: bool = False
+    usual: float = 0.0
 
     def against(self, expected: torch.Tensor | None) -> torch.Tensor:
         """Return a reference's result in a dtype that holds the device's, with what is undefined filled in."""

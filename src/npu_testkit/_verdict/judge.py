@@ -12,11 +12,10 @@ import torch
 from npu_testkit._base import current_run
 from npu_testkit._compare.api import with_published_rules
 from npu_testkit._compare.result import LeafComparison
-from npu_testkit._compare.standards.linear import Default
 from npu_testkit._execution.case import Rules
 from npu_testkit._verdict import noise, settle
 from npu_testkit._verdict.choices import Choice
-from npu_testkit._verdict.decide import decide, hold, is_comparable
+from npu_testkit._verdict.decide import decide, hold, is_comparable, is_default
 from npu_testkit._verdict.errors import Errors
 from npu_testkit._verdict.evidence import Evidence, InFp32, Noise, Value, Verdict
 from npu_testkit._verdict.subgradients import subgradients
@@ -55,9 +54,8 @@ class _Inquiry:
     """Holds the evidence and the verdict of each value that was in doubt, or whose truth has moved since."""
 
     def __init__(self, values: Mapping[Any, Value], doubts: list[Any], subject: Subject, rules: Rules) -> None:
-        comparable = {
-            key: value for key, value in values.items() if is_comparable(value, rules.standard._at(value.label))
-        }
+        values = {**values, **{key: noise.among_gradients(values[key], values.values()) for key in doubts}}
+        comparable = {key: each for key, each in values.items() if is_comparable(each, rules.standard._at(each.label))}
         self.truth, self._rules = Truth(comparable, subject), rules
         self.evidence = {key: Evidence(values[key], same_code=subject.same_code) for key in doubts}
         self.verdicts: dict[Any, Verdict] = {}
@@ -102,10 +100,13 @@ class _Inquiry:
             if rules.allows("ties") and any(choice.selection for choice in truth.choices):
                 yield from self._follow(settle.ties(truth, self._device_choices), "ties", count)
             if rules.allows("flipped_steps") and (edges := settle.edges(truth)):
-                if all(isinstance(rules.standard._at(truth.values[key].label), Default) for key in self._open):
-                    yield from self._follow(
-                        settle.seen_steps(truth, self._device_choices, edges), "flipped_steps", count
-                    )
+                if all(
+                    is_default(each, rules.standard._at(each.label))
+                    for each in map(truth.values.get, self._open)
+                    if each
+                ):
+                    moved = settle.seen_steps(truth, self._device_choices, edges)
+                    yield from self._follow(moved, "flipped_steps", count)
                 for key, flips in settle.unseen_steps(truth, self._open, edges, count).items():
                     self._note(key, flips=flips)
                 yield

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import dataclasses
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -12,11 +13,12 @@ from npu_testkit._device.backend import OperandBits
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.case import Rules
 from npu_testkit._execution.precision import AS_FP32, autocast_dtype
+from npu_testkit._execution.sampling import typical_size
 from npu_testkit._execution.setting import Setting
 from npu_testkit._layout.rounding import round_mantissa
 from npu_testkit._verdict import thresholds
 from npu_testkit._verdict.choices import Choice, choosing
-from npu_testkit._verdict.evidence import Noise
+from npu_testkit._verdict.evidence import Noise, Value
 from npu_testkit._verdict.measures import errors_of, finite
 from npu_testkit._verdict.perturbation import Jitter, rounded_results, shortened_operands
 from npu_testkit._verdict.subject import Results
@@ -63,7 +65,7 @@ def _perturbed_run(truth: Truth, wanted: Collection[Any], source: str, number: i
     jitter, autocast = Jitter(f"{source} {number}"), rounding(autocast_dtype() or torch.int8)
 
     def freeze(own: Choice) -> torch.Tensor | None:
-        if (known := truth.known(own)) and own.operand.dtype in ROUNDING and source != "operators":
+        if (known := truth.known(own)) and own.operand.dtype in ROUNDING:
             known.moves.setdefault(source, []).append(own.operand - known.operand)
         return known.decision if known else None
 
@@ -80,6 +82,15 @@ def _perturbed_run(truth: Truth, wanted: Collection[Any], source: str, number: i
         return truth.run(wanted, choosing(freeze), *shortening, perturb=move)
     dtype = truth.dtype if source == "operators" else torch.promote_types(truth.dtype, torch.float32)
     return truth.run(wanted, choosing(freeze), rounded_results(jitter, dtype, tables_only=source == "tables"))
+
+
+def among_gradients(value: Value, values: Iterable[Value]) -> Value:
+    """A gradient of zero, as of a query with one key, is a difference of terms as large as the other gradients."""
+    if not value.is_gradient or value.usual or value.truth is None or value.truth.any():
+        return value
+    group = [each for each in values if each.is_gradient and each.group == value.group]
+    sizes = (typical_size(known) for each in group for known in (each.truth, each.cpu) if known is not None)
+    return dataclasses.replace(value, usual=max(sizes))
 
 
 def in_fp32(truth: Truth, wanted: Collection[Any]) -> Results:

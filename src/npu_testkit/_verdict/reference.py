@@ -34,11 +34,13 @@ class Reference:
         changed: The inputs that the reference changes.
         draws: The reference draws random numbers.
         allocated: Device memory was allocated while the function under test ran as its own reference.
+        usual: By label, the size of each result in the plain input, where a probe has made it vanish.
     """
 
     def __init__(self, case: Case, setting: Setting | None = None) -> None:
         self.case, self.setting = case, setting or Setting()
         self.wide: Dtypes = {}
+        self.usual: dict[str, float] = {}
         self.has_native, self.allocated = True, False
         conversions = widenings([*case.inputs.values(), *case.reference.tensors.values()])
         try:

@@ -6,6 +6,7 @@ in any way, but the shares must add up: none of it lost, and none counted twice.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Hashable
 from typing import Any
@@ -37,8 +38,9 @@ def subgradients(truth: Truth, wanted: Collection[Any]) -> dict[Any, torch.Tenso
     for first, count in zip((0, *_PAIRS), _PAIRS if count_off({}) else (), strict=False):
         beside = (_run_beside(truth, wanted, attempt, way) for attempt in range(first, count) for way in (1, -1))
         runs += filter(None, beside)
-        jumps = {key: _jumps(truth, runs, key) for key in {key for run in runs for key in run}}
-        found = {key: errors[key].clamp(jumps[key].amin(0), jumps[key].amax(0)) for key in values.keys() & jumps}
+        moves = {key: _moves(truth, runs, key) for key in {key for run in runs for key in run}}
+        jumps = {key: each * _has_jumped(each, truth.values[key].truth).any(0) for key, each in moves.items()}
+        found = {key: errors[key].clamp(*moves[key].aminmax(dim=0)) for key in values.keys() & moves}
         meets_a_jump = any((jumps[key].any(0) & (errors[key].abs() > allowed[key])).any() for key in found)
         if not (meets_a_jump and count_off(found)) or (count > 1 and 2 * count_off(found) >= count_off({})):
             break
@@ -53,10 +55,10 @@ def _run_beside(truth: Truth, wanted: Collection[Any], attempt: int, direction: 
             return values
         sizes = finite(torch.where(values == 0, typical_size(values) or 1.0, values.abs()))
         # Steps of many lengths, so that each of several equal values is the largest in some run.
-        steps = jitter.uniform(values.real) - 1 / 2
+        steps = Jitter(f"subgradient {attempt} {next(tensors)}").uniform(values.real) - 1 / 2
         return values + sizes * (steps * 8 + steps.sign() / 4) * (SUBGRADIENT_STEP * direction)
 
-    jitter, groups = Jitter(f"subgradient {attempt}"), {truth.values[key].group for key in wanted}
+    tensors, groups = itertools.count(), {truth.values[key].group for key in wanted}
     truths = {key: value.truth for key, value in truth.values.items() if value.group in groups}
     jumped = {
         key: moved
@@ -66,16 +68,16 @@ def _run_beside(truth: Truth, wanted: Collection[Any], attempt: int, direction: 
     return jumped if all(truth.values[key].is_gradient for key in jumped) else None
 
 
-def _has_jumped(moves: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+def _has_jumped(moves: torch.Tensor, expected: torch.Tensor | None) -> torch.Tensor:
+    assert expected is not None
     return moves.abs() > JUMP * (real(expected).abs() + (typical_size(expected) or 1.0))
 
 
-def _jumps(truth: Truth, runs: list[Results], key: Any) -> torch.Tensor:
-    """Return, for each run, how far the gradient moved in the elements where it jumped in any."""
+def _moves(truth: Truth, runs: list[Results], key: Any) -> torch.Tensor:
+    """Return, for each run, how far the gradient moved. A jump may be tiny, where the upstream gradient is."""
     expected = truth.values[key].truth
     assert expected is not None
-    moves = torch.stack([finite(errors_of(run.get(key, expected), expected)) for run in (*runs, {})])
-    return moves * _has_jumped(moves, expected).any(0)
+    return torch.stack([finite(errors_of(run.get(key, expected), expected)) for run in (*runs, {})])
 
 
 def _shares_add_up(truth: Truth, jumps: dict[Any, torch.Tensor], group: Hashable) -> bool:

@@ -66,8 +66,14 @@ More comes from how the reference is written. The wide limit is for fp32, where 
 and for gradients: attention over 1024 keys reads a saved output, whose error a whole row shares.
 """
 
-CANCELLED = 1 / 16
-"""A 16-bit truth below this share of the noise is zero: its own error is 2^-13 of the noise."""
+CANCELLED = {2: 2.0**-4, 4: 2.0**-20}
+"""By the bytes of the dtype: a truth below this share of the noise is zero. Its own error is 2^-9 of that."""
+
+VANISHED = 2.0**-16
+"""A result this far below its usual size has cancelled. A probe's large values are 2^10 times the usual ones."""
+
+TERMS = 4.0
+"""The terms that cancel in such a result may be so many times that size, as those of a dot product of 16 are."""
 
 UNFUSED = 4.0
 """How much more one element may be off if it is right in fp32: a 16-bit softmax gathers a row's roundings in one."""

@@ -117,14 +117,9 @@ def _values(actual: Values, reference: Reference) -> Iterator[tuple[str, Value]]
     for label, truth in reference.expected.items():
         if label in actual:
             start = updated_input(truth, case.inputs.values()) if label in best.results else before.get(label)
-            facts = native.get(label), start, label in gradients
-            mask = reference.native.undefined.get(label)
-            yield (
-                label,
-                Value(
-                    label, actual[label], truth, *facts, undefined=case.undefined, mask=mask, is_cpus_own=case.is_test
-                ),
-            )
+            facts = native.get(label), start, label in gradients, None, case.undefined
+            mask, usual = reference.native.undefined.get(label), reference.usual.get(label, 0.0)
+            yield label, Value(label, actual[label], truth, *facts, mask=mask, is_cpus_own=case.is_test, usual=usual)
 
 
 class _Reruns:

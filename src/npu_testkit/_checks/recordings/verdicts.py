@@ -21,6 +21,7 @@ from npu_testkit._checks.layers.outcome import Outcome
 from npu_testkit._checks.layers.reruns import Reruns
 from npu_testkit._checks.layers.trace import Call, Key, Role, Source, Value, load
 from npu_testkit._checks.recordings.reading import Recording
+from npu_testkit._compare.api import evaluate
 from npu_testkit._compare.result import LeafComparison
 from npu_testkit._execution.bits import same_bits
 from npu_testkit._execution.case import Rules
@@ -127,7 +128,7 @@ class Verdicts:
             for key, leaf in verdicts(confirmed, alone, self._rules).items()
         }
         for key in truths.keys() - confirmed.keys():
-            agrees = judge.look(self._judged(own[key], ours[key], truths[key], None), Rules(), trusted=True)
+            agrees = evaluate(ours[key], truths[key])
             leaves |= self._by_recording({own[key].key: ours[key]}, _OTHER_FUNCTION if agrees else "")
         return (
             self._by_recording({key: actual for key, actual in actuals.items() if key not in leaves}, _NO_RUN) | leaves
