@@ -4,7 +4,7 @@ Each kernel and each fault is checked in three dtypes, against a naive and a car
 held out: thresholds are tuned on the others alone. A fault that only warns counts as missed, a correct kernel that
 warns as a false alarm, and nothing is reclassified.
 
-    python -m checks.calibration [--half tuning] [--seeds 1] [--only router] [--verbose]
+    python -m checks.calibration [--half tuning] [--seeds 1] [--only router] [--coarse] [--verbose]
 """
 
 import argparse
@@ -17,19 +17,20 @@ import torch
 
 import npu_testkit as nt
 from checks.calibration import KERNELS
+from checks.calibration.vector_units import approximated_functions
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 HALVES = {"tuning": list(KERNELS)[::2], "held-out": list(KERNELS)[1::2]}
-FALSE_ALARM_TARGET, DETECTION_TARGET, GROSS = 0.005, 0.98, 0.1
+FALSE_ALARM_TARGET, DETECTION_TARGET, GROSS = 0.005, 0.99, 0.1
 
 
-def objection(function, args, reference):
+def objection(function, args, reference, port=None):
     """Return the failure or the warning, or None for a silent pass."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.simplefilter("error", nt.WeakCheckWarning)
         try:
-            nt.assert_parity(function, args, reference=reference)
+            nt.assert_parity(function, args, reference=reference, port=port)
         except (nt.MismatchError, nt.WeakCheckWarning) as error:
             return error
     return None
@@ -52,14 +53,14 @@ def size_of_fault(kernel, fault, args):
     return max(float(((wrong - right).norm() / right.norm()).nan_to_num()) for wrong, right in pairs)
 
 
-def measure(names, seeds, verbose):
+def measure(names, seeds, verbose, port=None):
     counts = collections.Counter()
     for name, (label, dtype), seed in itertools.product(names, DTYPES.items(), seeds):
         kernel = KERNELS[name]
         torch.manual_seed(seed)
         args = kernel.inputs(dtype)
         for style, fault in itertools.product(("naive", "careful"), (None, *kernel.faults)):
-            error = objection(kernel.version(fault), args, getattr(kernel, style))
+            error = objection(kernel.version(fault), args, getattr(kernel, style), port)
             counts["faults" if fault else "correct"] += 1
             where = f"{name}, {label}, {style} reference, seed {seed}"
             if fault is None and error:
@@ -78,10 +79,11 @@ def main():
     parser.add_argument("--half", choices=HALVES, default="held-out")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--only", nargs="+", choices=KERNELS)
+    parser.add_argument("--coarse", action="store_true", help="let exp, rsqrt, division and their kin err by 3 steps")
     parser.add_argument("--verbose", action="store_true", help="print each false alarm in full")
     options = parser.parse_args()
     names = options.only or HALVES[options.half]
-    counts = measure(names, options.seeds, options.verbose)
+    counts = measure(names, options.seeds, options.verbose, approximated_functions if options.coarse else None)
     alarms, caught = counts["false alarms"] / counts["correct"], 1 - counts["missed"] / counts["faults"]
     print(f"{len(names)} of {len(KERNELS)} kernels, with {sum(len(KERNELS[name].faults) for name in names)} faults")
     print(f"false alarms: {counts['false alarms']} of {counts['correct']} ({alarms:.2%})")
