@@ -73,6 +73,7 @@ class Errors:
         if self._change is not None:
             # Adding a small change is exact but for the stores, whatever an operator of that dtype may lose.
             stores = math.sqrt(thresholds.STORES / 12) * measures.steps(self._sizes, self._dtype)
+            stores = stores.maximum(DEVIATION * rounding(self._dtype) * self._sizes)  # a norm may look like an update
             share = thresholds.CHANGE * self._around(self._change.abs()) / self._sizes
             noise = noise.minimum(stores.hypot(noise * share.nan_to_num(1)))
         return noise
@@ -175,7 +176,8 @@ class Errors:
         allowed = thresholds.COMMON_FACTOR * max(rounding(self._dtype), rounding(runs.dtype))
         if self._change is not None:
             yield from self._of_the_change(self._change)
-            allowed = max(thresholds.STORES * torch.finfo(self._dtype).eps / 2, allowed * self._change_share)
+            stores = max(thresholds.STORES * torch.finfo(self._dtype).eps / 2, rounding(self._dtype))
+            allowed = max(stores, allowed * self._change_share)
         if not self._cancels:
             usable = self.truth * (self._sizes <= thresholds.MASK * self._typical)
             moves = runs.inputs + runs.tables + runs.operators * self._evidence.same_code
