@@ -165,7 +165,15 @@ class Errors:
         if is_gradient:  # whole rows of a gradient cancel
             noise = noise.clamp(min=self._usual(noise))
         most = thresholds.OPERATOR_NOISE["narrow" if self._is_narrow and not is_gradient else "wide"]
-        return self._as_written.minimum(noise * most)
+        return self._as_written.maximum(self._inside_operators).minimum(noise * most)
+
+    @property
+    def _inside_operators(self) -> torch.Tensor:
+        """No run can move the fp32 inside an operator, such as a resize's coordinates. The CPU's result shows it."""
+        cpu = None if self._is_narrow else self._evidence.cpu_runs.get("same_as_cpu")
+        if cpu is None:
+            return torch.zeros_like(self.truth)
+        return finite(errors_of(self._value.against(cpu), self.expected)).abs() / thresholds.WIDE_SLACK
 
     @property
     def _is_narrow(self) -> bool:
