@@ -1,4 +1,4 @@
-"""Whatever is public stays.
+"""What a release has shown to users keeps working.
 
 public_api.txt is today's surface; `python -m tests.test_public_api` writes it again. released_api.txt is a copy of it
 from the last release, and only a release may change that.

@@ -196,3 +196,30 @@ def test_only_a_reported_failure_of_the_default_names_them():
     (exact,) = nt.compare(actual, RIGHT, standard=standards.exact()).leaves
     assert not api.with_published_rules(exact, actual, RIGHT).notes
     assert "mixed_tolerance() (as zeros would)" in str(nt.compare(RIGHT * 2e-6, RIGHT * 1e-6))
+
+
+def test_a_custom_standard_returns_a_bool_or_asserts():
+    def same_ranking(actual, expected):
+        return actual.argsort().equal(expected.argsort())
+
+    def close(actual, expected):
+        assert (actual.zero_() - expected).abs().max() < 0.5, "too far"
+
+    x = torch.tensor([3.0, 1, 2])
+    nt.assert_close(x * 100, x, standard=nt.standards.custom(same_ranking))
+    nt.assert_parity(lambda x: x * 100, (x,), reference=torch.clone, standard=nt.standards.custom(same_ranking))
+    with pytest.raises(nt.MismatchError, match="misses the standard same_ranking"):
+        nt.assert_parity(torch.neg, (x,), reference=torch.clone, standard=nt.standards.custom(same_ranking))
+    with pytest.raises(nt.MismatchError, match="misses my rule: too far"):
+        nt.assert_close(x, x.clone(), standard=nt.standards.custom(close, "my rule"))
+    assert x.tolist() == [3, 1, 2]
+
+
+def test_a_custom_standard_that_says_nothing():
+    x = torch.arange(1.0, 4)
+    with pytest.warns(nt.WeakCheckWarning, match="zeros"):
+        nt.assert_close(x, 2 * x, standard=nt.standards.custom(lambda actual, expected: True))
+    with pytest.raises(TypeError, match="must return one bool"):
+        nt.assert_close(x, x.clone(), standard=nt.standards.custom(torch.eq))
+    with pytest.raises(TypeError, match="takes a function"):
+        nt.standards.custom(1e-3)

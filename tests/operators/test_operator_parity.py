@@ -174,3 +174,29 @@ def test_a_lazy_module_gets_its_weights_inside_the_block():
     with nt.assert_operator_parity() as report:
         layer(on_device(2, 8))
     assert report.checked
+
+
+@torch.library.custom_op("testkit_tests::softmax_with_scratch", mutates_args=())
+def softmax_with_scratch(x: torch.Tensor) -> torch.Tensor:
+    powers = x.exp() if x.is_cpu else x.exp_()
+    return powers / powers.sum(-1, True)
+
+
+def test_an_input_that_serves_as_scratch():
+    with pytest.raises(nt.MismatchError, match="argument 0 after the call"), nt.assert_operator_parity():
+        softmax_with_scratch(on_device(8, 8).detach())
+
+
+@pytest.mark.parametrize("sample", [torch.rand_like, torch.randn_like, lambda x: x.sigmoid().bernoulli()])
+def test_a_random_operator_is_held_to_its_distribution(sample):
+    x = on_device(64, 64).detach()
+    with nt.assert_operator_parity(seed=1) as report:
+        sample(x)
+    assert report.checked and not report.skipped
+    with pytest.raises(nt.MismatchError, match="another distribution"), nt.assert_operator_parity():
+        skewed(x)
+
+
+@torch.library.custom_op("testkit_tests::skewed", mutates_args=())
+def skewed(x: torch.Tensor) -> torch.Tensor:
+    return torch.rand_like(x) ** (1 if x.is_cpu else 1.3)

@@ -1,7 +1,8 @@
 """Without a contract, probes make only inputs that a user might pass, and none of them harms the process."""
 
 import ctypes
-import os
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -11,9 +12,6 @@ from torch import nn
 
 import npu_testkit as nt
 from npu_testkit._device.selection import backend
-from npu_testkit._probes import rehearsal
-
-needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="crashes are contained by fork")
 
 
 def double(x):
@@ -86,7 +84,6 @@ def test_values_stay_in_the_reference_s_domain(capsys):
     assert "outside the domain of the reference: signs flipped" in capsys.readouterr().err
 
 
-@needs_fork
 @pytest.mark.simulator
 def test_operators_that_trust_their_caller_get_valid_inputs():
     bags = torch.tensor([0, 1, 2, 1]), torch.randn(3, 4), torch.tensor([0, 2])
@@ -94,55 +91,32 @@ def test_operators_that_trust_their_caller_get_valid_inputs():
     nt.assert_parity(nn.LSTM(2, 3), (torch.randn(1, 2, 2, requires_grad=True),), probes="sizes: one")
 
 
-def crashing_at_31(x):
-    if len(x) == 31:
-        ctypes.string_at(0)
-    return x * 2
+def test_an_operator_that_would_read_past_a_short_weight_gets_none():
+    def normalise(x, weight):
+        assert len(weight) >= x.shape[1] or x.is_cpu
+        return torch.native_batch_norm(x, weight, None, None, None, True, 0.1, 1e-5)[0]
+
+    seen = arguments_seen(normalise, torch.randn(8, 6), torch.randn(6))
+    assert (33, 33) in {(x.shape[1], len(weight)) for x, weight in seen}
 
 
-@needs_fork
-def test_a_crash_of_the_reference_is_a_skip_that_names_the_variant(capsys):
-    nt.assert_parity(double, (torch.randn(8),), reference=crashing_at_31, probes="sizes: unaligned")
-    assert "the reference crashes on it (SIGSEGV at tests/parity/test_derived" in (listed := capsys.readouterr().err)
-    assert "argument 0 of shape (31,)" in listed
+def test_a_result_that_grows_as_a_square_is_never_allocated(capsys):
+    for outer in (lambda x: (x[:, None] * x).sum(0), lambda x: (x[:, None] @ x[None]).sum(0)):
+        nt.assert_parity(outer, (torch.rand(8),), probes="sizes: large")
+        assert "too much time or memory" in capsys.readouterr().err
 
 
-@needs_fork
-@pytest.mark.simulator
-@pytest.mark.parametrize(
-    ("kernel", "text"),
-    [
-        (crashing_at_31, "SIGSEGV at tests/parity/test_derived_inputs.py"),
-        (lambda x: os._exit(3) if len(x) == 31 else x * 2, "exit status 3"),
-    ],
+CRASHING = """
+import ctypes, torch, npu_testkit as nt
+nt.assert_parity(
+    lambda x: ctypes.string_at(0) if len(x) == 31 else 2 * x, torch.randn(8), reference=lambda x: 2 * x, probes="sizes"
 )
-def test_a_crash_of_the_kernel_is_a_failure_whatever_it_may_refuse(kernel, text):
-    found = failure(kernel, (torch.randn(8),), reference=double, probes="sizes: unaligned", may_refuse="all")
-    assert f"only with argument 0 of shape (31,): the device side crashed the process: {text}" in found
+"""
 
 
-@needs_fork
-@pytest.mark.simulator
-def test_an_endless_loop_is_a_failure(monkeypatch):
-    def kernel(x):
-        while len(x) == 1:
-            pass
-        return x * 2
-
-    monkeypatch.setattr(rehearsal, "_CPU_SECONDS", 0.5)
-    monkeypatch.setattr(rehearsal, "_PLAIN_RUNS", 0)
-    assert "no end after" in failure(kernel, (torch.randn(8),), reference=double, probes="sizes: one")
-
-
-def test_probes_run_where_nothing_survives_a_fork():
-    parent = os.getpid()
-
-    def kernel(x):
-        return os._exit(1) if os.getpid() != parent else 2 * x * (len(x) != 17)
-
-    assert "(17,): output: 17 of 17" in failure(kernel, (torch.randn(8),), reference=double, probes="sizes: unaligned")
-    options = {"reference": lambda x: x * {parent: 2}[os.getpid()], "probes": "sizes: unaligned"}
-    assert "(17,): output" in failure(lambda x: 2 * x * (len(x) != 17), (torch.randn(8),), **options)
+def test_a_crash_leaves_the_variant_on_stderr():
+    crashed = subprocess.run([sys.executable, "-c", CRASHING], capture_output=True, text=True, check=False)
+    assert crashed.returncode and "probe 'sizes: argument 0 of shape (31,)'" in crashed.stderr
 
 
 @pytest.mark.simulator
@@ -158,9 +132,8 @@ def test_a_raw_write_outside_an_allocation_stops_the_check(start, side):
     )
 
 
-@needs_fork
 @pytest.mark.simulator
-def test_a_whole_tile_stored_at_a_tail_never_reaches_this_process():
+def test_a_whole_tile_stored_at_a_tail_lands_in_a_guard_band():
     def kernel(x):
         y = torch.empty_like(x)
         ctypes.memset(y.data_ptr(), 0, -(-len(x) // 256) * 1024)
@@ -259,7 +232,6 @@ def test_a_weight_keeps_the_probes_layout_where_the_device_recasts_weights():
     assert len(strides) == 2
 
 
-@needs_fork
 @pytest.mark.simulator
 @pytest.mark.parametrize("writes_to", ["a new tensor", "its input"])
 def test_an_unmasked_tail_is_seen_though_it_copies_one_guard_band_into_another(writes_to):

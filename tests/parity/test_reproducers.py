@@ -138,11 +138,11 @@ def test_a_format_is_kept(kernels, tmp_path, monkeypatch):
 def test_a_setting_saves_every_failure_in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.setenv("NPU_TESTKIT_REPRODUCERS", str(tmp_path))
     for _ in range(2):
-        with pytest.raises(nt.MismatchError, match=r"reproducer: .*test_a_setting_saves.*reproduce.py") as caught:
+        with pytest.raises(nt.MismatchError, match=r"Reproducer: .*test_a_setting_saves.*reproduce.py") as caught:
             nt.assert_parity(torch.sin, (torch.randn(4),), reference=torch.cos)
     assert len(list(tmp_path.glob("*/tensors.safetensors"))) == 2
     monkeypatch.setenv("NPU_TESTKIT_REPRODUCERS", __file__)
-    with pytest.raises(nt.MismatchError, match="no reproducer was written"):
+    with pytest.raises(nt.MismatchError, match="No reproducer was written"):
         nt.assert_parity(torch.sin, (torch.randn(4),), reference=torch.cos)
     with pytest.raises(ValueError, match="in the process that raised it"):
         pickle.loads(pickle.dumps(caught.value)).save_reproducer(tmp_path)

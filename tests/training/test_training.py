@@ -192,3 +192,26 @@ def test_an_optimizer_whose_hooks_would_act_on_the_callers_objects_is_refused():
     with pytest.raises(ValueError, match="optimizer has step hooks"):
         compare(optimizer, model=model)
     assert optimizer.param_groups[0]["lr"] == 0.1
+
+
+def test_gradients_that_the_device_never_clears():
+    def optimizer(parameters):
+        made = SGD(parameters, lr=0.1)
+        if not parameters[0].is_cpu:
+            made.zero_grad = lambda: None
+        return made
+
+    assert "only the device keeps it after zero_grad()" in str(report := compare(optimizer)) and not report
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "right", "wrong"),
+    [
+        (SGD, torch.float32, {"lr": 1e-4, "weight_decay": 0.05}, {"weight_decay": 0}),
+        (AdamW, torch.float32, {"lr": 1e-4, "weight_decay": 0.02}, {"weight_decay": 0}),
+        (AdamW, torch.bfloat16, {"lr": 2e-3}, {"lr": 3e-3}),
+    ],
+)
+def test_a_setting_whose_effect_is_a_few_steps_of_the_weights(kind, dtype, right, wrong):
+    assert compare(wrong_on_device(kind, right, {}), dtype)
+    assert compare(wrong_on_device(kind, right, wrong), dtype).first_divergence.number == 1

@@ -53,9 +53,6 @@ SAVING_STATISTICS = ("native_layer_norm", "native_group_norm", "native_batch_nor
 EXACT = frozenset("_to_copy _unsafe_view cat clone copy fill index_select masked_fill neg stack where".split())
 """Operators that only move values, so that no implementation rounds in them."""
 
-WRITTEN_UNDECLARED = frozenset({"running_mean", "running_var"})
-"""Arguments that some operators write to, although their schemas do not say so."""
-
 SAVING_IN_OWN_FORM = (
     *("native_batch_norm", "batch_norm_with_update", "batch_norm_no_update", "log_sigmoid_forward", "embedding_bag"),
     *("ctc_loss", "nll_loss", "multilabel_margin_loss_forward", "npu_fusion_attention"),

@@ -64,3 +64,7 @@ def names_in(variable: str) -> tuple[str, ...]:
 
 def roles() -> dict[str, str]:
     return parse_roles(os.environ.get(ROLES_VARIABLE, ""), ROLES_VARIABLE)
+
+
+def reproducers_folder() -> str:
+    return os.environ.get(REPRODUCERS_VARIABLE, "").strip()

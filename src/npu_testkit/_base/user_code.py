@@ -7,7 +7,7 @@ import functools
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
@@ -54,20 +54,16 @@ def caller() -> tuple[FrameType, int]:
     return frame, level
 
 
-def place_in(frames: Iterable[tuple[str, str, int]]) -> str:
-    """Return the user's first place among modules, files and lines that go outwards, as far as the calling check."""
-    for module, file, line in frames:
-        if module == "npu_testkit._execution.running":
-            break
-        if is_users(module, file):
-            return f"{Path(file).relative_to(Path.cwd()) if Path(file).is_relative_to(Path.cwd()) else file}:{line}"
-    return ""
-
-
 def place_of(error: BaseException | None = None) -> str:
-    """Return where in the user's code an error was raised, or else where that code is now."""
+    """Return where in the user's code an error was raised, or else where that code is now, within the calling check."""
     frames = reversed(list(traceback.walk_tb(error.__traceback__))) if error else traceback.walk_stack(sys._getframe())
-    return place_in((module_of(frame), frame.f_code.co_filename, line) for frame, line in frames)
+    for frame, line in frames:
+        if module_of(frame) == "npu_testkit._execution.running":
+            break
+        if is_users_frame(frame):
+            file = Path(frame.f_code.co_filename)
+            return f"{file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file}:{line}"
+    return ""
 
 
 def raised_by_user(error: BaseException) -> bool:

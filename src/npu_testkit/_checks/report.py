@@ -3,13 +3,44 @@
 from __future__ import annotations
 
 import dataclasses
+from abc import abstractmethod
 from typing import Any, ClassVar
 
 from typing_extensions import Self
 
 from npu_testkit._base.current_run import DeviceInfo
 from npu_testkit._compare.report import STRICT_PROBLEM, Report
-from npu_testkit._compare.result import Comparison, LeafComparison
+from npu_testkit._compare.result import Comparison, LeafComparison, Weakness, jsonable
+
+_ALLOWANCES_LISTED = 50
+
+
+def allowance(where: str, leaf: LeafComparison) -> dict[str, str]:
+    return {"where": where, "allowance": str(leaf.allowance), "error": f"{leaf.limit_used or 0:.3g} times the limit"}
+
+
+class Tally:
+    """What the steps of a check add up to. Steps repeat weaknesses, so the first for each key is kept."""
+
+    def __init__(self) -> None:
+        self.limit_used: float | None = None
+        self.allowances: list[dict[str, str]] = []
+        self.weaknesses: dict[object, Weakness] = {}
+
+    def add(self, step: str, comparison: Comparison, key: object = None) -> None:
+        if comparison.limit_used is not None:
+            self.limit_used = max(self.limit_used or 0, comparison.limit_used)
+        for leaf in comparison.leaves:
+            if leaf.allowance:
+                self.allow(allowance(f"{step}, {leaf.path}", leaf))
+            for kind, text in leaf.weaknesses:
+                self.weaken(kind, f"{step}, {leaf.path}: {text}", key)
+
+    def allow(self, entry: dict[str, str]) -> None:
+        self.allowances += [entry] * (len(self.allowances) < _ALLOWANCES_LISTED)
+
+    def weaken(self, kind: str, text: str, key: object = None) -> None:
+        self.weaknesses.setdefault((kind, key), Weakness(kind, text))
 
 
 class RunReport(Report):
@@ -19,6 +50,22 @@ class RunReport(Report):
     _device: DeviceInfo
     _failure: Comparison | None
     _limit_used: float | None
+
+    def __str__(self) -> str:
+        return self._text(None)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {self._headline()}>"
+
+    @abstractmethod
+    def _headline(self) -> str: ...
+
+    @abstractmethod
+    def _text(self, around: int | None) -> str:
+        """Return the report with the rows within `around` of the first divergence, or with all."""
+
+    def _brief(self) -> str:
+        return self._text(4)
 
     def _first_failure(self) -> Comparison | None:
         return self._failure
@@ -37,8 +84,8 @@ class RunReport(Report):
         remarks = (*notes, *(weakness.text for weakness in self.weaknesses))
         return [*(f"Note: {remark}" for remark in remarks), self._device.describe()]
 
-    def _common_record(self, kind: str, text: str) -> dict[str, Any]:
-        return {
+    def _common_record(self, kind: str, text: str, **own: Any) -> dict[str, Any]:
+        common = {
             "kind": kind,
             "title": self._check,
             "passed": self.passed,
@@ -48,3 +95,4 @@ class RunReport(Report):
             "weaknesses": self.weaknesses,
             "failure": None if self._failure is None else self._failure._record(),
         }
+        return dict(jsonable(common | own))

@@ -27,9 +27,7 @@ def main() -> int:
     """Print the report, and return 0 only if the device starts and passes the self-check."""
     versions = {"npu-testkit": __version__, "Python": f"{platform.python_version()} on {platform.platform()}"}
     _section("Versions", [*versions.items(), *((name, _version(name)) for name in _PACKAGES)])
-    variables = [
-        (name, repr(os.environ[name])) for name in (*settings.given(), *_OTHER_VARIABLES) if name in os.environ
-    ]
+    variables = [(key, repr(os.environ[key])) for key in (*settings.given(), *_OTHER_VARIABLES) if key in os.environ]
     _section("Variables", variables or [("none set", "")])
     current_run.announce_device = False
     try:

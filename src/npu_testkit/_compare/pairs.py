@@ -215,9 +215,7 @@ def _container_kind(value: Any) -> str | None:
         return "mapping"
     if _is_array(value):
         return "sequence" if value.ndim else None
-    if isinstance(value, (str, bytes, bytearray, type)) or (
-        isinstance(value, Set) and not isinstance(value, MappingView)
-    ):
+    if isinstance(value, (str, bytes, bytearray, type, Set)) and not isinstance(value, MappingView):
         return None
     if not (isinstance(value, Sized) and isinstance(value, Iterable)):
         return None

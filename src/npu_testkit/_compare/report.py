@@ -52,10 +52,8 @@ class Report(ABC):
         """Write a page that shows where the errors lie. It needs the `report` extra."""
         record = self._record()
         devices = [record["device"]] if "device" in record else None
-        test = "" if devices else record["title"]
-        importlib.import_module("npu_testkit._report.page").write(
-            path, [{"test": test, "record": record}], devices=devices
-        )
+        entry = {"test": "" if devices else record["title"], "record": record}
+        importlib.import_module("npu_testkit._report.page").write(path, [entry], devices=devices)
 
     def __bool__(self) -> bool:
         return self.passed

@@ -99,9 +99,8 @@ def find_slots(roots: Iterable[object]) -> tuple[Slot, ...]:
             waiting += [*value.children(), *attached]
         for slot in (*_slots_of(value), *_default_slots(value if id(value) in patches else None)):
             held = slot.get()
-            if isinstance(
-                held.__self__ if isinstance(held, types.MethodType) else held, (torch.Tensor, torch.nn.Module)
-            ):
+            owner = held.__self__ if isinstance(held, types.MethodType) else held
+            if isinstance(owner, (torch.Tensor, torch.nn.Module)):
                 found[id(slot.holder), slot.name] = slot
                 waiting.append(held)
             elif isinstance(slot.holder, types.CellType) or getattr(held, "__globals__", None) is slot.holder:

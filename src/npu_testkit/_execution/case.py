@@ -25,10 +25,6 @@ THIS_SIDE = object()
 """An argument that stands for the device of whichever side is running."""
 
 
-def is_host_index(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype in (torch.int32, torch.int64)
-
-
 @dataclass(frozen=True, eq=False)
 class Call:
     """A function with its arguments.

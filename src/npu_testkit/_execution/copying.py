@@ -167,9 +167,8 @@ class _Substitution:
         if isinstance(value, walker.SCRIPTED):
             return self._script_module(value)
         # Not copy.copy: a parametrized module refuses it.
-        return self._fill(
-            value, object.__new__(type(value)) if isinstance(value, torch.nn.Module) else copy.copy(value)
-        )
+        clone = object.__new__(type(value)) if isinstance(value, torch.nn.Module) else copy.copy(value)
+        return self._fill(value, clone)
 
     def _fill(self, value: object, clone: Any) -> Any:
         self._memo[id(value)] = clone

@@ -1,4 +1,4 @@
-"""Reading the autograd graph behind a run's outputs."""
+"""The autograd graph behind a run's outputs."""
 
 from __future__ import annotations
 
@@ -20,11 +20,7 @@ def _nodes(outputs: Iterable[torch.Tensor]) -> Iterator[Any]:
 
 def leaves_behind(outputs: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
     """Return, by id, the leaves that a backward pass from these outputs would reach."""
-    return {id(node.variable): node.variable for node in _nodes(outputs) if _is_accumulator(node)}
-
-
-def _is_accumulator(node: Any) -> bool:
-    return type(node).__name__ == "AccumulateGrad"
+    return {id(node.variable): node.variable for node in _nodes(outputs) if type(node).__name__ == "AccumulateGrad"}
 
 
 def gradients_of(
@@ -42,3 +38,18 @@ def gradients_of(
     finally:
         for leaf, gradient in stored:
             leaf.grad = gradient
+
+
+def alias(values: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """Return the memory of `values` as no leaf, so that it may be changed in place. Its gradient goes to `source`."""
+    return _Alias.apply(values.detach(), source)  # type: ignore[no-untyped-call, no-any-return]
+
+
+class _Alias(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor, _source: torch.Tensor) -> torch.Tensor:
+        return values.data
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        return None, gradients[0]

@@ -10,49 +10,47 @@ from typing import Any
 import numpy as np
 import torch
 
+from npu_testkit._device.backend import Backend
 from npu_testkit._device.selection import backend
 
 
-def _numpy_state() -> dict[str, Any]:
-    """Lists can be compared, and numpy restores them ten times faster than arrays."""
-    found: dict[str, Any] = dict(np.random.get_state(legacy=False))
-    found["state"] = {key: np.asarray(part).tolist() for key, part in found["state"].items()}
-    return found
-
-
 class RandomState:
-    """The present state of Python's, numpy's and torch's streams, the device's included."""
+    """The present state of Python's, numpy's and torch's streams, and of a device's: by default the one under test."""
 
-    def __init__(self) -> None:
-        self._python = random.getstate()
-        self._numpy = _numpy_state()
-        self._cpu = torch.get_rng_state()
-        self._device = backend().rng_state()
+    def __init__(self, device: Backend | None = None) -> None:
+        self._backend = device or backend()
+        self.host, self._device = host_streams(), self._backend.rng_state()
 
     def restore(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        torch.set_rng_state(self._cpu)
-        backend().set_rng_state(self._device)
+        restore_host_streams(self.host)
+        self._backend.set_rng_state(self._device)
 
     def device_drew(self) -> bool:
-        """Tell whether the device's stream has moved since."""
-        return not torch.equal(self._device, backend().rng_state())
+        return not torch.equal(self._device, self._backend.rng_state())
 
     def host_drew(self) -> bool:
-        """Tell whether any other stream has moved since."""
-        return (
-            not torch.equal(self._cpu, torch.get_rng_state())
-            or self._python != random.getstate()
-            or self._numpy["state"] != _numpy_state()["state"]
-        )
+        return self.host != host_streams()
 
 
 @contextlib.contextmanager
-def preserved_random_state() -> Iterator[RandomState]:
+def preserved_random_state(device: Backend | None = None) -> Iterator[RandomState]:
     """Put every stream back on leaving. Call `restore` on the yielded state to start each side alike."""
-    state = RandomState()
+    state = RandomState(device)
     try:
         yield state
     finally:
         state.restore()
+
+
+def host_streams() -> dict[str, Any]:
+    """Return JSON data, which recordings store. numpy also restores lists ten times faster than arrays."""
+    numpy: dict[str, Any] = dict(np.random.get_state(legacy=False))
+    numpy["state"] = {key: np.asarray(part).tolist() for key, part in numpy["state"].items()}
+    return {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state().numpy().tobytes().hex()}
+
+
+def restore_host_streams(state: dict[str, Any]) -> None:
+    version, words, spare = state["python"]
+    random.setstate((version, tuple(words), spare))
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(torch.frombuffer(bytearray.fromhex(state["torch"]), dtype=torch.uint8))

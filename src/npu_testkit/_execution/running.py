@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import dataclasses
 import unittest
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Literal
 
 import torch
@@ -21,7 +22,7 @@ from npu_testkit._execution.collectives import CollectiveError, refuse_collectiv
 from npu_testkit._execution.copying import CPU, copy_tensors, dress_like, is_dense, storage_key, substitute
 from npu_testkit._execution.interception import leaving_no_mode
 from npu_testkit._execution.precision import computing_in
-from npu_testkit._execution.record import AFTER, Output, Record
+from npu_testkit._execution.record import AFTER, Output, Record, Values
 from npu_testkit._execution.recorded import GoldenError
 from npu_testkit._execution.setting import UPSTREAM, NotApplicableError, Placed, Setting
 from npu_testkit._execution.state_changes import Watch
@@ -47,31 +48,37 @@ def running_as(*, on_device: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def optional_run(*, on_device: bool = False) -> Iterator[None]:
-    """Go on if a run of our own choosing raises: the user's code may take only what it was written for."""
+def catching(*, on_device: bool) -> Iterator[list[Exception]]:
+    """Yield a list that gets what the block raises. Nothing goes on once the device has stopped."""
+    errors: list[Exception] = []
     try:
-        with backend().collect_findings():
-            yield
+        yield errors
     except NEVER_CAUGHT:
         raise
     except Exception as error:
         if on_device:
             backend().require_alive(error)
+        errors.append(error)
 
 
-class _Identity(torch.autograd.Function):
-    """The same memory as a leaf, but not a leaf, so that it may be changed in place as the caller's tensor may."""
-
-    @staticmethod
-    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
-        return leaf.data
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> torch.Tensor:
-        return gradients[0]
+@contextlib.contextmanager
+def optional_run(*, on_device: bool = False) -> Iterator[list[Exception]]:
+    """Go on if a run of our own choosing raises: the user's code may take only what it was written for."""
+    with catching(on_device=on_device) as errors, backend().collect_findings():
+        yield errors
 
 
-_intermediate: Callable[[torch.Tensor], torch.Tensor] = _Identity.apply
+def watch(
+    case: Case, mode: Any, *, on_device: bool, upstream: Values | None = None, setting: Setting | None = None
+) -> Run | None:
+    """Make an optional run under a mode, and return it if it ended. Without `upstream` it is the forward pass."""
+    with optional_run(on_device=on_device):
+        run = Run(case, dataclasses.replace(setting or Setting(), context=lambda: mode), on_device=on_device)
+        run.forward()
+        if upstream:
+            run.backward(upstream)
+        return run
+    return None
 
 
 def _is_fresh(tensor: torch.Tensor) -> bool:
@@ -105,7 +112,7 @@ class Run:
         self.record, self.outputs = Record(), dict[str, torch.Tensor]()
         self._leaves = self._copy_inputs()
         self._inputs = {
-            name: leaf if self._call.tensors[name].is_leaf or not leaf.requires_grad else _intermediate(leaf)
+            name: leaf if self._call.tensors[name].is_leaf or not leaf.requires_grad else graph.alias(leaf, leaf)
             for name, leaf in self._leaves.items()
         }
         self.function, self._args, self._kwargs, self._held = self._bind()
@@ -244,9 +251,8 @@ class Run:
             return Watch({}, None)
         given: dict[object, Any] = dict((*enumerate(self._call.args), *self._call.kwargs.items()))
         own = (*enumerate(self._args), *self._kwargs.items())
-        return Watch(
-            {f"argument {key}": value for key, value in own if value is not given[key]}, [self.function, self._held]
-        )
+        copied = {f"argument {key}": value for key, value in own if value is not given[key]}
+        return Watch(copied, [self.function, self._held])
 
     def _record_outputs(self, returned: dict[str, Any]) -> None:
         record = self.record

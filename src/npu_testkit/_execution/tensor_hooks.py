@@ -13,9 +13,7 @@ def is_our_hook(hook: object) -> bool:
 
 def _has_hooks(tensor: torch.Tensor) -> bool:
     tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    hooks = (hook for table in tables if table for hook in table.values())
-    # Our own hooks only observe.
-    return not all(map(is_our_hook, hooks))
+    return not all(is_our_hook(hook) for table in tables if table for hook in table.values())  # ours only observe
 
 
 def unrun_hooks(tensors: Mapping[str, torch.Tensor]) -> str:

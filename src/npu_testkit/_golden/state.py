@@ -42,9 +42,7 @@ class State(Fingerprinter):
 
     def changed_from(self, before: State) -> set[str]:
         """Name the innermost things that differ: a counter, not the object that holds it."""
-        names = {
-            name for name in {*self._surfaces, *before._surfaces} if self._surfaces[name] != before._surfaces[name]
-        }
+        names = {key for key in {*self._surfaces, *before._surfaces} if self._surfaces[key] != before._surfaces[key]}
         return {name for name in names if name.rpartition(".")[0] not in names}
 
     def value(self, value: Any, path: str, *, captured: bool = False, attributes: Sequence[str] = ()) -> str:

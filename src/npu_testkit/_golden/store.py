@@ -13,6 +13,7 @@ import torch
 
 from npu_testkit._base import current_run, settings
 from npu_testkit._base.errors import WeakCheckWarning
+from npu_testkit._compare.message import some
 from npu_testkit._execution.recorded import GoldenError
 from npu_testkit._golden.dependencies import Dependencies, disagreements
 from npu_testkit._golden.fingerprint import digest
@@ -24,7 +25,6 @@ MODE_VARIABLE = "NPU_TESTKIT_GOLDEN"
 MODES = ("auto", "record", "replay")
 _KIND = "golden"
 _SUFFIX = ".safetensors"
-_NAMED = 5
 _ADVICE = f"Record it with {MODE_VARIABLE}=record on a machine that can run the reference."
 
 
@@ -129,7 +129,7 @@ class Store:
     def _staleness(self, key: Key, found: _Found | None) -> str | None:
         """Say what has changed, if these arguments were recorded for another version of the reference."""
         if found:
-            return f"{_some(found.changed)} changed since {found.path} was recorded."
+            return f"{some(found.changed)} changed since {found.path} was recorded."
         earlier = max(self.directory.glob(f"{key.stem}-*{_SUFFIX}"), key=os.path.getmtime, default=None)
         if earlier is None:
             return None
@@ -137,7 +137,7 @@ class Store:
         with contextlib.suppress(ValueError, OSError):
             before = files.load(earlier, _KIND).document["source"]
             changed = sorted(name for name in {*before, *key.source} if before.get(name) != key.source.get(name))
-        return f"{_some(changed)} changed since {earlier} was recorded."
+        return f"{some(changed)} changed since {earlier} was recorded."
 
     def _neighbours(self, key: Key) -> str:
         count = len(list(self.directory.glob(f"{key.stem.rpartition('-')[0]}-*{_SUFFIX}")))
@@ -153,15 +153,11 @@ def _warn_of(unchecked: dict[str, str], call: str) -> None:
     if unchecked:
         warnings.warn(
             f"The golden for {call} would be replayed even after a change to "
-            f"{_some([f'{name} ({why})' for name, why in sorted(unchecked.items())])}. Pass what matters as an "
+            f"{some([f'{name} ({why})' for name, why in sorted(unchecked.items())])}. Pass what matters as an "
             "argument and record again, and name what does not affect the result in ignore=",
             WeakCheckWarning,
             stacklevel=5,
         )
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
 
 
 def _recorded_error(path: Path, name: str, message: str) -> Exception:

@@ -8,20 +8,21 @@ from functools import cached_property
 
 import torch
 
-from npu_testkit._base.current_run import Finding
 from npu_testkit._compare.api import evaluate
 from npu_testkit._compare.standards.linear import Exact
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.bits import same_bits
 from npu_testkit._execution.case import Case
+from npu_testkit._execution.copying import is_dense
 from npu_testkit._execution.interception import Interceptor, Rule
 from npu_testkit._execution.record import Values
 from npu_testkit._execution.running import NEVER_CAUGHT, Run, optional_run
 from npu_testkit._execution.sampling import sample, typical_size
 from npu_testkit._execution.setting import NotApplicableError, Placed, Setting
-from npu_testkit._probes.allocations import OutOfBoundsError
+from npu_testkit._probes.allocations import Allocations, OutOfBoundsError
+from npu_testkit._probes.embedding import guarded
 from npu_testkit._probes.excuses import agree, excuse
-from npu_testkit._probes.rehearsal import Hazard
+from npu_testkit._probes.safety import refuse_overruns
 from npu_testkit._probes.variant import Subject, Variant
 from npu_testkit._sim.triton.switches import KernelFaultError
 from npu_testkit._verdict.contract import failure
@@ -61,10 +62,8 @@ def reference_in_layout(variant: Variant) -> Reference:
     def contiguous(values: torch.Tensor, _device: torch.device) -> Placed:
         return Placed(values.clone(memory_format=torch.contiguous_format))
 
-    placements = variant.setting.placements
-    return reference_of(
-        variant.case, Setting(placements=placements if variant.strided else dict.fromkeys(placements, contiguous))
-    )
+    own = variant.setting.placements
+    return reference_of(variant.case, Setting(placements=own if variant.strided else dict.fromkeys(own, contiguous)))
 
 
 class Attempts:
@@ -75,15 +74,15 @@ class Attempts:
         self.plain = Outcome(())
         self._latest: tuple[Case, Reference | NotApplicableError] | None = None
 
-    def run(self, variant: Variant, hazard: Hazard | None = None) -> Outcome:
+    def run(self, variant: Variant) -> Outcome:
         """Raises NotApplicableError if the variant is to be skipped."""
-        if variant.skipped or (hazard and not hazard.is_fault):
-            raise NotApplicableError(variant.skipped or (hazard and hazard.text))
+        if variant.skipped:
+            raise NotApplicableError(variant.skipped)
         if variant.trial:
             return variant.trial()
         reference, accepted = self._known(variant.case) or (self._reference_for(variant), None)
-        if hazard:
-            return Outcome((failure(("", hazard.text)),), error=KernelFaultError(hazard.text))
+        if variant.poison is None and self._is_resized(variant.case) and (text := _stray_write(variant, reference)):
+            return Outcome((failure(("", text)),), error=KernelFaultError(text))
         with backend().collect_findings() as findings:
             outcome = self._judged(variant, reference, accepted)
         for finding in findings:
@@ -92,10 +91,8 @@ class Attempts:
         return outcome
 
     def _judged(self, variant: Variant, reference: Reference, accepted: Values | None) -> Outcome:
-        setting = variant.setting
-        outcome = try_on_device(
-            reference, setting, aliasing=variant.aliasing, accepted=accepted, judge=not variant.bitwise
-        )
+        setting, judge = variant.setting, not variant.bitwise
+        outcome = try_on_device(reference, setting, aliasing=variant.aliasing, accepted=accepted, judge=judge)
         if variant.bitwise and outcome.values:
             return _compare_bits(outcome, self.plain, reference.native.undefined)
         if setting.placements and outcome.passed and outcome.record and not outcome.record.placed:
@@ -130,14 +127,23 @@ class Attempts:
         subject = self._subject
         if case is subject.case:
             return subject.reference, self.plain.values if self.plain.passed else {}
-        if case in subject.known_cases and subject.compact:
+        if vars(subject).get("compact") and subject.compact and case is subject.compact[0].case:
             return subject.compact[0], subject.compact[1].values
         return None
+
+    def _is_resized(self, case: Case) -> bool:
+        """With the shapes and indices of a case that has run, nothing new can be out of range."""
+        return not self._known(case) and any(
+            (own := self._subject.cheap_case.inputs.get(name)) is not tensor
+            and (own is None or own.shape != tensor.shape or not tensor.is_floating_point())
+            for name, tensor in case.inputs.items()
+        )
 
     def _reference_for(self, variant: Variant) -> Reference:
         if self._latest is None or self._latest[0] is not variant.case:
             try:
-                reference = reference_of(variant.case, rules=variant.rules)
+                rules = (*variant.rules, *[refuse_overruns] * self._is_resized(variant.case))
+                reference = reference_of(variant.case, rules=rules)
                 reference.usual = dict(_vanished(reference.expected, self._subject.reference.expected, variant))
                 self._latest = variant.case, reference
             except NotApplicableError as refusal:
@@ -149,10 +155,22 @@ class Attempts:
     @cached_property
     def _plain_limits(self) -> set[tuple[str, str]]:
         """The limits that the plain input breaks too. The user has been warned of those."""
-        findings: list[Finding]
         with backend().collect_findings() as findings:
             try_on_device(self._subject.reference, Setting(), judge=False)
         return {(finding.operator, finding.limit) for finding in findings}
+
+
+def _stray_write(variant: Variant, reference: Reference) -> str:
+    """Run between guard bands, since a kernel that writes outside its tensors would corrupt this process."""
+    case, own = variant.case, variant.setting.placements
+    dense = (name for name in case.shared if is_dense(case.inputs[name]) and case.inputs[name].is_contiguous())
+    bands = dict.fromkeys(set(dense) - case.subject.resident - own.keys(), guarded(finite=False, before=0))
+    setting = Setting(placements={**bands, **own}, context=lambda: Allocations(None))
+    with backend().collect_findings():
+        outcome = try_on_device(reference, setting, judge=False)
+    corrupted = (name for name in bands if outcome.record and not outcome.record.placed[name])
+    text = next((f"the device wrote outside the view of {name}, past its end" for name in sorted(corrupted)), "")
+    return str(outcome.error) if isinstance(outcome.error, OutOfBoundsError) else text
 
 
 def _vanished(truths: Values, plain: Values, variant: Variant) -> Iterator[tuple[str, float]]:

@@ -15,12 +15,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from npu_testkit._base.operands import tensors_in
 from npu_testkit._execution.case import Case
 from npu_testkit._execution.copying import is_dense
-from npu_testkit._execution.interception import Proceed
-from npu_testkit._execution.setting import NotApplicableError
+from npu_testkit._execution.interception import Interceptor, Proceed
+from npu_testkit._execution.running import Run, optional_run
+from npu_testkit._execution.setting import NotApplicableError, Setting
 from npu_testkit._probes.indices import Axis
-from npu_testkit._probes.rehearsal import Stage, Step, for_a_copy, run_reference
 from npu_testkit._probes.resizing import Dimension, resize
 from npu_testkit._probes.roles import Roles
+from npu_testkit._probes.safety import OverrunError, refuse_overruns, run_named
 from npu_testkit._verdict.reference import Reference
 
 Sizes = dict[Dimension, int]
@@ -53,14 +54,22 @@ def _without_onednn() -> Iterator[None]:
 class DerivedSizes:
     """The sizes of a check that has no `inputs` function."""
 
-    def __init__(self, reference: Reference, roles: Roles, plain_seconds: float) -> None:
-        self._reference, self._roles, self._plain_seconds = reference, roles, plain_seconds
+    def __init__(self, reference: Reference, roles: Roles) -> None:
+        self._reference, self._case, self._roles = reference, reference.case, roles
+        self._attempts = 0
+        self._cut: Sizes = {}
+        case = self._case
+        self._lengths = {
+            (name, axis): tensor.shape[axis]
+            for name in case.shared
+            if name not in case.subject.resident and is_dense(tensor := case.inputs[name]) and tensor.numel()
+            # The later axes of a convolution's weight are its window.
+            for axis in range(tensor.dim() if name.startswith("argument") else min(tensor.dim(), 2))
+        }
 
     @cached_property
     def dimensions(self) -> list[Dimension]:
-        with contextlib.closing(_Finder(self._reference, self._roles, self._plain_seconds)) as finder:
-            found = list(finder.find())
-            return found if found or not finder.leave_sandbox() else list(finder.find())
+        return run_named("sizes: finding the axes that may change", list, self._find())
 
     def size_in(self, case: Case, dimension: Dimension) -> int:
         name, axis = dimension.axes[0]
@@ -75,23 +84,7 @@ class DerivedSizes:
         others = " (tied sizes with it)" if len(set(names)) > 1 else ""
         return f"{names[0]} of shape {tuple(case.inputs[names[0]].shape)}{others}"
 
-
-class _Finder:
-    def __init__(self, reference: Reference, roles: Roles, plain_seconds: float) -> None:
-        self._reference, self._case, self._roles = reference, for_a_copy(reference.case), roles
-        self._stage = Stage[Sizes](self._run, plain_seconds)
-        self._attempts = 0
-        self._cut: Sizes = {}
-        case = self._case
-        self._lengths = {
-            (name, axis): tensor.shape[axis]
-            for name in case.shared
-            if name not in case.subject.resident and is_dense(tensor := case.inputs[name]) and tensor.numel()
-            # The later axes of a convolution's weight are its window.
-            for axis in range(tensor.dim() if name.startswith("argument") else min(tensor.dim(), 2))
-        }
-
-    def find(self) -> Iterator[Dimension]:
+    def _find(self) -> Iterator[Dimension]:
         """An axis that the reference does not let change is fixed. One with a role only follows others."""
         free = dict(self._lengths)
         # The longest first: once it is cut, the other attempts are cheap.
@@ -102,32 +95,16 @@ class _Finder:
                 if found.size > _CUT:
                     self._cut[found] = _CUT
 
-    def leave_sandbox(self) -> bool:
-        """Go on in this process if the reference refuses even the plain input in a copy of it. Tell whether so."""
-        if self._stage.call({}) is not Step.RAISED:
-            return False
-        self._stage.is_available, self._attempts = False, 0
-        return True
-
-    def close(self) -> None:
-        self._stage.close()
-
-    def _run(self, sizes: Sizes | None, *, fence: bool = True) -> Step:
-        try:
-            case = resize(self._case, sizes or {}, self._roles)
-        except NotApplicableError:
-            return Step.RAISED
-        # The CPU's fused kernels take shapes that do not fit. The plain ones that stand in for them check.
-        with sdpa_kernel(SDPBackend.MATH), _without_onednn():
-            fence = fence and sizes is not None
-            return run_reference(self._reference, case, _refuse_resized_outputs, fence=fence, backward=False)
-
-    def _try(self, dimension: Dimension, size: int) -> object:
+    def _refusals(self, dimension: Dimension, size: int) -> list[Exception]:
         self._attempts += 1
-        if self._attempts > _ATTEMPTS:
-            return Step.RAISED
-        sizes = {**self._cut, dimension: size}
-        return self._stage.call(sizes) or self._run(sizes, fence=False)
+        mode = Interceptor(_refuse_resized_outputs, refuse_overruns)
+        setting = Setting({} if self._reference.has_native else self._reference.wide, context=lambda: mode)
+        # The CPU's fused kernels take shapes that do not fit. The plain ones that stand in for them check.
+        with optional_run() as errors, sdpa_kernel(SDPBackend.MATH), _without_onednn():
+            if self._attempts > _ATTEMPTS:
+                raise NotApplicableError
+            Run(resize(self._case, {**self._cut, dimension: size}, self._roles), setting, on_device=False).forward()
+        return errors
 
     def _dimension_of(self, axis: Axis, free: dict[Axis, int]) -> Dimension | None:
         length = free[axis]
@@ -136,10 +113,10 @@ class _Finder:
         tried += [(option, 2 * option.size) for option in self._options(self._ratios(axis, free), free)]
         tried += [(option, 2 * length) for option in (equal[0], equal[-1]) if length not in (8, 16)]
         for option, size in tried:
-            if self._try(option, size) is Step.RAN:
-                # An operator that trusts its caller takes an operand that is too long, and crashes on a short one.
-                opposite = option.size + 16 if size < option.size else max(option.size // 2, 1)
-                if isinstance(self._try(option, opposite), Step) and (stepped := self._with_step(option)):
+            if not self._refusals(option, size):
+                # An operator that trusts its caller takes an operand that is too long, and overruns a short one.
+                errors = self._refusals(option, option.size + 16 if size < option.size else max(option.size // 2, 1))
+                if OverrunError not in map(type, errors) and (stepped := self._with_step(option)):
                     return stepped
         return None
 
@@ -150,11 +127,9 @@ class _Finder:
             multiples = tuple(step * multiple for multiple in dimension.multiples)
             stepped = dataclasses.replace(dimension, size=dimension.size // step, multiples=multiples)
             # A smaller odd size too, for a reference that slices a table of fixed length.
-            odd = [
-                _ODD + 2 * (stepped.size == _ODD),
-                *([stepped.size - 1 - stepped.size % 2] * (3 < stepped.size < _ODD)),
-            ]
-            if any(self._try(stepped, size) is Step.RAN for size in odd):
+            size = stepped.size
+            odd = [_ODD + 2 * (size == _ODD), *[size - 1 - size % 2] * (3 < size < _ODD)]
+            if not all(self._refusals(stepped, each) for each in odd):
                 return stepped
         return None
 
@@ -186,9 +161,7 @@ class _Finder:
 
         related = list(filter(is_related, free))
         aligned = [peer for peer in related if self._from_end(peer) == self._from_end(axis)]
-        by_length = (
-            [peer for peer in related if free[peer] in (length, free[axis])] for length in map(free.get, related)
-        )
+        by_length = ([peer for peer in related if free[peer] in (free[each], free[axis])] for each in related)
         for peers in (aligned, *by_length, *([peer] for peer in related[:4]), related):
             if any(free[peer] != free[axis] for peer in peers):
                 yield [axis, *peers]

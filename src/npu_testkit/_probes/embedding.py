@@ -11,6 +11,7 @@ from npu_testkit._execution.setting import NotApplicableError, Placed, Placement
 
 BAND = 128  # elements: more than a vector unit's block, and a multiple of every alignment
 
+_TILE = 2048  # elements after a tensor: a whole one may be stored at its tail
 _INTEGER_SENTINEL = 0x55
 _LARGE = 3e4  # finite in fp16
 _QUIET_BITS = {torch.bfloat16: 1 << 6, torch.float16: 1 << 9, torch.float32: 1 << 22, torch.float64: 1 << 51}
@@ -56,7 +57,7 @@ def embed(
     """Lay values out on the device with these strides, among sentinels, in at least `room` cells after the offset."""
     shape = values.shape
     span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True)) if values.numel() else 0
-    host = band_value(values.dtype, finite=finite).repeat(offset + max(span, room) + BAND)
+    host = band_value(values.dtype, finite=finite).repeat(offset + max(span, room) + _TILE)
     host.as_strided(shape, tuple(strides), offset).copy_(values)
     # One flat transfer and a view, so that the layout does not depend on how the device copies strided tensors.
     buffer = host.to(device, copy=True)

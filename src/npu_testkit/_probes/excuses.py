@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import traceback
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from npu_testkit._base import operators, user_code
 from npu_testkit._base.operands import tensors_in
@@ -16,17 +14,20 @@ from npu_testkit._compare.result import LeafComparison
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.case import Case
 from npu_testkit._execution.copying import is_dense
-from npu_testkit._execution.interception import Interceptor, Proceed, Rule, base_name, family
+from npu_testkit._execution.interception import Interceptor, Proceed, base_name, family
 from npu_testkit._execution.record import Values
-from npu_testkit._execution.running import Run, optional_run
+from npu_testkit._execution.running import optional_run, watch
 from npu_testkit._execution.setting import Setting
+from npu_testkit._execution.staying import OpenCalls
 from npu_testkit._probes.allocations import BUILT_IN
 from npu_testkit._probes.variant import Subject, Variant
+from npu_testkit._verdict.distance import relative_error
 from npu_testkit._verdict.evidence import CPU_IS_WRONG, ILL_CONDITIONED
 from npu_testkit._verdict.reference import Reference
 from npu_testkit._verdict.thresholds import GROSS, rounding
 from npu_testkit._verdict.trial import Outcome, try_on_device
 
+_STOCK_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn")
 _HALF = torch.finfo(torch.float16)
 _PRODUCTS = {**operators.CONVOLUTIONS, **operators.MATRIX_PRODUCTS, **operators.FUSED_PRODUCTS}
 
@@ -58,16 +59,8 @@ def excuse(subject: Subject, variant: Variant, reference: Reference, outcome: Ou
 
 def agree(first: Values, second: Values) -> bool:
     """Tell whether two runs differ by less than a gross error."""
-
-    def is_near(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
-        if ours.shape != theirs.shape or not ours.is_floating_point():
-            return True
-        error = (ours.double() - theirs.double()).nan_to_num(0, 0, 0).norm()
-        return torch.equal(ours.isnan(), theirs.isnan()) and bool(
-            error <= GROSS * theirs.double().nan_to_num(0, 0, 0).norm()
-        )
-
-    return all(is_near(value, second[label]) for label, value in first.items() if label in second)
+    pairs = ((ours, second[label]) for label, ours in first.items() if label in second and ours.is_floating_point())
+    return all(relative_error(ours, theirs) <= GROSS for ours, theirs in pairs if ours.shape == theirs.shape)
 
 
 def _is_from_a_stand_in(error: BaseException) -> bool:
@@ -89,30 +82,6 @@ def _is_never_written(case: Case, missed: list[LeafComparison]) -> bool:
     return False
 
 
-def _watch(reference: Reference, setting: Setting, rule: Rule, *, on_device: bool) -> None:
-    with optional_run(on_device=on_device):
-        run = Run(reference.case, dataclasses.replace(setting, context=lambda: Interceptor(rule)), on_device=on_device)
-        run.forward()
-        run.backward(reference.upstream)
-
-
-class _StockFunctions(TorchFunctionMode):
-    """Some of torch's functions refuse their arguments before they call any operator."""
-
-    def __init__(self, names: list[str]) -> None:
-        super().__init__()
-        self._names = names
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Autograd's functions run the user's own code, and `torch.ops` has the user's operators.
-        module = getattr(func, "__module__", None) or ""
-        is_stock = module in ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn")
-        self._names.append(func.__name__ if is_stock else "")
-        result = func(*args, **kwargs or {})
-        self._names.pop()
-        return result
-
-
 def _refusing_operator(reference: Reference, setting: Setting) -> str:
     """Return the name of the stock operator or function that raises in this run, if one does."""
     names: list[str] = []
@@ -123,9 +92,10 @@ def _refusing_operator(reference: Reference, setting: Setting) -> str:
         names.pop()
         return result
 
-    with _StockFunctions(names):
-        _watch(reference, setting, note, on_device=True)
-    return next(filter(None, reversed(names)), "")
+    with (calls := OpenCalls()):  # some functions refuse their arguments before they call any operator
+        watch(reference.case, Interceptor(note), on_device=True, upstream=reference.upstream, setting=setting)
+    stock = (each.__name__ for each in calls.functions if getattr(each, "__module__", None) in _STOCK_MODULES)
+    return next(filter(None, reversed([*stock, *names])), "")
 
 
 def _are_finite(tensors: list[torch.Tensor]) -> bool:
@@ -148,7 +118,7 @@ def _ends_passed(reference: Reference) -> set[str]:
             passed["upper"] |= not _are_finite([each for each in tensors_in(result) if each.dtype == torch.float16])
         return result
 
-    _watch(reference, Setting(), note, on_device=False)
+    watch(reference.case, Interceptor(note), on_device=False, upstream=reference.upstream)
     dtypes = (torch.float16,) if reference.has_native else (torch.float16, torch.float32, torch.float64)
     results = reference.native.values(reference.before).values()
     passed["upper"] |= not _are_finite([each.half() for each in results if each.dtype in dtypes])

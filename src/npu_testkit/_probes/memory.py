@@ -26,9 +26,7 @@ def _soil_allocator(subject: Subject, finite: bool) -> None:
         return
     results = [*subject.reference.native.results.values(), *subject.case.inputs.values()]
     soiled = [
-        torch.full(
-            (result.numel(),), sentinel(result.dtype, finite=finite), dtype=result.dtype, device=backend().device
-        )
+        result.new_full((result.numel(),), sentinel(result.dtype, finite=finite), device=backend().device)
         for result in results
         if is_dense(result) and result.dtype in (torch.float16, torch.float32, torch.int32, torch.int64, torch.bfloat16)
     ]
@@ -38,9 +36,8 @@ def _soil_allocator(subject: Subject, finite: bool) -> None:
 def _allocations(subject: Subject, case: Case, *, finite: bool) -> Variant:
     context, start = functools.partial(Allocations, finite), functools.partial(_soil_allocator, subject, finite)
     description, poison = f"fresh allocations poisoned with {_FILLINGS[finite]}", sentinel(torch.float16, finite=finite)
-    return Variant(
-        "allocations", description, case, Setting(context=context, start=start), poison=poison, first=not finite
-    )
+    setting = Setting(context=context, start=start)
+    return Variant("allocations", description, case, setting, poison=poison, first=not finite)
 
 
 def first_variant(subject: Subject) -> Variant:
@@ -65,21 +62,15 @@ def probe(subject: Subject) -> Iterator[Variant]:
     for finite, filling in _FILLINGS.items():
         if names := _guardable(subject):
             setting = Setting(placements=dict.fromkeys(names, guarded(finite=finite)))
-            yield Variant(
-                "inputs",
-                f"guard bands of {filling} around the inputs",
-                case if finite else subject.case,
-                setting,
-                strided=True,
-            )
+            description = f"guard bands of {filling} around the inputs"
+            yield Variant("inputs", description, case if finite else subject.case, setting, strided=True)
         if subject.launches.undefined_lanes:
             lanes = functools.partial(switches.poisoned_lanes, functools.partial(sentinel, finite=finite))
             description = f"masked-off lanes of Triton loads without `other` set to {filling}"
             yield Variant("lanes", description, case, Setting(context=lanes))
     if "output" in subject.roles.values():  # the plain input has NaN in them
-        yield Variant(
-            "outputs", "output arguments poisoned with large values", poisoned(case, subject.roles, finite=True)
-        )
+        description = "output arguments poisoned with large values"
+        yield Variant("outputs", description, poisoned(case, subject.roles, finite=True))
     if backend().info.kind == "simulated":
         description = "non_blocking copies to the host delayed until a synchronize (one may be read too early)"
         yield Variant("copies", description, case, Setting(context=backend().delayed_host_copies))

@@ -17,7 +17,7 @@ from npu_testkit._execution.interception import Interceptor, Proceed
 from npu_testkit._execution.running import Run, optional_run
 from npu_testkit._execution.setting import NotApplicableError, Setting
 from npu_testkit._probes.allocations import BUILT_IN
-from npu_testkit._probes.rehearsal import Rehearsal
+from npu_testkit._probes.attempt import Attempts
 from npu_testkit._probes.variant import Subject, Variant
 from npu_testkit._verdict.contract import failure
 from npu_testkit._verdict.trial import Outcome
@@ -26,6 +26,10 @@ Calls = dict[Any, list[tuple[list[Any], dict[str, Any]]]]
 
 _OTHER_SIZE = 17  # a fake kernel may have the sizes of one example written into it
 _TEXT_LENGTH = 600
+_PROBLEMS = {
+    "test_schema": "it mutates or aliases other than it declares",
+    "test_faketensor": "its fake kernel differs from the real one",
+}
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -51,23 +55,21 @@ def _collect(calls: Calls, case: Case) -> None:
         run.backward({path: torch.ones_like(run.record.results[path]) for path in run.outputs})
 
 
-def _opcheck(operator: Any, calls: Calls, test: str, problem: str) -> Outcome:
+def _opcheck(operator: Any, calls: Calls, test: str) -> Outcome:
     for args, kwargs in calls[operator]:
         result = torch.library.opcheck(operator, tuple(args), kwargs, test_utils=test, raise_exception=False)[test]
         if result != "SUCCESS":
             text = " ".join(str(result).split())[:_TEXT_LENGTH]
-            return Outcome((failure((operator.name(), f"{problem} (torch.library.opcheck, {test}): {text}")),))
+            return Outcome((failure((operator.name(), f"{_PROBLEMS[test]} (torch.library.opcheck, {test}): {text}")),))
     return Outcome(())
 
 
 def _other_sizes(subject: Subject) -> Iterator[Case]:
     for dimension in subject.sizing.dimensions:
         with contextlib.suppress(NotApplicableError):
-            variant = Variant("", "", subject.sizing.resize(subject.cheap_case, {dimension: _OTHER_SIZE}))
-            with contextlib.closing(Rehearsal[int](subject, [variant].__getitem__)) as copy:
-                is_safe = copy.hazard(0) is None
-            if is_safe:
-                yield variant.case
+            case = subject.sizing.resize(subject.cheap_case, {dimension: _OTHER_SIZE})
+            if not Attempts(subject).run(Variant("", "", case)).error:
+                yield case
 
 
 def probe(subject: Subject) -> Iterator[Variant]:
@@ -76,12 +78,8 @@ def probe(subject: Subject) -> Iterator[Variant]:
     for other in _other_sizes(subject) if calls else ():
         _collect(calls, other)
     for operator in calls:
-        trial = functools.partial(
-            _opcheck, operator, calls, "test_schema", "it mutates or aliases other than it declares"
-        )
+        trial = functools.partial(_opcheck, operator, calls, "test_schema")
         yield Variant("schema", f"the declared mutations of {operator.name()}", case, trial=trial)
-        trial = functools.partial(
-            _opcheck, operator, calls, "test_faketensor", "its fake kernel differs from the real one"
-        )
+        trial = functools.partial(_opcheck, operator, calls, "test_faketensor")
         skipped = "" if has_fake_kernel(operator) else "it has no fake kernel, which only torch.compile needs"
         yield Variant("fake", f"the fake kernel of {operator.name()}", case, trial=trial, skipped=skipped)

@@ -21,12 +21,8 @@ def probe(subject: Subject) -> Iterator[Variant]:
     # These are held to the reference and not to the first run's bits: atomics and block sizes change the rounding.
     if subject.launches.programs > 1:
         reason = "two programs may write one cell, or one may read what another writes"
-        yield Variant(
-            "order",
-            f"Triton programs run in reverse order ({reason})",
-            case,
-            Setting(context=switches.reversed_programs),
-        )
+        setting = Setting(context=switches.reversed_programs)
+        yield Variant("order", f"Triton programs run in reverse order ({reason})", case, setting)
     for index in range(1, subject.launches.configurations):
         setting = Setting(context=functools.partial(switches.configuration, index))
         yield Variant("autotune", f"Triton autotune configuration {index} (counted from 0)", case, setting)

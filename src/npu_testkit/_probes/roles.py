@@ -45,15 +45,10 @@ def parameters_of(call: Call) -> dict[str, tuple[inspect.Parameter | None, str |
             is_positional = parameter.kind <= parameter.POSITIONAL_OR_KEYWORD and position < len(call.args)
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 found[name] = parameter, position if is_positional else None
-    for position, argument in enumerate(
-        getattr(getattr(function, "default", function), "_schema", _NoSchema).arguments
-    ):
+    schema = getattr(getattr(function, "default", function), "_schema", None)
+    for position, argument in enumerate(schema.arguments if schema else ()):
         found[argument.name] = None, position if position < len(call.args) else None
     return found | {key: (found.get(key, (None,))[0], key) for key in call.kwargs}
-
-
-class _NoSchema:
-    arguments: tuple[Any, ...] = ()
 
 
 def resolve(given: Mapping[str | int, str], case: Case) -> dict[str, str]:
@@ -94,13 +89,11 @@ def resolve(given: Mapping[str | int, str], case: Case) -> dict[str, str]:
 def poisoned(case: Case, roles: Roles, *, finite: bool) -> Case:
     """Return the case with poison in its output arguments, which keep their layouts."""
     keys = [storage_key(tensor) for tensor in case.inputs.values()]
-    places = [*case.subject.args, *case.subject.kwargs.values()]
+    places = list(map(id, (*case.subject.args, *case.subject.kwargs.values())))
     values = {}
     for name, tensor in case.inputs.items():
         # One that is also an input, as in a call that works in place, must keep its values.
-        is_alone = (
-            keys.count(storage_key(tensor)) == 1 and sum(each is case.subject.tensors[name] for each in places) < 2
-        )
+        is_alone = keys.count(storage_key(tensor)) == 1 and places.count(id(case.subject.tensors[name])) < 2
         if roles.get(name) == "output" and is_dense(tensor) and is_alone:
             (copy,) = copy_tensors([tensor], tensor.device, {})
             values[name] = copy.fill_(sentinel(tensor.dtype, finite=finite))

@@ -1,22 +1,33 @@
-"""Rules under which the reference refuses a derived input that has no one right answer, or would cost too much."""
+"""Keeping derived inputs harmless: the reference refuses those that have no one answer, are unsafe, or too costly."""
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+import faulthandler
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
-from npu_testkit._base.operands import tensors_in
-from npu_testkit._execution.copying import is_dense
+from npu_testkit._base.operands import map_tensors, tensors_in
+from npu_testkit._execution.copying import is_dense, is_plain
 from npu_testkit._execution.interception import Proceed, family
 from npu_testkit._execution.setting import NotApplicableError
 
-TOO_COSTLY = "the reference would need too much time or memory"
+T = TypeVar("T")
 
+_SAFE_TAGS = {torch.Tag.pointwise, torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded}
 _HUGE = 2**24
 _SIZED_BY_VALUE = ("bincount", "repeat_interleave", "_local_scalar_dense")
-_MOST_ELEMENTS = 2**25
+_ROOM = 2**14  # elements after an operand, beside as many as the largest one has
+_MOST_ELEMENTS = 2**26
 _ELEMENTS_PER_CALL = 2**12  # what an operator costs, however small its tensors are
+
+
+class OverrunError(NotApplicableError):
+    """An operator goes past the end of an operand."""
 
 
 def refuse_huge_sizes(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -49,6 +60,31 @@ def refuse_racing_writes(operator: Any, proceed: Proceed, args: list[Any], kwarg
     return result
 
 
+def refuse_overruns(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Some operators trust the shapes that they are given. Try each first with room after its operands."""
+    is_safe = operator.is_view or "empty" in family(operator) or not _SAFE_TAGS.isdisjoint(operator.tags)
+    operands = [] if is_safe else tensors_in(args, kwargs)
+    if len(operands) > 1 and all(type(each) is torch.Tensor and each.is_cpu and is_plain(each) for each in operands):
+        first, second = (_with_room(filling, proceed, args, kwargs) for filling in (0, 1))
+        if not all(torch.allclose(a, b, 1e-2, 0, True) for a, b in zip(first, second, strict=True)):
+            raise OverrunError("the reference reads past the end of a tensor")
+    return proceed(*args, **kwargs)
+
+
+def _with_room(filling: int, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    room, bands = _ROOM + max(map(torch.numel, tensors_in(args, kwargs))), []
+
+    def place(tensor: torch.Tensor) -> torch.Tensor:
+        buffer = tensor.new_full((tensor.numel() + room,), filling)
+        bands.append(buffer[tensor.numel() :])
+        return buffer[: tensor.numel()].view(tensor.shape).copy_(tensor) if tensor.is_contiguous() else tensor.clone()
+
+    result = proceed(*map_tensors(place, args), **map_tensors(place, kwargs))
+    if any((band != filling).any() for band in bands):
+        raise OverrunError("the reference writes past the end of a tensor")
+    return _floats(result)[:1]  # further results may hold cells that are never written
+
+
 def _floats(*values: Any) -> list[torch.Tensor]:
     return [each for each in tensors_in(*values) if is_dense(each) and each.is_floating_point() and each.itemsize > 1]
 
@@ -75,8 +111,31 @@ class Budget:
         self._spent = 0
 
     def __call__(self, operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        result = proceed(*args, **kwargs)
-        self._spent += _ELEMENTS_PER_CALL + (0 if operator.is_view else sum(map(torch.numel, tensors_in(result))))
+        self._spent += _ELEMENTS_PER_CALL + (0 if operator.is_view else _size_of_result(operator, args, kwargs))
         if self._spent > _MOST_ELEMENTS:
-            raise NotApplicableError(TOO_COSTLY)
-        return result
+            raise NotApplicableError("the reference would need too much time or memory")
+        return proceed(*args, **kwargs)
+
+
+def _size_of_result(operator: Any, args: list[Any], kwargs: dict[str, Any]) -> int:
+    with contextlib.suppress(RuntimeError, TypeError, ValueError):  # the size may depend on the values
+        if torch.Tag.pointwise in operator.tags:
+            return math.prod(np.broadcast_shapes(*(each.shape for each in tensors_in(args))))
+        args, kwargs = map_tensors(lambda each: torch.empty_like(each, device="meta"), (args, kwargs))
+        result = operator(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+        return sum(map(torch.numel, tensors_in(result)))
+    return sum(map(torch.numel, tensors_in(args)))
+
+
+def run_named(name: str, function: Callable[..., T], *args: Any) -> T:
+    """Call a function under a frame of this name, which the stack dump of a crash or an interrupt then shows."""
+
+    def frame() -> T:
+        return function(*args)
+
+    frame.__code__ = frame.__code__.replace(co_name=f"<npu-testkit probe {name!r}>")
+    with contextlib.ExitStack() as stack:
+        if not faulthandler.is_enabled():
+            faulthandler.enable(2, all_threads=False)
+            stack.callback(faulthandler.disable)
+        return frame()

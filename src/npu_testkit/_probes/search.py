@@ -16,12 +16,12 @@ from npu_testkit._base.errors import DeviceError
 from npu_testkit._base.probe_settings import CLASSES
 from npu_testkit._execution.collectives import refuse_collectives, several_ranks
 from npu_testkit._execution.recorded import GoldenError
-from npu_testkit._execution.running import Run, optional_run
-from npu_testkit._execution.setting import NotApplicableError, Setting
+from npu_testkit._execution.running import watch
+from npu_testkit._execution.setting import NotApplicableError
 from npu_testkit._probes import memory
 from npu_testkit._probes.attempt import Attempts, is_memory_fault, is_refusal
-from npu_testkit._probes.rehearsal import Hazard, Rehearsal
 from npu_testkit._probes.resizing import Dimension
+from npu_testkit._probes.safety import Budget, run_named
 from npu_testkit._probes.selection import PROBES, Selection, variant_name
 from npu_testkit._probes.variant import Subject, Variant
 from npu_testkit._verdict.contract import failure
@@ -106,10 +106,8 @@ class Search:
     def run_first(self) -> None:
         if several_ranks() and self.selection.probes:
             # Ranks try different variants, so a function that communicates is refused before the first.
-            with optional_run(on_device=True):
-                run = Run(self.subject.case, Setting(context=lambda: refuse_collectives("probe")), on_device=True)
-                run.forward()
-                run.backward(self.subject.reference.upstream)
+            upstream = self.subject.reference.upstream
+            watch(self.subject.case, refuse_collectives("probe"), on_device=True, upstream=upstream)
         if self.selection.wants("memory", variant := memory.first_variant(self.subject)):
             self._run([("memory", variant)])
 
@@ -132,41 +130,24 @@ class Search:
         self._run(sorted(chosen, key=lambda pair: bool(pair[1].crossed)))
 
     def _run(self, variants: Sequence[tuple[str, Variant]]) -> None:
-        subject, known = self.subject, self.subject.known_cases
-
-        def stand_in(at: int) -> Variant:
-            """A large input is rehearsed as its smaller part."""
-            variant = variants[at][1]
-            return dataclasses.replace(variant, case=known[-1]) if variant.case is subject.case else variant
-
-        # All are rehearsed before any runs here, so that one copy of the process serves.
-        with contextlib.closing(Rehearsal[int](subject, stand_in)) as copy:
-            hazards = [
-                None
-                if variant.skipped or variant.bitwise or variant.trial or (variant.first and subject.is_large)
-                else copy.hazard(at, new_input=variant.case not in known)
-                for at, (_, variant) in enumerate(variants)
-            ]
-        for (probe, variant), hazard in zip(variants, hazards, strict=True):
+        for probe, variant in variants:
             if not self._is_implied(probe, variant):
-                self.results.append(self._result(probe, variant, hazard))
+                self.results.append(run_named(variant_name(probe, variant), self._result, probe, variant))
 
     def _is_implied(self, probe: str, variant: Variant) -> bool:
         """Tell whether a variant's failure would say nothing new."""
         failures = self.failures
-        wrong = [
-            each for each in failures if (each.probe, each.variant.kind, each.status) == (probe, variant.kind, "wrong")
-        ]
-        return len(wrong) >= _WRONG_PER_CLASS or any(
+        alike = (each for each in failures if (each.probe, each.variant.kind) == (probe, variant.kind))
+        return sum(each.status == "wrong" for each in alike) >= _WRONG_PER_CLASS or any(
             each.variant.description == variant.description
             or f"{each.probe}: {each.variant.kind}" == variant.crossed
             or (variant.crossed and each.variant.case is variant.case and not each.variant.crossed)
             for each in failures
         )
 
-    def _result(self, probe: str, variant: Variant, hazard: Hazard | None) -> Result:
+    def _result(self, probe: str, variant: Variant) -> Result:
         try:
-            outcome = self.attempts.run(variant, hazard)
+            outcome = self.attempts.run(variant)
         except NotApplicableError as reason:
             return Result(probe, variant, "skipped", str(reason))
         except DeviceError:
@@ -195,23 +176,20 @@ class Search:
         if variant.bitwise or variant.trial or variant.case.is_recorded or several_ranks():
             return None
 
-        def make(sizes: dict[Dimension, int]) -> Variant:
-            return dataclasses.replace(variant, case=sizing.resize(variant.case, sizes), grows=False)
-
         paths = {leaf.path for leaf in first.outcome.leaves if not leaf.passed}
         sizes: dict[Dimension, int] = {}
         smallest, budget, dimensions = None, _SHRINKING_ATTEMPTS, sizing.dimensions
-        with contextlib.closing(Rehearsal(self.subject, make)) as copy:
-            for dimension in dimensions:
-                for size in [size for size in _SMALLER if size < sizing.size_in(variant.case, dimension)][:budget]:
-                    budget -= 1
-                    with contextlib.suppress(NotApplicableError, GoldenError):
-                        smaller = make(tried := {**sizes, dimension: size})
-                        found = failed(first.probe, smaller, self.attempts.run(smaller, copy.hazard(tried)))
-                        is_same = found.status == first.status and (
-                            found.status == "wrong" or found.cause == first.cause
-                        )
-                        if is_same and paths & {leaf.path for leaf in found.outcome.leaves if not leaf.passed}:
-                            sizes, smallest = tried, found
-                            break
+        for dimension in dimensions:
+            for size in [size for size in _SMALLER if size < sizing.size_in(variant.case, dimension)][:budget]:
+                budget -= 1
+                with contextlib.suppress(NotApplicableError, GoldenError):
+                    case = sizing.resize(variant.case, tried := {**sizes, dimension: size})
+                    rules = tuple(rule for rule in variant.rules if not isinstance(rule, Budget))
+                    smaller = dataclasses.replace(variant, case=case, rules=rules)
+                    name = f"sizes: {sizing.describe(case, list(tried))}"
+                    found = failed(first.probe, smaller, run_named(name, self.attempts.run, smaller))
+                    is_same = found.status == first.status and (found.status == "wrong" or found.cause == first.cause)
+                    if is_same and paths & {leaf.path for leaf in found.outcome.leaves if not leaf.passed}:
+                        sizes, smallest = tried, found
+                        break
         return smallest

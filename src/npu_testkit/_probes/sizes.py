@@ -13,7 +13,7 @@ from npu_testkit._execution.setting import UPSTREAM, NotApplicableError
 from npu_testkit._layout.ids import Format
 from npu_testkit._probes import formats, indices, memory
 from npu_testkit._probes.resizing import Dimension
-from npu_testkit._probes.safety import refuse_racing_writes
+from npu_testkit._probes.safety import Budget, refuse_racing_writes
 from npu_testkit._probes.values import undefined_if_nan
 from npu_testkit._probes.variant import LARGE, Subject, Variant
 
@@ -60,8 +60,8 @@ def _variant(subject: Subject, kind: str, sizes: dict[Dimension, int], base: dic
     if kind == "empty":  # the mean of nothing is undefined
         case = case.with_values({}, undefined=undefined_if_nan)
     has_indices = any(tensor.dtype in indices.INDEX_DTYPES for tensor in case.values.values())
-    grows = kind in ("aligned", "large")
-    return Variant(kind, description, case, rules=(refuse_racing_writes,) * has_indices, grows=grows)
+    rules = (Budget(),) * (kind in ("aligned", "large")) + (refuse_racing_writes,) * has_indices
+    return Variant(kind, description, case, rules=rules)
 
 
 def _crossed(subject: Subject, sized: Variant) -> Iterator[Variant]:

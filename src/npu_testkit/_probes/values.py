@@ -138,9 +138,7 @@ def probe(subject: Subject) -> Iterator[Variant]:
     yield from _magnitudes(case, floats)
     yield from _specials(case, floats)
     # Integers beside floats are more often indices, counts or positions than data.
-    data = floats or [
-        name for name in names if case.inputs[name].dtype in (torch.int8, torch.int16, *indices.INDEX_DTYPES)
-    ]
+    data = floats or [x for x in names if x in integers or case.inputs[x].dtype in (torch.int8, torch.int16)]
     yield from _signs_and_zeros(case, data[:_ONE_BY_ONE])
     yield from _integers(case, integers, pointers)
     yield from scalars.variants(subject, case)

@@ -43,7 +43,6 @@ class Variant:
         bitwise: The results must have the same bits as those of the plain run.
         first: It runs before the plain input, because a warmed-up kernel may hide the fault.
         control: It is skipped if its case fails without the setting too, since the fault then lies in the values.
-        grows: Its input is so much larger that the reference may be too slow.
         exotic: It is skipped if one of torch's own operators refuses it.
         on_request: It runs only if `probes` names it in full.
         skipped: Why it cannot be tried, if the probe already knows.
@@ -62,7 +61,6 @@ class Variant:
     bitwise: bool = False
     first: bool = False
     control: bool = False
-    grows: bool = False
     exotic: bool = False
     on_request: bool = False
     skipped: str = ""
@@ -75,7 +73,6 @@ class Subject:
     Attributes:
         reference: That of the plain input.
         probes: The names of all the probes in use.
-        seconds: The CPU time that the reference took.
         launches: What the Triton kernels of the plain run had.
     """
 
@@ -83,33 +80,21 @@ class Subject:
     probes: Container[str]
     roles: Roles
     sizing: Sizing
-    seconds: float
     launches: Launches = field(default_factory=Launches)
 
     @property
     def case(self) -> Case:
         return self.reference.case
 
-    @property
-    def is_large(self) -> bool:
-        return any(tensor.numel() >= 2 * LARGE for tensor in self.case.inputs.values())
-
-    @property
-    def known_cases(self) -> list[Case]:
-        """The cases that have run on both sides so far: the plain one, and then its compact form."""
-        compact = vars(self).get("compact")
-        return [self.case, *([compact[0].case] if compact else [])]
-
     @cached_property
     def compact(self) -> tuple[Reference, Outcome] | None:
         """A large input cut along its leading dimensions, if it passes so. Rows keep their length."""
         case = self.case
-        if not self.is_large:
+        if all(tensor.numel() < 2 * LARGE for tensor in case.inputs.values()):
             return None
         with optional_run(on_device=True):  # the whole input serves as well
-            for dimension in sorted(
-                (each for each in self.sizing.dimensions if each.axes), key=lambda each: each.axes[0][1]
-            ):
+            dimensions = (each for each in self.sizing.dimensions if each.axes)
+            for dimension in sorted(dimensions, key=lambda each: each.axes[0][1]):
                 excess = max(case.inputs[name].numel() for name, _ in dimension.axes) // (LARGE // 2)
                 blocks, tail = divmod(dimension.size, _BLOCK)
                 if excess > 1 and blocks > 1:

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
-import re
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from npu_testkit._base import probe_settings
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.bits import on_host
 from npu_testkit._execution.randomness import preserved_random_state
@@ -27,7 +23,6 @@ from npu_testkit._reproducer.writer import Expected, Reproducer, expecting
 from npu_testkit._verdict.reference import Reference
 
 _SIMULATED_ONLY = ("lanes", "copies", "order", "autotune")
-_NAME_LENGTH = 120
 
 
 def save(failure: Result, title: str, folder: Path) -> Path:
@@ -127,21 +122,3 @@ def _baseline(reference: Reference) -> dict[str, torch.Tensor]:
     with contextlib.suppress(RuntimeError):  # no backward kernel for that dtype
         run.backward(reference.upstream)
     return run.finish(reference.changed).values(reference.before)
-
-
-def save_if_asked(failure: Result, title: str, name: str) -> str:
-    """Write the reproducer into a new folder under the one that the environment names. Return a line that says so."""
-    if not (root := os.environ.get(probe_settings.REPRODUCERS_VARIABLE, "").strip()):
-        return ""
-    test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0].rpartition("/")[2]
-    stem = re.sub(r"[^\w.-]+", "_", test or name).strip("_")[:_NAME_LENGTH]
-    folder = None
-    try:
-        (parent := Path(root).expanduser()).mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix=f"{stem}-", dir=parent))
-        return f"reproducer: {save(failure, title, folder)}"
-    except Exception as error:  # nothing here may hide the failure itself
-        if folder:
-            with contextlib.suppress(OSError):
-                folder.rmdir()
-        return f"no reproducer was written: {error}"

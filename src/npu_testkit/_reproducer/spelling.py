@@ -93,12 +93,8 @@ class Speller:
             return text
         if type(value) is functools.partial:
             return f"functools.partial({self.spell(value.func)}, {self.arguments(value.args, value.keywords)})"
-        if isinstance(value, (types.MethodType, types.BuiltinMethodType)) and isinstance(
-            value.__self__, (type, torch.nn.Module)
-        ):
-            if (text := self._import(value)) is None:
-                text = f"{self.spell(value.__self__)}.{value.__name__}"
-            return text
+        if inspect.isroutine(value) and isinstance(owner := getattr(value, "__self__", None), (type, torch.nn.Module)):
+            return self._import(value) or f"{self.spell(owner)}.{value.__name__}"
         if isinstance(value, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
             name = "::".join(str(value).split(".")[:2])
             if (custom := torch._library.custom_ops.OPDEFS.get(name)) is not None:

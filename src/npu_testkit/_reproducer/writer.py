@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import textwrap
+import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +27,7 @@ from npu_testkit._storage.files import require_safetensors
 
 SCRIPT = "reproduce.py"
 _TENSORS = "tensors.safetensors"
+_NAME_LENGTH = 120
 _CPU_ERRORS = 4  # a correct kernel may be this many times as far from the truth as the CPU is
 _STORABLE = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _STORABLE += (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # type: ignore[assignment]
@@ -109,6 +112,16 @@ class Reproducer:
         return Path(folder, SCRIPT)
 
 
+def in_new_folder(parent: str, name: str, save: Callable[[Path], Path]) -> str:
+    """Save a reproducer under `parent`, and return a line that says so. Nothing here may hide the failure itself."""
+    test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0].rpartition("/")[2]
+    stem = re.sub(r"[^\w.-]+", "_", test or name).strip("_")[:_NAME_LENGTH]
+    try:
+        return f"Reproducer: {save(Path(parent).expanduser() / f'{stem}-{uuid.uuid4().hex[:8]}')}"
+    except Exception as error:
+        return f"No reproducer was written: {error}"
+
+
 class _Script:
     def __init__(self, failure: Reproducer) -> None:
         self._failure = failure
@@ -159,10 +172,8 @@ class _Script:
             if not self._is_intermediate(name)
         ]
         for label, actual, expected in checks:
-            values, limit = (
-                self._store(f"expected {label}", expected.values),
-                self._store(f"limit of {label}", expected.limit),
-            )
+            values = self._store(f"expected {label}", expected.values)
+            limit = self._store(f"limit of {label}", expected.limit)
             if failure.runs > 1:
                 values = f"FIRST.setdefault({label!r}, {actual}.detach().cpu().clone())"
                 limit = "torch.tensor(0)"
@@ -195,9 +206,7 @@ class _Script:
                 self._buffers[key, tensor.dtype] = variable, whole + move, []
             variable, _, views = self._buffers[key, tensor.dtype]
             views.append((name, tensor))
-            text = (
-                f"{variable}.as_strided({tuple(tensor.shape)}, {tensor.stride()}, {tensor.storage_offset()}).detach()"
-            )
+            text = f"{variable}.as_strided{tuple(tensor.shape), tensor.stride(), tensor.storage_offset()}.detach()"
         else:
             text = self._store(name, tensor) + move
             if tensor.layout != torch.strided:

@@ -65,9 +65,7 @@ def _encode_container(value: Any, tensors: list[torch.Tensor], path: str, depth:
         }
         return node | {"keys": list(value)} if isinstance(value, dict) else node
     if isinstance(value, dict):
-        return {
-            "dict": [[encode(part, tensors, f"{path}[{pair[0]!r}]", depth) for part in pair] for pair in value.items()]
-        }
+        return {"dict": [[encode(x, tensors, f"{path}[{pair[0]!r}]", depth) for x in pair] for pair in value.items()]}
     if isinstance(value, tuple | list):
         label = "size" if isinstance(value, torch.Size) else "tuple" if isinstance(value, tuple) else "list"
         return {label: [encode(item, tensors, f"{path}[{index}]", depth) for index, item in enumerate(value)]}

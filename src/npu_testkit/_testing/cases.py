@@ -119,8 +119,6 @@ def _parametrize(test: Test) -> None:
     marks = [mark for mark in getattr(test, "pytestmark", ()) if id(mark) not in replaced]
     ours = [pytest.mark.usefixtures("_npu_testkit_plugin").mark]
     if axes:
-        rows = [
-            pytest.param(*case.values.values(), id="-".join(case.labels), marks=case.marks) for case in combine(axes)
-        ]
+        rows = [pytest.param(*row.values.values(), id="-".join(row.labels), marks=row.marks) for row in combine(axes)]
         ours.append(pytest.mark.parametrize(list(axes), rows).mark)
     vars(test).update(pytestmark=[*marks, *ours], _npu_testkit_marks=ours)

@@ -22,6 +22,10 @@ def failure(problem: Problem) -> LeafComparison:
     return LeafComparison(problem[0], passed=False, problem=problem[1])
 
 
+def raised(error: Exception, clause: str = "") -> str:
+    return f"the device raised {type(error).__name__}{clause}: {str(error).strip()[:600]}"
+
+
 def fallback_problem(operators: tuple[str, ...] | list[str]) -> Problem:
     return "", (
         f"CPU fallback: torch_npu ran {', '.join(operators)} on the CPU, so the CPU was compared with itself "
@@ -52,9 +56,7 @@ def structure_problems(
                 layouts = got.tensors[path].layout, wanted.tensors[path].layout
                 if layouts[0] != layouts[1]:
                     yield path, f"layouts differ: {layouts[0]} on the device, {layouts[1]} from the reference"
-        elif not (
-            is_opaque(other := wanted.others[path]) or isinstance(other, torch.device) or got.others[path] == other
-        ):
+        elif not (is_opaque(other := wanted.others[path]) or type(other) is torch.device or got.others[path] == other):
             yield path, f"the device returns {got.others[path]!r}, and the reference {other!r}"
     yield from device_problems(case, got)
 
@@ -95,10 +97,7 @@ def effect_problems(case: Case, got: Record, native: Record, best: Record) -> It
             and AFTER.format(name) not in native.undefined
             and all(_shows_change(case, name, record) for record in (native, best))
         ):
-            yield (
-                AFTER.format(name),
-                "the reference changes (mutates) this input in place, and the device left it as it was",
-            )
+            yield AFTER.format(name), "the reference changes (mutates) this input, and the device left it as it was"
     # The device may keep a workspace in an attribute, and another implementation may have other buffers.
     for place in native.state_changes.keys() - got.state_changes.keys():
         if place.startswith("argument") or case.is_same_code:

@@ -28,6 +28,10 @@ def hold(value: Value, expected: torch.Tensor | None, standard: Standard, *, exp
     return engine.run(value.actual, value.against(expected), baseline, value.label)[0]
 
 
+def stated_against(value: Value, standard: Standard) -> torch.Tensor | None:
+    return value.cpu if standard._same_dtype and value.cpu is not None else value.truth
+
+
 def is_comparable(value: Value, standard: Standard) -> bool:
     """A standard of the CPU's own dtype has no use for the truth, and a wrong shape or dtype none for further runs."""
     actual, truth = value.actual, value.truth
@@ -46,9 +50,7 @@ def decide(evidence: Evidence, rules: Rules) -> Verdict:
     value = evidence.value
     standard = rules.standard._at(value.label)
     if not is_comparable(value, standard):
-        return Verdict(
-            hold(value, value.cpu if standard._same_dtype and value.cpu is not None else value.truth, standard).passed
-        )
+        return Verdict(hold(value, stated_against(value, standard), standard).passed)
     verdict = _by_values(evidence, standard, rules)
     if not verdict.passed:
         return verdict

@@ -30,12 +30,8 @@ def are_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
     if not first.numel():
         return True
     size = float(measures.finite(sample(measures.real(second), _SAMPLE)).abs().max())
-    return (
-        distance(
-            first, second, thresholds.CHANGE * size * max(thresholds.rounding(each.dtype) for each in (first, second))
-        )
-        <= 1
-    )
+    rounding = max(thresholds.rounding(each.dtype) for each in (first, second))
+    return distance(first, second, thresholds.CHANGE * size * rounding) <= 1
 
 
 def summaries(draws: Sequence[torch.Tensor], pattern: torch.Tensor) -> torch.Tensor:

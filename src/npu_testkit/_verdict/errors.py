@@ -106,9 +106,8 @@ class Errors:
 
     @cached_property
     def _sizes(self) -> torch.Tensor:
-        sizes = (
-            self.truth.abs() if self._change is None else self.truth.abs().maximum((self.truth - self._change).abs())
-        )
+        before = self.truth if self._change is None else self.truth - self._change
+        sizes = self.truth.abs().maximum(before.abs())
         return sizes.norm(dim=-1, keepdim=True).expand(sizes.shape) if self.expected.is_complex() else sizes
 
     @cached_property
@@ -212,11 +211,9 @@ class Errors:
         """A change of about a step is rounded away, or doubled, by its size: so the truth is rounded too."""
         truth, change = sample(self.truth, _SAMPLE), sample(change, _SAMPLE)
         errors = sample(self.unproved, _SAMPLE) + finite(truth - truth.to(self._dtype))
-        is_large = change.abs() > thresholds.CHANGE / 2 * measures.steps(truth, self._dtype)
+        large = change.abs() > thresholds.CHANGE / 2 * measures.steps(truth, self._dtype)
         coarsest = max(rounding(self._dtype), rounding(self._runs.dtype), rounding(torch.float16))  # as HF32 is
-        yield objections.scaled_change(
-            errors[is_large], change[is_large], truth[is_large], thresholds.CHANGE * coarsest
-        )
+        yield objections.scaled_change(errors[large], change[large], truth[large], thresholds.CHANGE * coarsest)
         yield objections.scaled_change(errors, change, truth, thresholds.LOST_CHANGE)
 
     @cached_property

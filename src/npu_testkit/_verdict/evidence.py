@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -163,7 +163,7 @@ class Verdict:
     problem: str = ""
     excess: float = 0.0
     pattern: str | None = None
-    weaknesses: tuple[Weakness, ...] = field(default=())
+    weaknesses: tuple[Weakness, ...] = ()
 
 
 ILL_CONDITIONED = "ill_conditioned"

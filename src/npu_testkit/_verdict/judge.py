@@ -15,7 +15,7 @@ from npu_testkit._compare.result import LeafComparison
 from npu_testkit._execution.case import Rules
 from npu_testkit._verdict import noise, settle
 from npu_testkit._verdict.choices import Choice
-from npu_testkit._verdict.decide import decide, hold, is_comparable, is_default
+from npu_testkit._verdict.decide import decide, hold, is_comparable, is_default, stated_against
 from npu_testkit._verdict.errors import Errors
 from npu_testkit._verdict.evidence import Evidence, InFp32, Noise, Value, Verdict
 from npu_testkit._verdict.subgradients import subgradients
@@ -31,13 +31,9 @@ def look(value: Value, rules: Rules, *, trusted: bool = False) -> LeafComparison
 
     A `trusted` truth needs no test of whether it is the same function as the reference at the device's dtype.
     """
-    if (
-        value.truth is None
-        or (not trusted and is_suspect(value))
-        or not (verdict := decide(Evidence(value), rules)).passed
-    ):
+    if value.truth is None or (not trusted and is_suspect(value)):
         return None
-    return _leaf(value, value, verdict, rules)
+    return _leaf(value, value, verdict, rules) if (verdict := decide(Evidence(value), rules)).passed else None
 
 
 def judge(values: Mapping[K, Value], subject: Subject, rules: Rules) -> dict[K, LeafComparison]:
@@ -100,11 +96,8 @@ class _Inquiry:
             if rules.allows("ties") and any(choice.selection for choice in truth.choices):
                 yield from self._follow(settle.ties(truth, self._device_choices), "ties", count)
             if rules.allows("flipped_steps") and (edges := settle.edges(truth)):
-                if all(
-                    is_default(each, rules.standard._at(each.label))
-                    for each in map(truth.values.get, self._open)
-                    if each
-                ):
+                values = (truth.values[key] for key in self._open)
+                if all(is_default(each, rules.standard._at(each.label)) for each in values):
                     moved = settle.seen_steps(truth, self._device_choices, edges)
                     yield from self._follow(moved, "flipped_steps", count)
                 for key, flips in settle.unseen_steps(truth, self._open, edges, count).items():
@@ -160,7 +153,7 @@ def _leaf(first: Value, last: Value, verdict: Verdict, rules: Rules, obstacle: s
     if verdict.passed and not (verdict.allowance or current_run.observers):
         return LeafComparison(first.label, True, weaknesses=verdict.weaknesses)
     standard = rules.standard._at(first.label)
-    expected = last.cpu if standard._same_dtype and last.cpu is not None else last.truth
+    expected = stated_against(last, standard)
     was_steered = verdict.passed and verdict.allowance and first.truth is not None
     shown = first.cpu if first.is_cpus_own and verdict.passed else first.truth if was_steered else expected
     leaf = hold(last, shown, standard, explain=True)

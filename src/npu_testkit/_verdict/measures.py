@@ -76,9 +76,7 @@ def is_gross(whole: float, worst_row: float) -> bool:
 
 def deviation(moves: Sequence[torch.Tensor]) -> torch.Tensor:
     """Return the RMS of each element over some runs; 0 if there are none."""
-    squares = sum(
-        (finite(move).double().square() for move in moves), torch.zeros((), dtype=torch.float64, device="cpu")
-    )
+    squares = torch.as_tensor(sum(finite(move).square() for move in moves), dtype=torch.float64, device="cpu")
     return (squares / max(len(moves), 1)).sqrt()
 
 

@@ -49,19 +49,16 @@ class Jitter:
         """Return the values times `1 + size` or `1 - size`. A dtype that cannot show that moves by a step."""
         if values.is_complex():
             return torch.view_as_complex(self.moved(torch.view_as_real(values.resolve_conj()), size).contiguous())
-        factors = self.signs(values) * torch.as_tensor(size, dtype=values.dtype).clamp(
-            min=torch.finfo(values.dtype).eps
-        )
-        moved = values + values * factors
+        sizes = torch.as_tensor(size, dtype=values.dtype).clamp(min=torch.finfo(values.dtype).eps)
+        moved = values + values * (self.signs(values) * sizes)
         # Other code may refuse a probability or a cosine just above 1.
         return torch.where(((values.abs() <= 1) & (moved.abs() > 1)) | ~moved.isfinite(), values, moved)
 
     def rounded(self, values: torch.Tensor, dtype: torch.dtype, coarser: float = 1.0) -> torch.Tensor:
         """Round up or down at random, as an operator in `dtype` may. What that dtype holds exactly stays."""
         if values.is_complex():
-            return torch.view_as_complex(
-                self.rounded(torch.view_as_real(values.resolve_conj()), dtype, coarser).contiguous()
-            )
+            parts = self.rounded(torch.view_as_real(values.resolve_conj()), dtype, coarser)
+            return torch.view_as_complex(parts.contiguous())
         size = max(coarser * rounding(dtype), torch.finfo(values.dtype).eps) * 2 / torch.finfo(dtype).eps
         wide = values.to(torch.float64 if dtype.itemsize > 2 else torch.promote_types(values.dtype, torch.float32))
         step = measures.steps(wide, dtype) * 2.0 ** round(math.log2(size))
@@ -91,14 +88,10 @@ def rounded_results(jitter: Jitter, dtype: torch.dtype, *, tables_only: bool) ->
         is_random = torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in name
         if (operator.is_view and name != "lift_fresh") or torch.Tag.inplace_view in operator.tags:
             return result
-        is_table = not is_random and (
-            name == "lift_fresh" or all(each.untyped_storage() in tables for each in operands)
-        )
+        is_table = not is_random and (name == "lift_fresh" or all(x.untyped_storage() in tables for x in operands))
         written = args[0] if result is None and args else result  # as the `_foreach` operators write
         for each in tensors_in(written):
-            if not (
-                rounding(each.dtype) and each.is_cpu and is_dense(each) and each.numel() and not each._is_zerotensor()
-            ):
+            if not (rounding(each.dtype) and each.is_cpu and is_dense(each) and each.numel()) or each._is_zerotensor():
                 continue
             (tables.add if is_table else tables.discard)(each.untyped_storage())
             is_moved = is_table or not tables_only

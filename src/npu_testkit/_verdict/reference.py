@@ -16,7 +16,7 @@ from npu_testkit._execution.copying import storage_key
 from npu_testkit._execution.interception import Interceptor, Proceed
 from npu_testkit._execution.precision import AS_FP32, WIDEST, Dtypes, lacks_kernel, widenings
 from npu_testkit._execution.record import Record, Values
-from npu_testkit._execution.running import NEVER_CAUGHT, Run, optional_run
+from npu_testkit._execution.running import NEVER_CAUGHT, Run, watch
 from npu_testkit._execution.setting import Setting
 from npu_testkit._execution.upstream import upstream_gradient
 from npu_testkit._verdict.perturbation import in_backward
@@ -45,10 +45,9 @@ class Reference:
         conversions = widenings([*case.inputs.values(), *case.reference.tensors.values()])
         try:
             native = self._forward({})
-        except NEVER_CAUGHT:
-            raise
         except RuntimeError as error:
-            wide, self.wide = find_truth(conversions if lacks_kernel(error) and not case.is_test else (), self._forward)
+            may_widen = lacks_kernel(error) and not (case.is_test or isinstance(error, NEVER_CAUGHT))
+            wide, self.wide = find_truth(conversions if may_widen else (), self._forward)
             if wide is None:
                 raise
             native, self.has_native = wide, False
@@ -59,9 +58,7 @@ class Reference:
         self.upstream = self.upstream_for(self.native)
         self.changed = list(native.finish().after)
         if case.is_test:  # only its results tell which dtypes it works in
-            conversions = [
-                WIDEST if HALVES.isdisjoint(each.dtype for each in self.native.results.values()) else AS_FP32
-            ]
+            conversions = [AS_FP32 if HALVES & {each.dtype for each in self.native.results.values()} else WIDEST]
         best, wide_dtypes = find_truth(conversions if self.has_native else (), self._wide_run)
         if best is not None:
             self.best, self.wide = best, wide_dtypes
@@ -102,10 +99,8 @@ class Reference:
         case, upstream = self.case, {}
         for path, output in record.tensors.items() if self.backward_applies else ():
             if output.differentiable:
-                drawn = upstream_gradient(
-                    record.results[path].shape, self.dtype_of(path), case.seed, path, centred=case.is_recorded
-                )
-                mask = self.native.undefined.get(path)
+                shape, mask = record.results[path].shape, self.native.undefined.get(path)
+                drawn = upstream_gradient(shape, self.dtype_of(path), case.seed, path, centred=case.is_recorded)
                 upstream[path] = case.shape_upstream(drawn if mask is None else drawn.masked_fill(mask, 0)).contiguous()
         return upstream
 
@@ -146,11 +141,8 @@ def returned_gradients(case: Case) -> tuple[bool, list[str]]:
             found.update((storage_key(tensor), tensor) for tensor in tensors_in(result))
         return result
 
-    with optional_run():
-        run = Run(case, Setting(context=lambda: Interceptor(follow)), on_device=False)
-        run.forward()
-        return bool(found), [path for path, output in run.outputs.items() if storage_key(output) in found]
-    return False, []
+    outputs = run.outputs if (run := watch(case, Interceptor(follow), on_device=False)) else {}
+    return bool(run and found), [path for path, output in outputs.items() if storage_key(output) in found]
 
 
 def _same_structure(wide: Values, native: Values) -> bool:

@@ -26,11 +26,7 @@ def _with_stated_limits(name: str, args: list[Any]) -> list[Any]:
     if name != "nan_to_num" or not args[0].is_floating_point():
         return args
     form, (values, nan, *limits) = torch.finfo(args[0].dtype), (*args, None, None, None)
-    return [
-        values,
-        nan,
-        *(own if given is None else given for given, own in zip(limits, (form.max, form.min), strict=False)),
-    ]
+    return [values, nan, form.max if limits[0] is None else limits[0], form.min if limits[1] is None else limits[1]]
 
 
 class DtypeUse:

@@ -25,9 +25,8 @@ def conform_statistics(record: Record, reference: Reference) -> None:
 
     def collect(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
         result, name = proceed(*args, **kwargs), family(operator)
-        statistics.extend(
-            result[1:] if name.lstrip("_").startswith(SAVING_STATISTICS) and "backward" not in name else ()
-        )
+        if name.lstrip("_").startswith(SAVING_STATISTICS) and "backward" not in name:
+            statistics.extend(result[1:])
         return result
 
     run = Run(reference.case, Setting(context=lambda: Interceptor(collect)), on_device=False)

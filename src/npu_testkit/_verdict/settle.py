@@ -60,9 +60,7 @@ def seen_steps(truth: Truth, on_device: list[Choice], uncertainties: Mapping[int
         operands = [other.operand.to(own.dtype) for other in on_device if other.is_like(choice)]
         near = [(operand - own).abs() <= uncertainty for operand in operands]
         best = max(range(len(near)), key=lambda index: int(near[index].sum()), default=None)
-        return (
-            None if best is None or near[best].double().mean() <= 0.5 else torch.where(near[best], operands[best], own)
-        )
+        return None if best is None or near[best].double().mean() <= 0.5 else operands[best].where(near[best], own)
 
     return truth.steer(decide)
 

@@ -12,7 +12,7 @@ from npu_testkit._device.selection import backend
 from npu_testkit._execution.bits import same_bits
 from npu_testkit._execution.collectives import several_ranks
 from npu_testkit._execution.record import AFTER, GRADIENT, STORED_GRADIENT, Record, Values
-from npu_testkit._execution.running import NEVER_CAUGHT, Run, optional_run
+from npu_testkit._execution.running import Run, catching, optional_run
 from npu_testkit._execution.setting import NotApplicableError, Setting
 from npu_testkit._verdict import contract
 from npu_testkit._verdict.evidence import Value, updated_input
@@ -20,8 +20,6 @@ from npu_testkit._verdict.judge import judge as judge_values
 from npu_testkit._verdict.judge import look
 from npu_testkit._verdict.reference import Reference, returned_gradients
 from npu_testkit._verdict.saved_statistics import conform_statistics
-
-_ERROR_LENGTH = 600
 
 
 @dataclass(frozen=True)
@@ -55,15 +53,12 @@ def try_on_device(
     Values with the same bits as the `accepted` ones need no second look. Without `judge`, no value gets one.
     """
     case = reference.case
-    try:
-        with backend().cpu_fallbacks() as fallbacks:
-            record, problems = _run_on_device(reference, setting)
-    except (*NEVER_CAUGHT, NotApplicableError):
-        raise
-    except Exception as error:
-        backend().require_alive(error)
-        text = f"the device raised {type(error).__name__}, and the reference did not: {str(error)[:_ERROR_LENGTH]}"
-        return Outcome((contract.failure(("", text)),), error=error)
+    with catching(on_device=True) as errors, backend().cpu_fallbacks() as fallbacks:
+        record, problems = _run_on_device(reference, setting)
+    for error in errors:
+        if isinstance(error, NotApplicableError):
+            raise error
+        return Outcome((contract.failure(("", contract.raised(error, ", and the reference did not"))),), error=error)
     draws = setting.restarts_random and case.random_state.device_drew()
     actual, leaves = {} if problems else record.values(reference.before), {}
     if not problems:
@@ -72,16 +67,14 @@ def try_on_device(
             problems += contract.aliasing_problems(case, record, reference.native)
         problems += contract.gradient_problems(case, record, reference.best)
         leaves = {label: LeafComparison(label, passed=True) for label in actual if label in (accepted or ())}
-        if judge and not (
-            accepted and all(label in accepted and same_bits(actual[label], accepted[label]) for label in actual)
-        ):
+        is_known = accepted and all(key in accepted and same_bits(actual[key], accepted[key]) for key in actual)
+        if judge and not is_known:
             # Where each side draws its own random numbers, no allowance can help.
             rules = dataclasses.replace(case.rules, allowances=frozenset()) if draws and reference.draws else case.rules
             values = dict(_values(actual, reference))
             if case.is_test and not all(look(value, rules) for value in values.values()):
-                values |= {
-                    path: dataclasses.replace(values[path], is_gradient=True) for path in returned_gradients(case)[1]
-                }
+                for path in returned_gradients(case)[1]:
+                    values[path] = dataclasses.replace(values[path], is_gradient=True)
             leaves = judge_values(values, _Reruns(reference, setting), rules)
     found = {path: contract.failure((path, problem)) for path, problem in problems}
     every = (*found.values(), *(leaf for label, leaf in leaves.items() if label not in found or not leaf.passed))

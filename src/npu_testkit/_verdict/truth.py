@@ -105,14 +105,10 @@ class Truth:
         if not any(new is not None and not torch.equal(new, choice.decision) for choice, new in decisions):
             return {}
         results = self._survey(decide) or {}
-        moved = {
-            key: got
-            for key, got in results.items()
-            if (old := self.values[key].truth) is None or not same_bits(got, old)
-        }
-        before = {key: self.values[key].truth for key in moved}
-        self._set(moved)
-        return before
+        before = {key: self.values[key].truth for key in results}
+        moved = {key: old for key, old in before.items() if old is None or not same_bits(results[key], old)}
+        self._set({key: results[key] for key in moved})
+        return moved
 
     def following(self, decide: Decide = lambda choice: choice.steered) -> Rule:
         """Return a rule for one run that is told, for each choice, what `decide` makes of the truth's."""
@@ -171,9 +167,7 @@ class Truth:
     @cached_property
     def _dtype_use(self) -> DtypeUse | None:
         use = DtypeUse(self.wide)
-        first = {
-            key: value.cpu for key, value in self.values.items() if value.cpu is not None and not value.is_gradient
-        }
+        first = {key: each.cpu for key, each in self.values.items() if each.cpu is not None and not each.is_gradient}
         self._require_repeat(self.run(first, use.observe, wide=False) if first else {}, first)
         return None if self.obstacle else use
 

@@ -15,8 +15,7 @@ from npu_testkit._execution.case import Case
 from npu_testkit._execution.collectives import several_ranks
 from npu_testkit._execution.interception import Trace
 from npu_testkit._execution.record import Record
-from npu_testkit._execution.running import Run, optional_run
-from npu_testkit._execution.setting import Setting
+from npu_testkit._execution.running import watch
 from npu_testkit._execution.tensor_hooks import unrun_hooks
 from npu_testkit._verdict.contract import is_opaque
 from npu_testkit._verdict.measures import is_inexact, real
@@ -44,9 +43,7 @@ def refuse_empty_reference(reference: Reference, name: str) -> None:
 
 
 def _trace(case: Case, *, on_device: bool) -> Trace:
-    trace = Trace()
-    with optional_run(on_device=on_device):
-        Run(case, Setting(context=lambda: trace), on_device=on_device).forward()
+    watch(case, trace := Trace(), on_device=on_device)
     return trace
 
 
@@ -107,10 +104,7 @@ def _left_out(reference: Reference, record: Record) -> Iterator[tuple[str, str]]
             yield label, "the reference marks all of it as undefined, so nothing was compared"
     # The count of allocations is cheap, but includes those of other threads.
     if reference.allocated and backend().device.type in _trace(case, on_device=False).devices - {"cpu"}:
-        yield (
-            "",
-            "it computes on the device on the CPU side too; make it follow its arguments' device, or give reference=",
-        )
+        yield "", "it computes on the device on the CPU side too; follow the arguments' device, or give reference="
     for path, output in reference.native.others.items():
         if is_opaque(output):
             yield path, f"a {type(output).__name__} cannot be compared, and was left out"
@@ -124,13 +118,8 @@ def _left_out(reference: Reference, record: Record) -> Iterator[tuple[str, str]]
     # Each run has its own inputs, so a leaf that two runs have in common came from somewhere else.
     outside = [leaf for key, leaf in record.outside_leaves.items() if key in reference.native.outside_leaves]
     if reference.backward_applies and outside:
-        yield (
-            "",
-            (
-                f"it uses a tensor of shape {tuple(outside[0].shape)} that requires grad and could not be copied, "
-                "so its gradient was not checked; pass it as an argument"
-            ),
-        )
+        text = f"it uses a tensor of shape {tuple(outside[0].shape)} that requires grad and could not be copied"
+        yield "", f"{text}, so its gradient was not checked; pass it as an argument"
     has_backward = reference.upstream or case.is_test or reference.runs_own_backward
     if case.gradients and has_backward and (text := unrun_hooks(case.subject.tensors)):
         yield "", text

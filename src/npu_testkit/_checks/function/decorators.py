@@ -102,9 +102,7 @@ def dual_execution(
             return type(fn)(decorate(fn.__func__))
         api.check_functions(fn, reference)
         entry_point = "@dual_execution(" + "reference=..., " * (reference is not None)
-        read_function_options(
-            entry_point, fn, given
-        )  # a mistake shows at once; the project's defaults are read at each call
+        read_function_options(entry_point, fn, given)  # so that a mistake shows at once
 
         def as_reference(*args: P.args, **kwargs: P.kwargs) -> R:
             if reference is None or id(reference) in _references_in_use.get():
@@ -158,13 +156,9 @@ def dual_test(
         signature = inspect.signature(test)
         if DEVICE not in signature.parameters:
             raise TypeError(f"@dual_test needs a parameter named device, and {name_of(test)}{signature} has none")
-        names, filled = (
-            list(signature.parameters),
-            _filled_by(read_function_options("@dual_test(", test, given), signature),
-        )
-        shown = signature.replace(
-            parameters=[signature.parameters[name] for name in names if name not in (DEVICE, *filled)]
-        )
+        filled = _filled_by(read_function_options("@dual_test(", test, given), signature)
+        names, parameters = list(signature.parameters), signature.parameters.values()
+        shown = signature.replace(parameters=[each for each in parameters if each.name not in (DEVICE, *filled)])
         before = min(names.index(name) for name in (DEVICE, *filled))
 
         @functools.wraps(test)

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from npu_testkit._base.errors import MismatchError
+from npu_testkit._base.probe_settings import reproducers_folder
 from npu_testkit._checks.function import explanation, summary
 from npu_testkit._checks.function.input_functions import GivenSizes
 from npu_testkit._checks.function.options import FunctionOptions
@@ -34,6 +34,7 @@ from npu_testkit._probes.search import Result, Search, failed
 from npu_testkit._probes.selection import Selection
 from npu_testkit._probes.variant import Subject, Variant
 from npu_testkit._reproducer import of_a_call
+from npu_testkit._reproducer.writer import in_new_folder
 from npu_testkit._sim.triton import switches
 from npu_testkit._verdict import weak_checks
 from npu_testkit._verdict.contract import failure, fallback_problem
@@ -44,14 +45,7 @@ __unittest = True
 
 
 class Checked(NamedTuple):
-    """The reference's runs, and the values of the device that passed against them."""
-
-    reference: Reference
-    values: Mapping[str, torch.Tensor]
-
-
-class _Verdict(NamedTuple):
-    """`smallest` is the failure that a reproducer shows."""
+    """`smallest` is the failure that a reproducer shows, and `values` are the device's, if they passed."""
 
     reference: Reference
     comparison: Comparison
@@ -73,39 +67,26 @@ def check(
         torch.inference_mode(False),
         torch.set_grad_enabled(options.gradients),
     ):
-        case = Case(
-            subject,
-            align(reference, subject),
-            random_state,
-            options.seed,
-            options.rules,
-            options.gradients,
-            is_test=as_probed is not None,
-            port=options.port,
-        )
+        facts = random_state, options.seed, options.rules, options.gradients
+        case = Case(subject, align(reference, subject), *facts, is_test=as_probed is not None, port=options.port)
         selection = options.selection
-        probed = (
-            as_probed(case) if as_probed and (selection.probes or selection.single_variants or options.roles) else case
-        )
+        is_varied = selection.probes or selection.single_variants or options.roles
+        probed = as_probed(case) if as_probed and is_varied else case
         verdict = _examine(probed, options)
         if probed is not case and verdict.comparison.passed:  # what was taken for an input may have been a result
             as_written = _examine(case, dataclasses.replace(options, selection=Selection(), roles={}))
             verdict = verdict if as_written.comparison.passed else as_written
     comparison, smallest = verdict.comparison, verdict.smallest
-    title = str(comparison).partition("\n")[0] if smallest else ""
-    if smallest and (line := of_a_call.save_if_asked(smallest, title, options.name)):
+    save = functools.partial(of_a_call.save, smallest, str(comparison).partition("\n")[0]) if smallest else None
+    if save and (folder := reproducers_folder()):
+        line = in_new_folder(folder, options.name, save)
         comparison = dataclasses.replace(comparison, notes=(line, *comparison.notes))
     try:
         assert_passes(comparison, options.msg)
     except MismatchError as mismatch:
-        if smallest:
-            mismatch._reproducer = functools.partial(of_a_call.save, smallest, title)
+        mismatch._reproducer = save
         raise mismatch.with_traceback(None) from verdict.cause
-    return Checked(verdict.reference, verdict.values)
-
-
-def _uncaptured(call: Call) -> Call:
-    return describe_call(call.function, call.args, call.kwargs, captures=False)
+    return verdict
 
 
 def _plain_reference(case: Case) -> Reference:
@@ -116,8 +97,9 @@ def _plain_reference(case: Case) -> Reference:
         raise
     except Exception as error:
         if case.reference.captured and not case.is_test:  # it may need what it captured to stay where it is
+            bare = describe_call(case.reference.function, case.reference.args, case.reference.kwargs, captures=False)
             with contextlib.suppress(Exception):
-                return Reference(dataclasses.replace(case, reference=align(_uncaptured(case.reference), case.subject)))
+                return Reference(dataclasses.replace(case, reference=align(bare, case.subject)))
         note = "npu-testkit: this was raised on the CPU side of the check."
         if lacks_kernel(error) and case.is_same_code and not case.is_test:
             note += " A function that runs only on the device needs reference=, a function that runs on the CPU."
@@ -133,9 +115,7 @@ def _with_arguments(plain: Case, options: FunctionOptions, made: Arguments) -> C
         describe_call(call.function, args, kwargs, captures=bool(call.captured))
         for call in (plain.subject, plain.reference)
     )
-    subject = dataclasses.replace(
-        subject, resident=subject.resident | (plain.subject.resident & subject.tensors.keys())
-    )
+    subject = dataclasses.replace(subject, resident=subject.resident | plain.subject.resident & subject.tensors.keys())
     case = dataclasses.replace(plain, subject=subject, reference=align(reference, subject), values={})
     return roles.with_roles(case, roles.resolve(options.roles, case))
 
@@ -143,17 +123,15 @@ def _with_arguments(plain: Case, options: FunctionOptions, made: Arguments) -> C
 def _search(case: Case, options: FunctionOptions, known_roles: roles.Roles) -> Search:
     """Run the reference, the variant that must come first, and the plain input."""
     __tracebackhide__ = True
-    start = time.process_time()
     reference = _plain_reference(case)
-    seconds = time.process_time() - start
     if not reference.expected and "output" in known_roles.values():  # the poison of a bool may be the very answer
         reference = _plain_reference(roles.poisoned(case, known_roles, finite=not backend().saturates()))
     weak_checks.refuse_empty_reference(reference, options.name)
     options.rules.standard._check_paths(reference.expected)
-    sizing: Sizing = DerivedSizes(reference, known_roles, seconds)
+    sizing: Sizing = DerivedSizes(reference, known_roles)
     if options.inputs:
         sizing = GivenSizes(options.inputs, reference.case, functools.partial(_with_arguments, reference.case, options))
-    search = Search(Subject(reference, options.selection.companions, known_roles, sizing, seconds), options.selection)
+    search = Search(Subject(reference, options.selection.companions, known_roles, sizing), options.selection)
     search.run_first()
     if search.is_unsafe:
         return search
@@ -166,7 +144,7 @@ def _search(case: Case, options: FunctionOptions, known_roles: roles.Roles) -> S
     return search
 
 
-def _examine(case: Case, options: FunctionOptions) -> _Verdict:
+def _examine(case: Case, options: FunctionOptions) -> Checked:
     __tracebackhide__ = True
     known_roles = roles.resolve(options.roles, case)
     search = _search(roles.with_roles(case, known_roles), options, known_roles)
@@ -177,15 +155,13 @@ def _examine(case: Case, options: FunctionOptions) -> _Verdict:
             raise ValueError(explanation.random_numbers(options.name, is_test=reference.case.is_test))
         found = failed("", Variant("", "", reference.case), plain)
         smaller = search.shrink(found) if probing else None
-        notes = explanation.plain_failure(
-            reference, plain, smaller.variant.case if smaller else None, options.seed, probing=probing
-        )
-        return _Verdict(reference, Comparison(plain.leaves, title, notes), plain.error, smaller or found)
+        notes = explanation.plain_failure(reference, plain, smaller, options.seed, probing=probing)
+        return Checked(reference, Comparison(plain.leaves, title, notes), plain.error, smaller or found)
     if plain.record:
         weak_checks.refuse_idle_device(reference.case, plain.record, options.name)
         if plain.fallbacks and not options.allow_cpu_fallback:
             leaves = (*plain.leaves, failure(fallback_problem(plain.fallbacks)))
-            return _Verdict(reference, Comparison(leaves, title, (f"seed={options.seed}",)))
+            return Checked(reference, Comparison(leaves, title, (f"seed={options.seed}",)))
         search.run_rest()
     skipped = tuple(summary.skipped_lines(search))
     for note in skipped:
@@ -195,12 +171,12 @@ def _examine(case: Case, options: FunctionOptions) -> _Verdict:
         smaller = search.shrink(first)
         notes = summary.failure_notes(search, smaller, options.entry_point, options.seed)
         comparison = Comparison(first.outcome.leaves, f"{title}: {summary.headline(search)}", notes)
-        return _Verdict(reference, comparison, first.outcome.error, smaller or first)
+        return Checked(reference, comparison, first.outcome.error, smaller or first)
     leaves = (*plain.leaves, *weak_checks.weaknesses(reference, plain), *_idle_probes(search))
     if search.fallbacks and not options.allow_cpu_fallback:
         leaves += (failure(fallback_problem(list(search.fallbacks))),)
     same_operators = weak_checks.ran_same_operators(reference.case)
-    return _Verdict(reference, Comparison(leaves, title, skipped, _same_operators=same_operators), values=plain.values)
+    return Checked(reference, Comparison(leaves, title, skipped, _same_operators=same_operators), values=plain.values)
 
 
 def _idle_probes(search: Search) -> Iterator[LeafComparison]:

@@ -8,14 +8,13 @@ from npu_testkit._base import user_code
 from npu_testkit._compare.message import some
 from npu_testkit._execution.bits import same_bits
 from npu_testkit._execution.case import Case
+from npu_testkit._probes.search import Result
 from npu_testkit._verdict.reference import Reference
 from npu_testkit._verdict.trial import Outcome
 
 
 def random_numbers(name: str, *, is_test: bool) -> str:
-    way_out = (
-        "Draw them on the CPU and move them with .to(device)" if is_test else "Pass the random values in as arguments"
-    )
+    way_out = "Draw them on the CPU and move them with .to(device)" if is_test else "Pass them in as arguments"
     return (
         f"{name} draws random numbers on the device, whose stream differs from the CPU's, so its results cannot be "
         f"compared. {way_out}, and switch dropout off with .eval()."
@@ -28,7 +27,7 @@ def shapes(case: Case) -> str:
 
 
 def plain_failure(
-    reference: Reference, outcome: Outcome, smaller: Case | None, seed: int, *, probing: bool
+    reference: Reference, outcome: Outcome, smaller: Result | None, seed: int, *, probing: bool
 ) -> tuple[str, ...]:
     case, lines = reference.case, []
     if outcome.error and (place := user_code.place_of(outcome.error)):
@@ -46,7 +45,7 @@ def plain_failure(
     if any("missing" in leaf.problem for leaf in outcome.leaves):
         lines.append("gradients=False checks the forward pass alone")
     if smaller:
-        lines.append(f"smallest failing shape found: {shapes(smaller)}")
+        lines.append(f"smallest failing shape found: {shapes(smaller.variant.case)}")
     lines.append(f"the plain input fails{', so the probes were not run' if probing else ''}; seed={seed}")
     return tuple(lines)
 

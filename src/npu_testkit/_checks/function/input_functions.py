@@ -77,9 +77,7 @@ class GivenSizes:
 
     @cached_property
     def dimensions(self) -> list[Dimension]:
-        return [
-            Dimension(self._axes(name, size), size, parameter=name) for name, size in self._function.defaults.items()
-        ]
+        return [Dimension(self._axes(key, size), size, parameter=key) for key, size in self._function.defaults.items()]
 
     def size_in(self, case: Case, dimension: Dimension) -> int:
         return self._made.get(case.subject, (self._function.defaults,))[0][dimension.parameter]

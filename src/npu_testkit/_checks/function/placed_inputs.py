@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from npu_testkit._base.operands import tensors_in
 from npu_testkit._execution.case import Case, align
 from npu_testkit._execution.copying import CPU
+from npu_testkit._execution.graph import alias
 from npu_testkit._execution.running import Run
 from npu_testkit._execution.setting import Setting
 
@@ -48,22 +49,10 @@ class _Arrivals(TorchFunctionMode):
         return result
 
     def _arrive_connected(self, own: torch.Tensor) -> torch.Tensor:
-        result: torch.Tensor = _InPlaceOf.apply(own, self._arrive(own.detach()))  # type: ignore[no-untyped-call]
+        result = alias(self._arrive(own.detach()), own)
         if own.is_leaf and result.requires_grad:  # on the CPU, `to` gave the leaf itself
             result.retain_grad()
         return result
-
-
-class _InPlaceOf(torch.autograd.Function):
-    """Other values, whose gradient goes to the tensor that they stand for."""
-
-    @staticmethod
-    def forward(ctx: Any, _own: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-        return values.data
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        return gradients[0], None
 
 
 def _call(test: Callable[..., Any], arrive: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:

@@ -54,9 +54,7 @@ def _table(search: Search) -> Iterator[str]:
     for (status, cause), results in groups.items():
         first = results[0]
         for probe in dict.fromkeys(result.probe for result in results):
-            names = some(
-                [result.variant.description for result in results if result.probe == probe], "; ", limit=_NAMED
-            )
+            names = some([each.variant.description for each in results if each.probe == probe], "; ", limit=_NAMED)
             detail = "" if status == "wrong" else f": {cause}" if probe == first.probe else ": the same cause"
             if status == "wrong" and first is not failures[0] and first.cause not in ("", failures[0].cause):
                 detail = f": {first.cause.splitlines()[0]}"

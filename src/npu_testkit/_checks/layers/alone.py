@@ -71,9 +71,8 @@ class Alone(Reruns):
         args, kwargs = fill(outcome.outlines[call, Role.INPUT], argument)
         replayed = {each.name for each in self._results}
         strays = {id(model.get_submodule(name)) for caller, name in outcome.strays if caller is call}
-        needed = {
-            *map(id, _weights(module, "", {name for name in replayed if id(module.get_submodule(name)) not in strays}))
-        }
+        left_out = {name for name in replayed if id(module.get_submodule(name)) not in strays}
+        needed = set(map(id, _weights(module, "", left_out)))
         parameters = dict(model.named_parameters(remove_duplicate=False))
         needed |= {id(parameters[name]) for name in whole.trace.other_gradients if name in parameters}
         unused = {id(tensor) for tensor in (*model.parameters(), *model.buffers())} - needed
@@ -114,9 +113,7 @@ def _case(whole: Case, module: nn.Module, args: Any, kwargs: Any, unused: Collec
     fields = {name: getattr(whole, name) for name in ("random_state", "seed", "rules", "gradients", "port")}
     case = model_case(module, module, args, kwargs, **fields)
     # Code that reads a child's weight for its dtype or device still runs. Code that needs the values raises.
-    empty = {
-        name: tensor.new_empty(0).detach() for name, tensor in case.subject.tensors.items() if id(tensor) in unused
-    }
+    empty = {name: each.new_empty(0).detach() for name, each in case.subject.tensors.items() if id(each) in unused}
     return case.with_values(empty)
 
 

@@ -15,6 +15,7 @@ from npu_testkit._base import walker
 from npu_testkit._checks.layers.trace import Role, Trace
 from npu_testkit._execution.case import Call, Case, align, describe_call
 from npu_testkit._execution.copying import substitute
+from npu_testkit._execution.graph import alias
 
 
 def require_results(trace: Trace, complaint: str) -> list[str]:
@@ -46,14 +47,8 @@ def with_input_gradient(arguments: Any) -> Any | None:
     first = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
     if first is None or any(tensor.requires_grad for tensor in tensors):
         return None
-    # Not a leaf, so that the model may still change it in place.
-    return substitute(arguments, {id(first): _Tracked.apply(first.detach(), torch.zeros((), requires_grad=True))})  # type: ignore[no-untyped-call]
-
-
-class _Tracked(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, _anchor: torch.Tensor) -> torch.Tensor:
-        return tensor.clone() if tensor.is_inference() else tensor.data
+    values = first.detach().clone() if first.is_inference() else first
+    return substitute(arguments, {id(first): alias(values, values.detach().requires_grad_())})
 
 
 def model_case(

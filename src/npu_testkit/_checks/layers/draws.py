@@ -84,10 +84,8 @@ class SharedDraws(TorchFunctionMode):
         state = None if self._store else backend().rng_state()
         result: torch.Tensor = func(*args, **kwargs)
         own = torch.tensor(zlib.crc32(_distribution(func).encode()), device="cpu")
-        drawn, kind = (
-            self._shared("sample", lambda: on_host(result, copy=True)),
-            self._shared("distribution", lambda: own),
-        )
+        drawn = self._shared("sample", lambda: on_host(result, copy=True))
+        kind = self._shared("distribution", lambda: own)
         # In the place of a draw from another distribution, the reference's would hide the difference.
         is_same = drawn is not None and drawn.shape == result.shape and (kind is None or torch.equal(kind, own))
         if state is not None and drawn is not None and is_same and are_alike(on_host(result), drawn):
@@ -117,9 +115,8 @@ class SharedDraws(TorchFunctionMode):
             return func(*args, **kwargs)
         scale, *shift = drawn
         kept = (scale != 0).to(values.device)  # autograd saves this, as it does a dropout kernel's mask
-        result = (values.mul_(kept) if in_place else values * kept).mul_(
-            scale.real.max().item() if scale.numel() else 1
-        )
+        factor = scale.real.max().item() if scale.numel() else 1
+        result = (values.mul_(kept) if in_place else values * kept).mul_(factor)
         return result.add_(shift[0].to(values.dtype).to(values.device)) if shift else result
 
     def _gumbel(self, logits: torch.Tensor, tau: float, hard: bool, dim: int, **_: object) -> torch.Tensor:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
 from torch import nn
 
-from npu_testkit._base.probe_settings import REPRODUCERS_VARIABLE
+from npu_testkit._base.probe_settings import reproducers_folder
 from npu_testkit._base.progress import Progress
 from npu_testkit._checks.layers.alone import Alone
 from npu_testkit._checks.layers.cases import model_case, with_input_gradient
@@ -72,8 +71,7 @@ def report_on(check: Check, options: Options) -> LayerReport:
                 "or a kernel that torch does not dispatch makes the difference"
             )
         return dataclasses.replace(report, notes=(*notes, *report.notes))
-    if folder := os.environ.get(REPRODUCERS_VARIABLE):
+    if folder := reproducers_folder():
         notes.append(operators._write_reproducer(folder))
-    return dataclasses.replace(
-        report, operator=operators.first_wrong, _operators=operators, notes=(*notes, *report.notes)
-    )
+    notes += report.notes
+    return dataclasses.replace(report, operator=operators.first_wrong, _operators=operators, notes=tuple(notes))

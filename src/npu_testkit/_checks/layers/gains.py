@@ -10,6 +10,7 @@ import torch
 from npu_testkit._checks.layers.measurements import Measurement
 from npu_testkit._checks.layers.outcome import Problem
 from npu_testkit._verdict import thresholds
+from npu_testkit._verdict.contract import failure
 
 _FEWEST_LAYERS = 4
 
@@ -19,11 +20,10 @@ def growing_gains(measurements: list[Measurement], dtype: torch.dtype) -> Iterat
     if any(measurement.failure for measurement in measurements):
         return
     rounding = max(thresholds.rounding(dtype), thresholds.rounding(torch.float16))  # as HF32 is
+    in_order = sorted(measurements, key=lambda each: each.value.order)
     for phase in ("forward", "backward"):
         layers: list[Measurement] = []
-        for measurement in sorted(
-            (m for m in measurements if m.value.role.phase == phase), key=lambda m: m.value.order
-        ):
+        for measurement in (each for each in in_order if each.value.role.phase == phase):
             layers += [measurement] * bool(measurement.gain)
             total, grown = sum(layer.gain for layer in layers), measurement.drift_gain
             limit = thresholds.GROWING_GAIN * rounding * math.sqrt(len(layers))
@@ -33,5 +33,5 @@ def growing_gains(measurements: list[Measurement], dtype: torch.dtype) -> Iterat
                     f"it is {1 + first.gain:.4g} times the reference's, and later layers lean the same way: "
                     f"after {len(layers)} of them the values are {1 + grown:.4g} times the reference's"
                 )
-                yield Problem(first.value.producer, phase, first.value.order, first.value.describe(), text)
+                yield Problem(first.value.producer, phase, first.value.order, failure((first.value.describe(), text)))
                 break

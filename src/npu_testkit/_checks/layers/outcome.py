@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from npu_testkit._checks.layers.trace import Call, Phase, Role
 from npu_testkit._compare.message import some
+from npu_testkit._compare.result import LeafComparison
 from npu_testkit._execution.record import Record
 
 
-@dataclass(frozen=True)
-class Problem:
-    """Something wrong that is not a difference between two tensors."""
+class Problem(NamedTuple):
+    """Something wrong, and where it lies in the order of events."""
 
     call: Call
     phase: Phase
     order: float
-    quantity: str
-    text: str
+    leaf: LeafComparison
 
 
 @dataclass
@@ -49,6 +48,9 @@ class Outcome:
     record: Record | None = None
     on_cpu: dict[str, Call] = field(default_factory=dict)
     outlines: dict[tuple[Call, Role], Any] = field(default_factory=dict)
+
+    def add(self, call: Call, phase: Phase, order: float, quantity: str, text: str) -> None:
+        self.problems.append(Problem(call, phase, order, LeafComparison(quantity, False, text)))
 
     def notes(self) -> list[str]:
         facts = ("Missing on the device", list(self.missing)), ("Parameters used on one side only", self.one_sided)

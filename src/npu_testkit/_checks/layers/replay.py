@@ -16,13 +16,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from npu_testkit._base import user_code
 from npu_testkit._checks.layers import boundaries, other_gradients
-from npu_testkit._checks.layers.outcome import Outcome, Problem
+from npu_testkit._checks.layers.outcome import Outcome
 from npu_testkit._checks.layers.outline import Outliner
 from npu_testkit._checks.layers.trace import Call, Phase, Role, Source, Trace, Value, load
 from npu_testkit._checks.layers.walker import UNMATCHED, ModelRun, Tensors, Walker, first_paths
 from npu_testkit._execution.bits import on_host, overwrite, same_bits
 from npu_testkit._execution.running import NEVER_CAUGHT
 from npu_testkit._storage.shards import StorageError
+from npu_testkit._verdict.contract import raised
 
 T = TypeVar("T")
 
@@ -123,7 +124,7 @@ class Replay(Walker):
         aligned = {path: tensors[own] for own, path in paths.items()}
         for path in recorded.keys() - aligned.keys() if role is Role.OUTPUT else ():
             if call.parent is None or not aligned:
-                self._outcome.problems.append(Problem(call, "forward", recorded[path].order, path, "it is missing"))
+                self._outcome.add(call, "forward", recorded[path].order, path, "it is missing")
             else:
                 self._outcome.missing[f"{path} of {call.name}"] = None
         if self._outliner:
@@ -231,7 +232,7 @@ class Replay(Walker):
         """Only the first gradient that never came is a fault: those behind it had nothing to start from."""
         if value := self._first_awaited(nonzero=True):
             text = "the reference has this gradient and the device has none; the gradients behind it were not compared"
-            self._outcome.problems.append(Problem(value.producer, "backward", value.order, value.describe(), text))
+            self._outcome.add(value.producer, "backward", value.order, value.describe(), text)
             self._outcome.altered = True
 
     def _charge(self, error: Exception) -> None:
@@ -240,10 +241,7 @@ class Replay(Walker):
             call = value.producer
         phase: Phase = "backward" if self._in_backward else "forward"
         where = f" at {place}" if (place := user_code.place_of(error)) else ""
-        text = f"the device raised {type(error).__name__}{where}: {str(error).strip()[:600]}"
-        self._outcome.problems.append(
-            Problem(call or self.trace.root, phase, self.trace.event_count + 1, "the call", text)
-        )
+        self._outcome.add(call or self.trace.root, phase, self.trace.event_count + 1, "the call", raised(error, where))
         self._outcome.error = error
 
 

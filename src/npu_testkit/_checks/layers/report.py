@@ -19,7 +19,7 @@ from npu_testkit._checks.layers.table import table
 from npu_testkit._checks.operators.report import OperatorReport, WrongOperator
 from npu_testkit._checks.report import RunReport
 from npu_testkit._compare.report import STRICT_PROBLEM
-from npu_testkit._compare.result import Comparison, LeafComparison, Weakness, jsonable
+from npu_testkit._compare.result import Comparison, LeafComparison, Weakness
 from npu_testkit._storage import files
 
 __unittest = True
@@ -27,7 +27,6 @@ __unittest = True
 _KIND = "layer report"
 _FORMAT_VERSION = 1
 _CELLS = ("output", "input_gradient", "parameter_gradients")
-_ALLOWANCE = ("where", "allowance", "error")
 _OTHERS_NAMED = 3
 
 
@@ -56,7 +55,7 @@ class LayerReport(RunReport):
     _failure_record: dict[str, Any] | None = field(default=None, compare=False)
     _failure: Comparison | None = field(default=None, compare=False)
     _inputs: LayerInputs | None = field(default=None, compare=False)
-    _allowances: tuple[tuple[str, str, str], ...] = ()
+    _allowances: tuple[dict[str, str], ...] = ()
     _same_operators: bool = False
     differences: tuple[str, ...] = ()
     operator: WrongOperator | None = None
@@ -91,7 +90,7 @@ class LayerReport(RunReport):
                 None if record["limit_used"] is None else float(record["limit_used"]),
                 record["failure"],
                 None if record["passed"] else _failure_from(record),
-                _allowances=tuple(tuple(map(entry.get, _ALLOWANCE)) for entry in record.get("allowances", ())),
+                _allowances=tuple(record.get("allowances", ())),
                 _same_operators=record.get("same_operators", False),
                 differences=tuple(record.get("differences", ())),
                 operator=WrongOperator(**record["operator"]) if record.get("operator") else None,
@@ -107,9 +106,7 @@ class LayerReport(RunReport):
             ValueError: The report passed, or was read from JSON.
         """
         if self._inputs is None:
-            cause = (
-                "no module is wrong" if not self.divergences else "a report that was read from JSON holds no tensors"
-            )
+            cause = "a report that was read from JSON holds no tensors" if self.divergences else "no module is wrong"
             raise ValueError(f"There are no inputs to save: {cause}")
         saved_inputs.save(self._inputs, Path(path))
 
@@ -135,15 +132,6 @@ class LayerReport(RunReport):
         """
         return saved_inputs.load(Path(path))
 
-    def __str__(self) -> str:
-        return self._text()
-
-    def __repr__(self) -> str:
-        return f"<LayerReport: {self._headline()}>"
-
-    def _brief(self) -> str:
-        return self._text(around=4)
-
     def _headline(self) -> str:
         if first := self.first_divergence:
             return f"first divergence: {first}"
@@ -151,10 +139,8 @@ class LayerReport(RunReport):
         return f"no divergence in {count} module call(s)" + f", but {STRICT_PROBLEM}" * (not self.passed)
 
     def _verdict(self) -> list[str]:
-        lines = ["The run differs from the recording:", *(f"  {line}" for line in self.differences)] * bool(
-            self.differences
-        )
-        lines.append(f"compare_layers: {self._headline()}")
+        lines = ["The run differs from the recording:"] * bool(self.differences)
+        lines += [*(f"  {line}" for line in self.differences), f"compare_layers: {self._headline()}"]
         if self.divergences:
             lines.append(textwrap.indent(self.divergences[0].detail, "  "))
         if self.operator:
@@ -165,27 +151,24 @@ class LayerReport(RunReport):
             lines.append(f"Also wrong: {named}{more}")
         return lines
 
-    def _text(self, around: int | None = None) -> str:
-        return "\n".join(
-            [*self._verdict(), table(self.rows, self.first_divergence, around=around), *self._remarks(self.notes)]
-        )
+    def _text(self, around: int | None) -> str:
+        rows = table(self.rows, self.first_divergence, around=around)
+        return "\n".join([*self._verdict(), rows, *self._remarks(self.notes)])
 
     def _record(self) -> dict[str, Any]:
         divergences = [dataclasses.asdict(divergence) for divergence in self.divergences]
-        common = self._common_record("layers", "\n".join([*self._verdict(), *self._remarks(self.notes)]))
-        own = {
-            "first_divergence": divergences[0] if divergences else None,
-            "divergences": divergences,
-            "notes": self.notes,
-            "rows": map(dataclasses.asdict, self.rows),
-            "failure": self._failure_record or common["failure"],
-            "allowances": [dict(zip(_ALLOWANCE, entry, strict=True)) for entry in self._allowances],
-            "same_operators": self._same_operators,
-            "differences": self.differences,
-            "operator": self.operator and dataclasses.asdict(self.operator),
-        }
-        record: dict[str, Any] = jsonable(common | own)
-        return record
+        return self._common_record(
+            "layers",
+            "\n".join([*self._verdict(), *self._remarks(self.notes)]),
+            first_divergence=divergences[0] if divergences else None,
+            divergences=divergences,
+            notes=self.notes,
+            rows=map(dataclasses.asdict, self.rows),
+            allowances=self._allowances,
+            same_operators=self._same_operators,
+            differences=self.differences,
+            operator=self.operator and dataclasses.asdict(self.operator),
+        ) | ({"failure": self._failure_record} if self._failure_record else {})
 
 
 def _failure_from(record: dict[str, Any]) -> Comparison:

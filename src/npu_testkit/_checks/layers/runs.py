@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from typing import Protocol, cast
+from typing import NamedTuple, cast
 
 import torch
 
 from npu_testkit._base.progress import Progress
 from npu_testkit._checks.layers import cases
 from npu_testkit._checks.layers.gains import growing_gains
-from npu_testkit._checks.layers.measurements import Measurement, Measurements, see_drift
-from npu_testkit._checks.layers.outcome import Outcome, Problem
+from npu_testkit._checks.layers.measurements import Measurement, Measurements, Seen, see_drift
+from npu_testkit._checks.layers.outcome import Outcome
 from npu_testkit._checks.layers.recorder import Recorder
 from npu_testkit._checks.layers.reruns import Reruns
-from npu_testkit._checks.layers.trace import Key, Role, Trace, Value
+from npu_testkit._checks.layers.trace import Role, Trace
 from npu_testkit._compare.message import some
 from npu_testkit._compare.result import Weakness
 from npu_testkit._device.selection import backend
@@ -33,20 +33,13 @@ from npu_testkit._verdict.truth import find_truth
 from npu_testkit._verdict.weak_checks import ran_same_operators
 
 
-@dataclass(frozen=True)
-class Results:
+class Results(NamedTuple):
     trace: Trace
     outcome: Outcome
     measurements: list[Measurement]
     notes: list[str]
     weaknesses: list[Weakness]
     same_operators: bool
-
-
-class Seen(Protocol):
-    by_key: dict[Key, Measurement]
-
-    def see_device(self, value: Value, actual: torch.Tensor) -> None: ...
 
 
 class Check(Reruns, ABC):
@@ -57,10 +50,6 @@ class Check(Reruns, ABC):
     @abstractmethod
     def _new_measurements(self) -> Seen: ...
 
-    @abstractmethod
-    def _settle(self, seen: Seen, outcome: Outcome) -> None:
-        """Give each measurement its verdict."""
-
     def perform(self, *, allow_cpu_fallback: bool) -> Results:
         trace, case = self.trace, self.case
         case.rules.standard._check_paths(cases.require_results(trace, "compare_layers has nothing to compare"))
@@ -68,39 +57,32 @@ class Check(Reruns, ABC):
         if outcome.error and (less := with_less_moved(case)):
             self.case = less
             if not (second := self._check_device())[1].error:
-                seen, outcome, fallbacks = second
-            else:
-                self.case = case
+                case, (seen, outcome, fallbacks) = less, second
+            self.case = case
         notes = [*self._notes(), *outcome.notes()]
         if not outcome.error and (one_sided := outcome.turned_off ^ trace.turned_off):
             notes.append(
                 f"Only one side has its dropout inside {some(sorted(one_sided))}, where no mask can be shared, so the "
                 "module that uses it differs for that reason alone; try model.eval()"
             )
-        self._settle(seen, outcome)
+        seen.settle(outcome)
         measurements = list(seen.by_key.values())
         if not (outcome.problems or any(measurement.failure for measurement in measurements)):
             assert outcome.record is not None
-            problems = [
-                each for each in contract.device_problems(self.case, outcome.record) if each[0] in outcome.on_cpu
-            ]
+            problems = [each for each in contract.device_problems(case, outcome.record) if each[0] in outcome.on_cpu]
             problems += self._effect_problems(outcome.record)
-            problems += (
-                [contract.fallback_problem(sorted(set(fallbacks)))] if fallbacks and not allow_cpu_fallback else []
-            )
+            if fallbacks and not allow_cpu_fallback:
+                problems.append(contract.fallback_problem(sorted(set(fallbacks))))
             for path, text in problems:
-                outcome.problems.append(
-                    Problem(outcome.on_cpu.get(path, trace.root), "forward", 0, path or "the call", text)
-                )
+                outcome.add(outcome.on_cpu.get(path, trace.root), "forward", 0, path or "the call", text)
         if outcome.altered and not several_ranks():
             with backend().collect_findings():
-                self.follow(
-                    "drift", Setting(), lambda *both: see_drift(seen.by_key, *both), on_device=True, forced=False
-                )
+                self.follow("drift", Setting(), functools.partial(see_drift, seen.by_key), on_device=True, forced=False)
         outcome.problems += growing_gains(measurements, self.dtype)
         for measurement in () if outcome.altered else measurements:  # a run on its own values would be the same
             measurement.drift = 0.0
-        return Results(trace, outcome, measurements, notes, self._weaknesses(), self._ran_same_operators())
+        same_operators = isinstance(self, LiveCheck) and ran_same_operators(self.case)
+        return Results(trace, outcome, measurements, notes, self._weaknesses(), same_operators)
 
     def _check_device(self) -> tuple[Seen, Outcome, list[str]]:
         seen = self._new_measurements()
@@ -112,9 +94,6 @@ class Check(Reruns, ABC):
 
     def _effect_problems(self, got: Record) -> Iterator[contract.Problem]:
         return iter(())
-
-    def _ran_same_operators(self) -> bool:
-        return False
 
     def _notes(self) -> list[str]:
         notes, trace = [], self.trace
@@ -152,9 +131,8 @@ class LiveCheck(Check):
 
         def record(dtypes: Dtypes) -> Trace:
             progress.start("reference")
-            return Recorder(names, progress.tick, case.seed).run(
-                Run(case, Setting(dtypes), on_device=False), dtypes.get(dtype, dtype)
-            )
+            run = Run(case, Setting(dtypes), on_device=False)
+            return Recorder(names, progress.tick, case.seed).run(run, dtypes.get(dtype, dtype))
 
         try:
             trace = record({})
@@ -167,27 +145,13 @@ class LiveCheck(Check):
         self._has_native = trace.dtype == dtype
 
     def _new_measurements(self) -> Measurements:
-        return Measurements(self.case, self.trace, has_native=self._has_native)
-
-    def _settle(self, seen: Measurements, outcome: Outcome) -> None:  # type: ignore[override]
-        def run(dtypes: Dtypes) -> Outcome | None:
-            seen.forget_truth()
-            found = self.follow("higher precision", Setting(dtypes), seen.see_truth, on_device=False)
-            return None if found.error else found
-
-        found, self.wide = find_truth(self.widenings, run)
-        if found is None:
-            seen.forget_truth()
-        seen.settle(self)
+        return Measurements(self)
 
     def _effect_problems(self, got: Record) -> Iterator[contract.Problem]:
         """Hold the model as a whole to what `assert_parity` asks of a function."""
         yield from contract.effect_problems(self.case, got, self.trace.record, self.trace.record)
         if self._has_native:
             yield from contract.aliasing_problems(self.case, got, self.trace.record)
-
-    def _ran_same_operators(self) -> bool:
-        return ran_same_operators(self.case)
 
     def _notes(self) -> list[str]:
         notes = super()._notes()

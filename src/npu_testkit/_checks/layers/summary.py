@@ -5,29 +5,22 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from torch import nn
 
 from npu_testkit._checks.layers.measurements import Measurement
+from npu_testkit._checks.layers.outcome import Problem
 from npu_testkit._checks.layers.report import LayerReport
 from npu_testkit._checks.layers.rows import Difference, Divergence, LayerRow
 from npu_testkit._checks.layers.runs import Results
 from npu_testkit._checks.layers.saved_inputs import inputs_of
 from npu_testkit._checks.layers.trace import Call, Phase, Role, Value
-from npu_testkit._compare.result import Comparison, LeafComparison, Weakness
+from npu_testkit._checks.report import allowance
+from npu_testkit._compare.result import Comparison, Weakness
 from npu_testkit._device.selection import backend
 from npu_testkit._verdict.weak_checks import lacks_numbers
 
 _COLUMNS: dict[Phase, str] = {"forward": "output", "backward": "input_gradient"}
-
-
-@dataclass(frozen=True)
-class _Finding:
-    call: Call
-    phase: Phase
-    order: float
-    leaf: LeafComparison
 
 
 def summarise(results: Results, model: nn.Module) -> tuple[LayerReport, Call | None]:
@@ -73,20 +66,14 @@ def summarise(results: Results, model: nn.Module) -> tuple[LayerReport, Call | N
         None,
         failure,
         inputs_of(findings[0].call, results.trace, outline) if outline else None,
-        tuple(
-            (where, leaf.allowance, f"{leaf.limit_used or 0:.3g} times the limit")
-            for where, leaf in leaves
-            if leaf.allowance
-        ),
+        tuple(allowance(where, leaf) for where, leaf in leaves if leaf.allowance),
         results.same_operators,
     )
     return report, wrong_call
 
 
 def _where(value: Value) -> str:
-    return (
-        f"{value.describe()} of {value.call.name or 'the model'}" if value.producer is value.call else value.describe()
-    )
+    return value.describe() + f" of {value.call.name or 'the model'}" * (value.producer is value.call)
 
 
 def _shown_calls(results: Results) -> dict[Call, Call]:
@@ -103,15 +90,10 @@ def _shown_calls(results: Results) -> dict[Call, Call]:
     return shown
 
 
-def _findings(results: Results, shown: dict[Call, Call]) -> list[_Finding]:
-    findings = [
-        _Finding(shown[m.value.producer], m.value.role.phase, m.value.order, m.failure)
-        for m in results.measurements
-        if m.failure is not None
-    ]
-    for problem in results.outcome.problems:
-        leaf = LeafComparison(problem.quantity, False, problem.text)
-        findings.append(_Finding(shown[problem.call], problem.phase, problem.order, leaf))
+def _findings(results: Results, shown: dict[Call, Call]) -> list[Problem]:
+    failures = ((each.value, each.failure) for each in results.measurements)
+    wrong = (Problem(value.producer, value.role.phase, value.order, leaf) for value, leaf in failures if leaf)
+    findings = (each._replace(call=shown[each.call]) for each in (*wrong, *results.outcome.problems))
     return sorted(findings, key=lambda finding: (finding.phase == "backward", finding.order))
 
 

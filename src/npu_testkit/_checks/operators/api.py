@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import os
+import tempfile
 from collections.abc import Iterable, Iterator
 
-from npu_testkit._base.probe_settings import REPRODUCERS_VARIABLE
+from npu_testkit._base.probe_settings import reproducers_folder
 from npu_testkit._base.progress import Progress
 from npu_testkit._checks.operators.report import OperatorReport
 from npu_testkit._checks.operators.watch import OperatorWatch
@@ -65,14 +65,14 @@ def assert_operator_parity(
     if fallbacks and report.passed and not allow_cpu_fallback:
         report._failure = Comparison((contract.failure(contract.fallback_problem(fallbacks)),), _notice=None)
     for name, reason in report.skipped.items():
-        report._weaken("nothing_compared", f"{name} was not checked: {reason}")
+        report._tally.weaken("nothing_compared", f"{name} was not checked: {reason}", (name, reason))
     if not report.checked:
-        report._weaken("nothing_compared", f"no operator that can be checked ran on {backend().device}")
+        report._tally.weaken("nothing_compared", f"no operator that can be checked ran on {backend().device}")
     _conclude(report)
 
 
 def _conclude(report: OperatorReport) -> None:
     __tracebackhide__ = True
     if report.first_wrong:
-        report._notes.append(report._write_reproducer(os.environ.get(REPRODUCERS_VARIABLE)))
+        report._notes.append(report._write_reproducer(reproducers_folder() or tempfile.gettempdir()))
     conclude(report).assert_passed()

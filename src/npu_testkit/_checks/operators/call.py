@@ -82,10 +82,8 @@ class OperatorCall:
     def judge_draws(self, result: Any, rules: Rules, seed: int) -> dict[str, LeafComparison] | None:
         """Judge an operator that drew random numbers. Results after its first are in each device's own form."""
         self._find_destroyed()
-        actual = {label: on_host(each) for label, each in self._results(result, *self._arguments).items()}
-        actual = {
-            label: each for label, each in actual.items() if label == "output[0]" or not label.startswith("output[")
-        }
+        found = self._results(result, *self._arguments).items()
+        actual = {key: on_host(each) for key, each in found if key == "output[0]" or not key.startswith("output[")}
         with preserved_random_state():
             torch.manual_seed(seed)
             return judge_draws(actual, self, rules)
@@ -199,9 +197,8 @@ class OperatorCall:
             is_written = argument.alias_info and argument.alias_info.is_write
             # The schemas of the batch norms do not say that they update their statistics.
             if (is_written or argument.name.startswith("running_")) and not (in_place_only and argument.is_out):
-                key, value = (
-                    (position, args[position]) if position < len(args) else (argument.name, kwargs.get(argument.name))
-                )
+                key = position if position < len(args) else argument.name
+                value = args[key] if position < len(args) else kwargs.get(argument.name)
                 found |= {AFTER.format(path): each for path, each in _tensors(value, f"argument {key}").items()}
         return found
 

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import tempfile
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from npu_testkit._base.current_run import DeviceInfo
-from npu_testkit._checks.report import RunReport
-from npu_testkit._compare.result import Comparison, Weakness, jsonable
-from npu_testkit._report import passes
-from npu_testkit._reproducer.writer import Reproducer
+from npu_testkit._checks.report import RunReport, Tally
+from npu_testkit._compare.result import Comparison, Weakness
+from npu_testkit._reproducer.writer import Reproducer, in_new_folder
 
 NO_REFERENCE = "the CPU has no kernel or stand-in that takes these arguments"
 NOT_DENSE = "an argument is sparse, nested or quantized"
 
 _CALLS_DRAWN = 2000
-_ALLOWANCES_LISTED = 50
 
 
 @dataclass(frozen=True)
@@ -73,13 +70,11 @@ class OperatorReport(RunReport):
     def __init__(self, device: DeviceInfo) -> None:
         self.checked = 0
         self.first_wrong: WrongOperator | None = None
-        self._weaknesses: tuple[Weakness, ...] = ()
-        self._device = device
+        self._device, self._tally = device, Tally()
         self._rows: dict[str, _Row] = {}
         self._calls: list[dict[str, Any]] = []
         self._calls_per_point = 1
         self._limit_used: float | None = None
-        self._allowances: list[dict[str, str]] = []
         self._failure: Comparison | None = None
         self._reproducer: Reproducer | None = None
         self._notes: list[str] = []
@@ -87,7 +82,7 @@ class OperatorReport(RunReport):
     @property
     def weaknesses(self) -> tuple[Weakness, ...]:
         """The reasons why a pass is a weak check."""
-        return self._weaknesses
+        return tuple(self._tally.weaknesses.values())
 
     @property
     def skipped(self) -> dict[str, str]:
@@ -104,8 +99,11 @@ class OperatorReport(RunReport):
             raise ValueError("There is nothing to reproduce: no operator is wrong")
         return self._reproducer.save(folder)
 
-    def __str__(self) -> str:
-        lines = [f"assert_operator_parity: {self.checked} operator call(s) checked"]
+    def _headline(self) -> str:
+        return f"{self.checked} operator call(s) checked"
+
+    def _text(self, around: int | None) -> str:
+        lines = [f"assert_operator_parity: {self._headline()}"]
         if self.first_wrong:
             lines += self.first_wrong._lines()
         if self._failure is not None:
@@ -115,21 +113,12 @@ class OperatorReport(RunReport):
     def _skip(self, name: str, reason: str) -> None:
         self._rows.setdefault(name, _Row(name)).skipped = reason
 
-    def _weaken(self, kind: str, text: str) -> None:
-        self._weaknesses = tuple(dict.fromkeys((*self.weaknesses, Weakness(kind, text))))
-
     def _add(self, name: str, phase: str, error: float, comparison: Comparison) -> None:
         row = self._rows.setdefault(name, _Row(name))
         row.checked, row.error, row.passed = row.checked + 1, max(row.error or 0, error), comparison.passed
         self.checked += 1
-        if comparison.limit_used is not None:
-            self._limit_used = max(self._limit_used or 0, comparison.limit_used)
-        for weakness in comparison.weaknesses:
-            if not any(known.kind == weakness.kind and known.text.startswith(f"{name}:") for known in self.weaknesses):
-                self._weaken(weakness.kind, f"{name}: {weakness.text}")
-        if len(self._allowances) < _ALLOWANCES_LISTED and any(leaf.allowance for leaf in comparison.leaves):
-            found = passes.allowances(comparison._record())
-            self._allowances += [value | {"where": f"{name}, {value['where']}"} for value in found]
+        self._tally.add(name, comparison, name)
+        self._limit_used = self._tally.limit_used
         self._draw({"number": self.checked, "phase": phase, "error": error, "passed": comparison.passed})
 
     def _draw(self, call: dict[str, Any]) -> None:
@@ -146,27 +135,12 @@ class OperatorReport(RunReport):
             self._calls_per_point *= 2
         self._calls.append(call)
 
-    def _fail(self, wrong: WrongOperator, failure: Comparison, reproducer: Reproducer) -> None:
-        self.first_wrong, self._failure, self._reproducer = wrong, failure, reproducer
-
-    def _write_reproducer(self, parent: str | None) -> str:
-        """Write it into a new folder under `parent`, or under the temporary folder. Return a line that says so."""
+    def _write_reproducer(self, parent: str) -> str:
         assert self.first_wrong is not None
-        try:
-            if parent:
-                Path(parent).mkdir(parents=True, exist_ok=True)
-            return (
-                f"Reproducer: {self.save_reproducer(tempfile.mkdtemp(prefix=f'{self.first_wrong.name}-', dir=parent))}"
-            )
-        except (ImportError, OSError, TypeError, ValueError) as error:  # the finding matters more than its script
-            return f"No reproducer was written: {error}"
+        return in_new_folder(parent, self.first_wrong.name, self.save_reproducer)
 
     def _record(self) -> dict[str, Any]:
-        own = {
-            "allowances": self._allowances,
-            "operators": map(dataclasses.asdict, self._rows.values()),
-            "calls": self._calls,
-            "same_operators": self._device.kind == "simulated" and all(n.startswith("aten.") for n in self._rows),
-        }
-        record: dict[str, Any] = jsonable(self._common_record("operators", str(self)) | own)
-        return record
+        is_stock = self._device.kind == "simulated" and all(name.startswith("aten.") for name in self._rows)
+        rows, allowances = map(dataclasses.asdict, self._rows.values()), self._tally.allowances
+        own = {"allowances": allowances, "operators": rows, "calls": self._calls, "same_operators": is_stock}
+        return self._common_record("operators", str(self), **own)

@@ -87,7 +87,8 @@ class OperatorWatch(Interceptor):
             if not comparison.passed:
                 failures = Comparison(comparison.failures, _notice=None)
                 wrong = WrongOperator(name, phase, origin.location, origin.text, call.describe(), str(failures))
-                self.report._fail(wrong, failures, call.reproducer(f"{wrong}\n\n{failures}"))
+                self.report.first_wrong, self.report._failure = wrong, failures
+                self.report._reproducer = call.reproducer(f"{wrong}\n\n{failures}")
 
     @contextlib.contextmanager
     def _outside_dispatch(self) -> Iterator[None]:

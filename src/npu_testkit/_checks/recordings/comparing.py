@@ -14,14 +14,13 @@ from torch import nn
 from npu_testkit._base.progress import Progress
 from npu_testkit._checks.layers.cases import model_case, with_input_gradient
 from npu_testkit._checks.layers.engine import report_on, running
-from npu_testkit._checks.layers.outcome import Outcome, Problem
 from npu_testkit._checks.layers.replay import Force, Look, Replay
 from npu_testkit._checks.layers.report import LayerReport
 from npu_testkit._checks.layers.runs import Check
 from npu_testkit._checks.layers.trace import Value
 from npu_testkit._checks.layers.walker import ModelRun
 from npu_testkit._checks.options import Arguments, Options
-from npu_testkit._checks.recordings import fingerprint, host_random, reading
+from npu_testkit._checks.recordings import fingerprint, reading
 from npu_testkit._checks.recordings.differences import differences
 from npu_testkit._checks.recordings.reading import Recording
 from npu_testkit._checks.recordings.sharing import SharingRun
@@ -30,6 +29,7 @@ from npu_testkit._device.selection import backend
 from npu_testkit._execution.bits import on_host
 from npu_testkit._execution.case import Case
 from npu_testkit._execution.copying import storage_key
+from npu_testkit._execution.randomness import restore_host_streams
 from npu_testkit._execution.running import running_as
 from npu_testkit._execution.setting import Setting
 from npu_testkit._storage.shards import Scratch
@@ -63,15 +63,6 @@ class RecordedCheck(Check):
     def _new_measurements(self) -> Verdicts:
         return Verdicts(self, self._recording, self._scratch.add)
 
-    def _settle(self, seen: Verdicts, outcome: Outcome) -> None:  # type: ignore[override]
-        seen.settle(outcome)
-        # With all modules recorded, such a call is checked as part of its caller.
-        outermost = (call for call in self.trace.calls.values() if call.parent is self.trace.root)
-        for call in outermost if self._recording.is_partial and not outcome.error else ():
-            if call not in outcome.matched and not call.recomputed:
-                text = "the device makes no such call with inputs of these shapes, so it could not be compared"
-                outcome.problems.append(Problem(call, "forward", call.key, "the call", text))
-
     def _notes(self) -> list[str]:
         return [*self._recording.notes(), *super()._notes()]
 
@@ -80,7 +71,7 @@ class RecordedCheck(Check):
 
         def start() -> None:
             self.case.random_state.restore()
-            host_random.restore(self._recording.random_streams)
+            restore_host_streams(self._recording.random_streams)
 
         @contextlib.contextmanager
         def context() -> Iterator[None]:
@@ -89,9 +80,7 @@ class RecordedCheck(Check):
             backend().synchronize()
 
         run = SharingRun(self.case.subject, backend().device, start, context)
-        if any(
-            weight.device != backend().device for weight in cast(nn.Module, self.case.subject.function).parameters()
-        ):
+        if any(each.device != backend().device for each in cast(nn.Module, self.case.subject.function).parameters()):
             backend().place_module(cast(nn.Module, run.function))
         return run
 

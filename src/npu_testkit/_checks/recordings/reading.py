@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from npu_testkit._base.current_run import DeviceInfo
 from npu_testkit._checks.layers.trace import Trace
 from npu_testkit._checks.recordings import document
-from npu_testkit._checks.recordings.fingerprint import Fingerprint
+from npu_testkit._checks.recordings.fingerprint import Fingerprint, named_weights
 from npu_testkit._compare.message import some
 from npu_testkit._device.backend import OperandBits
 from npu_testkit._storage import folders, trees
@@ -95,11 +94,7 @@ def _paired(model: nn.Module, start: Fingerprint, counterparts: Mapping[str, str
     """Return the names of the modules that the recording has, and of their weights if those have the same form."""
     names = {name for name, _ in model.named_modules(remove_duplicate=False) if counterparts[name] in start["modules"]}
     trained = set(start["trained"])
-    weights: tuple[tuple[str, torch.Tensor], ...] = (
-        *model.named_parameters(remove_duplicate=False),
-        *model.named_buffers(remove_duplicate=False),
-    )
-    for name, tensor in weights:
+    for name, tensor in named_weights(model).items():
         other, owner = counterparts[name], name.rpartition(".")[0]
         has_same_owner = counterparts[owner] == other.rpartition(".")[0]
         form = start["weights"].get(other, {}).get("shape"), other in trained

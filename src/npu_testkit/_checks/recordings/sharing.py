@@ -38,9 +38,8 @@ class SharingRun:
             if name in call.resident:
                 self._resident[storage_key(copy)] = name
         parts = call.function, call.args, call.kwargs, tuple(slot.get() for slot in call.captured)
-        self.function, self._args, self._kwargs, self._held = substitute(
-            parts, copies, own=(*call.args, *call.kwargs.values())
-        )
+        own = *call.args, *call.kwargs.values()
+        self.function, self._args, self._kwargs, self._held = substitute(parts, copies, own=own)
 
     def forward(self) -> Any:
         self._start()

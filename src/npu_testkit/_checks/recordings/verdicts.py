@@ -16,20 +16,18 @@ from typing import Any
 import torch
 
 from npu_testkit._checks.layers.alone import Alone
-from npu_testkit._checks.layers.measurements import Measurement, judged_value
+from npu_testkit._checks.layers.measurements import Measurement, Seen
 from npu_testkit._checks.layers.outcome import Outcome
 from npu_testkit._checks.layers.reruns import Reruns
 from npu_testkit._checks.layers.trace import Call, Key, Role, Source, Value, load
 from npu_testkit._checks.recordings.reading import Recording
 from npu_testkit._compare.api import evaluate
 from npu_testkit._compare.result import LeafComparison
-from npu_testkit._execution.bits import same_bits
 from npu_testkit._execution.case import Rules
-from npu_testkit._execution.precision import Dtypes
 from npu_testkit._execution.running import optional_run
 from npu_testkit._execution.setting import Setting
-from npu_testkit._verdict import contract, judge
 from npu_testkit._verdict import evidence as judged
+from npu_testkit._verdict import judge
 from npu_testkit._verdict.distance import gain, relative_error
 from npu_testkit._verdict.truth import find_truth
 
@@ -43,22 +41,18 @@ _OTHER_FUNCTION = (
 )
 
 
-class Verdicts:
-    """Is shown the device's values, and then gives the verdicts. `store` keeps the values that miss until then."""
+class Verdicts(Seen):
+    """`store` keeps the values that miss until they are settled."""
 
     def __init__(self, runs: Reruns, recording: Recording, store: Callable[[torch.Tensor], Source]) -> None:
-        self.by_key: dict[Key, Measurement] = {}
-        self._runs, self._recording, self._store, self._rules = runs, recording, store, runs.case.rules
+        super().__init__(runs)
+        self._recording, self._store = recording, store
         self._missed: dict[tuple[Call, bool], dict[Key, Source]] = defaultdict(dict)
         self._settled: dict[tuple[int, int], LeafComparison] = {}
 
     def see_device(self, value: Value, actual: torch.Tensor) -> None:
         # A port may work in place where the recorded code does not. If that does harm, it shows at the next use.
-        if (
-            value.role is Role.CHANGED
-            and value.call.parent is not None
-            and not self._runs.trace.of(value.call, value.role)
-        ):
+        if value.role is Role.CHANGED and value.call.parent and not self._runs.trace.of(value.call, value.role):
             return
         measurement, recorded = self.by_key.setdefault(value.key, Measurement(value)), value.tensor
         if actual is recorded:
@@ -66,9 +60,7 @@ class Verdicts:
         is_given = value.call.parent is None and value.role is Role.INPUT
         if self._recording.is_partial and value.producer.parent is None and not is_given:
             measurement.error = relative_error(actual, recorded) if actual.shape == recorded.shape else math.inf
-        elif problem := self._form_problem(value, actual):
-            measurement.error, measurement.leaf = math.inf, contract.failure((value.describe(), problem))
-        else:
+        elif not self._has_other_form(value, actual, same_code=False):
             measurement.error, measurement.gain = relative_error(actual, recorded), gain(actual, recorded)
             whole = self._judged(value, actual, recorded, recorded)
             leaf = judge.look(whole, self._rules, trusted=True)
@@ -92,12 +84,15 @@ class Verdicts:
                 is_late = sum(earlier < min(map(turn, rest)) for earlier in wrong) >= _WRONG_IN_A_ROW
                 leaves |= self._by_recording(rest, _NOT_TRIED) if is_late else self._by_truth(outcome, call, rest)
             for key, leaf in leaves.items():
-                measurement = self.by_key[key]
-                measurement.leaf = self._settled[twins[key]] = dataclasses.replace(
-                    leaf, path=measurement.value.describe()
-                )
+                named = dataclasses.replace(leaf, path=self.by_key[key].value.describe())
+                self.by_key[key].leaf = self._settled[twins[key]] = named
             failures = [turn(key) for key, leaf in leaves.items() if not leaf.passed]
             wrong = [*wrong, min(failures)] if failures else []
+        # With all modules recorded, such a call is checked as part of its caller.
+        for call in self._runs.trace.calls.values() if self._recording.is_partial and not outcome.error else ():
+            if call.parent is self._runs.trace.root and call not in outcome.matched and not call.recomputed:
+                text = "the device makes no such call with inputs of these shapes, so it could not be compared"
+                outcome.add(call, "forward", call.key, "the call", text)
 
     def _by_truth(self, outcome: Outcome, call: Call, actuals: dict[Key, torch.Tensor]) -> dict[Key, LeafComparison]:
         values = [self.by_key[key].value for key in actuals]
@@ -130,16 +125,14 @@ class Verdicts:
         for key in truths.keys() - confirmed.keys():
             agrees = evaluate(ours[key], truths[key])
             leaves |= self._by_recording({own[key].key: ours[key]}, _OTHER_FUNCTION if agrees else "")
-        return (
-            self._by_recording({key: actual for key, actual in actuals.items() if key not in leaves}, _NO_RUN) | leaves
-        )
+        return self._by_recording({key: each for key, each in actuals.items() if key not in leaves}, _NO_RUN) | leaves
 
     def _by_recording(self, actuals: dict[Key, torch.Tensor], note: str) -> dict[Key, LeafComparison]:
-        leaves = {}
+        leaves, rules = {}, dataclasses.replace(self._rules, allowances=frozenset())
         for key, actual in actuals.items():
             value = self.by_key[key].value
             whole = self._judged(value, actual, value.tensor, value.tensor)
-            leaf = judge.judge({key: whole}, _NoRuns(), dataclasses.replace(self._rules, allowances=frozenset()))[key]
+            leaf = judge.judge({key: whole}, _Elsewhere(), rules)[key]
             leaves[key] = dataclasses.replace(leaf, notes=(*leaf.notes, note)) if note and not leaf.passed else leaf
         return leaves
 
@@ -147,20 +140,9 @@ class Verdicts:
         self, value: Value, actual: torch.Tensor, truth: torch.Tensor, recorded: torch.Tensor | None
     ) -> judged.Value:
         """The recording plays the CPU's part for a standard that is stated against the reference at the same dtype."""
-        before = self._runs.trace.before(value)
-        if value.role is Role.BUFFER:
-            initial = self._runs.case.inputs.get(f"buffer {value.call.name}.{value.path}".replace(" .", " "))
-            before = None if initial is None or same_bits(initial, actual) else initial.detach().cpu()
-        whole = judged_value(value, actual, truth, None, before)
+        whole = self._whole(value, actual, truth)
         standard = self._rules.standard._at(whole.label)
         return dataclasses.replace(whole, cpu=recorded) if standard._same_dtype or standard._needs_baseline else whole
-
-    def _form_problem(self, value: Value, actual: torch.Tensor) -> str:
-        recorded, is_result = value.source, value.call.parent is None and value.role is Role.OUTPUT
-        matters = is_result and self._runs.dtype == self._runs.trace.dtype
-        is_alike = actual.is_floating_point() == recorded.dtype.is_floating_point
-        dtype = actual.dtype if is_alike and not matters else recorded.dtype
-        return contract.form_problem(self._runs.case, actual, recorded.shape, dtype)
 
 
 def _no_wider(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -168,27 +150,17 @@ def _no_wider(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return values.to(dtype) if values.is_floating_point() and dtype.itemsize < values.itemsize else values
 
 
-class _NoRuns:
-    """The judge's `Subject`, where none can be made."""
+class _Elsewhere:
+    """The judge's `Subject` for a recording, whose machine cannot be asked again. Without `alone` it has no runs."""
 
-    same_code = draws = False
+    draws = False
 
-    def __init__(self) -> None:
-        self.dtypes: set[torch.dtype] = set()
-        self.wide: Dtypes = {}
-
-    def on_cpu(self, setting: Setting, wanted: Collection[Key]) -> dict[Key, torch.Tensor] | None:
-        return None
-
-    def on_device(self, setting: Setting, wanted: Collection[Key]) -> dict[Key, torch.Tensor] | None:
-        return None
-
-
-class _Elsewhere(_NoRuns):
-    """The runs for judging the recording itself. The machine that made it cannot be asked again."""
-
-    def __init__(self, alone: Alone) -> None:
-        self._alone, self.wide, self.dtypes, self.same_code = alone, alone.wide, alone.dtypes, alone.same_code
+    def __init__(self, alone: Alone | None = None) -> None:
+        self._alone, self.same_code = alone, bool(alone and alone.same_code)
+        self.wide, self.dtypes = (alone.wide, alone.dtypes) if alone else ({}, set())
 
     def on_cpu(self, setting: Setting, wanted: Collection[Key]) -> dict[Key, torch.Tensor] | None:
-        return self._alone.on_cpu(setting, wanted)
+        return self._alone.on_cpu(setting, wanted) if self._alone else None
+
+    def on_device(self, setting: Setting, wanted: Collection[Key]) -> None:
+        return None

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import shutil
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -22,15 +23,17 @@ from npu_testkit._checks.layers.names import all_names
 from npu_testkit._checks.layers.recorder import Recorder
 from npu_testkit._checks.layers.trace import Source, Trace
 from npu_testkit._checks.layers.walker import ModelRun, Tensors
-from npu_testkit._checks.recordings import document, fingerprint, host_random
+from npu_testkit._checks.recordings import document, fingerprint
 from npu_testkit._checks.recordings.sharing import SharingRun
 from npu_testkit._device.ascend import AscendBackend
 from npu_testkit._device.backend import Backend
 from npu_testkit._device.selection import started_backend
 from npu_testkit._execution.bits import on_host
 from npu_testkit._execution.case import Call, describe_call
+from npu_testkit._execution.randomness import preserved_random_state
 from npu_testkit._storage import folders, trees
 
+_in_words = functools.partial(tqdm.format_sizeof, suffix="B")
 _NOTHING = torch.empty(0, device="cpu")
 
 
@@ -40,14 +43,14 @@ def write(
     device = _device_of(describe_call(model, *arguments))
     names = {"", *(all_names(model) if selected is None else selected)}
     start = fingerprint.take(model, arguments[0], arguments[1], device)
-    with _preserved_streams(device) as (restart, streams), folders.writing(path) as writer:
+    with preserved_random_state(device) as state, folders.writing(path) as writer:
 
         def record(arguments: Any) -> Trace:
             call = describe_call(model, *arguments)
 
             def run(recorder: Recorder) -> Trace:
                 torch.clear_autocast_cache()  # it holds casts of the last run's copies
-                return recorder.run(SharingRun(call, None, restart, contextlib.nullcontext), cases.dtype_of(call))
+                return recorder.run(SharingRun(call, None, state.restore, contextlib.nullcontext), cases.dtype_of(call))
 
             with contextlib.closing(Progress("record_layers: estimating", len(list(model.modules())))) as progress:
                 estimate = _Estimate(names, progress.tick)
@@ -69,7 +72,7 @@ def write(
             "selected": None if selected is None else sorted(selected),
             "gradients": gradients,
             "input_gradient": is_tracked,
-            "random_streams": streams,
+            "random_streams": state.host,
             "trace": document.encode(trace, writer.number_of),  # type: ignore[arg-type]
         }
         writer.commit(document.KIND, document.FORMAT_VERSION, contents)
@@ -90,20 +93,6 @@ def _device_of(call: Call) -> Backend:
     module = torch.get_device_module(device.type)
     name = module.get_device_name(device) if hasattr(module, "get_device_name") else device.type
     return Backend(DeviceInfo("other", str(device), name, reason))
-
-
-@contextlib.contextmanager
-def _preserved_streams(device: Backend) -> Iterator[tuple[Callable[[], None], dict[str, Any]]]:
-    host, own = host_random.current(), device.rng_state()
-
-    def restart() -> None:
-        host_random.restore(host)
-        device.set_rng_state(own)
-
-    try:
-        yield restart, host
-    finally:
-        restart()
 
 
 def _encode_arguments(arguments: Any, store: Callable[[torch.Tensor], int]) -> dict[str, Any] | None:
@@ -156,7 +145,3 @@ def _announce(size: int, path: Path, device: DeviceInfo) -> None:
             "give modules=, gradients=False or a smaller input",
         )
     print(f"record_layers: writing about {_in_words(size)} to {path}, from {where}", file=sys.stderr)
-
-
-def _in_words(size: float) -> str:
-    return str(tqdm.format_sizeof(size, "B"))

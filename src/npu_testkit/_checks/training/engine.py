@@ -13,25 +13,23 @@ from torch.optim import Optimizer
 from npu_testkit._checks.layers import engine as layers
 from npu_testkit._checks.layers.draws import SharedDraws
 from npu_testkit._checks.options import Options
+from npu_testkit._checks.report import Tally
 from npu_testkit._checks.training.report import Step, TrainingReport
 from npu_testkit._checks.training.trainer import UPDATE, MakeOptimizer, Start, Trainer, state_values
 from npu_testkit._compare.message import some
-from npu_testkit._compare.result import Comparison, LeafComparison, Weakness
+from npu_testkit._compare.result import Comparison, LeafComparison
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.case import Case
 from npu_testkit._execution.precision import Dtypes, widenings
 from npu_testkit._execution.randomness import RandomState
 from npu_testkit._execution.record import Values
-from npu_testkit._execution.running import NEVER_CAUGHT, optional_run
+from npu_testkit._execution.running import catching, optional_run
 from npu_testkit._execution.setting import Setting
-from npu_testkit._report import passes
 from npu_testkit._verdict import contract
 from npu_testkit._verdict.distance import relative_error
 from npu_testkit._verdict.evidence import Value
 from npu_testkit._verdict.judge import judge
 from npu_testkit._verdict.truth import find_truth
-
-_ALLOWANCES_LISTED = 50
 
 
 class Training:
@@ -59,11 +57,13 @@ class Training:
         self._start: Start | None = None
         self._steps: list[Step] = []
         self._notes: dict[str, None] = {}
-        self._weaknesses: dict[str, Weakness] = {}
-        self._allowances: list[dict[str, str]] = []
-        self._limit_used: float | None = None
+        self._tally = Tally()
         self._failure: tuple[Comparison, str] | None = None
         self._free_has_failed = self._has_moved = False
+
+    @property
+    def _name(self) -> str:
+        return f"step {len(self._steps) + 1}"
 
     def step(self, batch: Any) -> None:
         self._forced.take_weights(self._reference)
@@ -77,17 +77,15 @@ class Training:
         paired = {label: each for label, each in actual.items() if label in cpu and each.shape == cpu[label].shape}
         leaves += self._judge(paired, cpu, before | state_values(start.state))
         if actual and (unpaired := sorted((actual.keys() | cpu.keys()) - paired.keys())):
-            self._weaken(
-                "unpaired_state", f"the two optimizers keep different state, so {some(unpaired)} were not compared"
-            )
+            text = f"the two optimizers keep different state, so {some(unpaired)} were not compared"
+            self._tally.weaken("unpaired_state", text)
         if not math.isfinite(loss):
-            self._weaken("reference_nan", f"the reference's own loss is {loss} at step {len(self._steps) + 1}")
-        if failures := self._note(Comparison(tuple(leaves), _notice=None)).failures:
+            self._tally.weaken("reference_nan", f"the reference's own loss is {loss} at {self._name}")
+        self._tally.add(self._name, comparison := Comparison(tuple(leaves)))
+        if failures := comparison.failures:
             wrong = wrong or failures[0].path
-            self._failure = self._failure or (
-                Comparison(failures, "compare_training"),
-                str(Comparison(failures, _notice=None)),
-            )
+            detail = str(Comparison(failures, _notice=None))
+            self._failure = self._failure or (Comparison(failures, "compare_training"), detail)
         updates = [
             relative_error(paired[label].double() - old.double(), cpu[label].double() - old.double())
             for label, old in before.items()
@@ -101,14 +99,12 @@ class Training:
     def report(self) -> TrainingReport:
         if not self._steps:
             raise ValueError("batches is empty, so there is no step to compare")
+        tally = self._tally
         if not self._has_moved:
-            self._weaken(
-                "nothing_compared", "no step changed any parameter: the learning rate is too small for the dtype"
-            )
-        weaknesses = tuple(self._weaknesses.values())
+            tally.weaken("nothing_compared", "no step changed any parameter: the rate is too small for the dtype")
         failure, detail = self._failure or (None, "")
-        facts = backend().info, self._limit_used, tuple(self._allowances[:_ALLOWANCES_LISTED]), detail, failure
-        return TrainingReport(tuple(self._steps), tuple(self._notes), weaknesses, *facts)
+        facts = backend().info, tally.limit_used, tuple(tally.allowances), detail, failure
+        return TrainingReport(tuple(self._steps), tuple(self._notes), tuple(tally.weaknesses.values()), *facts)
 
     def on_cpu(self, setting: Setting, wanted: Collection[str]) -> Values | None:
         assert self._start is not None
@@ -129,15 +125,14 @@ class Training:
         model = reference if self._case.is_same_code else self._forced.objective
         report = layers.against_model(model, ((batch,), {}), reference, self._options, quiet=True)
         for weakness in report.weaknesses:
-            self._weaken(*weakness)
-        self._allowances += [self._at_step(entry) for entry in passes.allowances(report._record())]
+            self._tally.weaken(*weakness)
+        for entry in report._allowances:
+            self._tally.allow(entry | {"where": f"{self._name}, {entry['where']}"})
         if (first := report.first_divergence) is None or report._failure is None:
             return None
         name = first.name.removeprefix("model").lstrip(".") if first.name.startswith("model") else "the loss function"
-        self._failure = (
-            report._failure,
-            "\n".join([first.detail, *(report.operator._lines() if report.operator else ())]),
-        )
+        lines = first.detail, *(report.operator._lines() if report.operator else ())
+        self._failure = report._failure, "\n".join(lines)
         return str(dataclasses.replace(first, name=name))
 
     def _losses(self, batch: Any) -> tuple[float, float | None]:
@@ -149,30 +144,23 @@ class Training:
         if sharing.turned_off:
             self._notes[f"Randomness inside {some(sorted(sharing.turned_off))} was turned off on both sides"] = None
         before.restore()
-        try:
+        with catching(on_device=True) as errors:
             if not self._free_has_failed:
                 own_loss = self._free.backward(batch, SharedDraws(draws, lambda: 0))
                 self._free.step()
-        except NEVER_CAUGHT:
-            raise
-        except Exception as error:
-            backend().require_alive(error)
+        if errors:
             self._free_has_failed = True
-            self._weaken("nothing_compared", f"on its own at step {len(self._steps) + 1}, {_raised(error)}")
+            self._tally.weaken("nothing_compared", f"on its own at {self._name}, {contract.raised(errors[0])}")
         after.restore()
         return loss, own_loss
 
     def _device_step(self, start: Start) -> tuple[Values, list[LeafComparison]]:
-        try:
-            with backend().cpu_fallbacks() as fallbacks:
-                self._forced.take_gradients_and_state(start)
-                self._forced.step()
-        except NEVER_CAUGHT:
-            raise
-        except Exception as error:
-            backend().require_alive(error)
+        with catching(on_device=True) as errors, backend().cpu_fallbacks() as fallbacks:
+            self._forced.take_gradients_and_state(start)
+            self._forced.step()
+        if errors:
             self.is_stopped = True
-            return {}, [contract.failure(("the optimizer", _raised(error)))]
+            return {}, [contract.failure(("the optimizer", contract.raised(errors[0])))]
         is_refused = fallbacks and not self._options.allow_cpu_fallback
         problems = [contract.failure(("the optimizer", contract.fallback_problem(fallbacks)[1]))] if is_refused else []
         ours, theirs = self._forced.uncleared(), self._reference.uncleared()
@@ -188,28 +176,5 @@ class Training:
 
         found, self.wide = find_truth(widenings(self._reference.parameters.values()) if actual else (), run)
         truth = found or cpu
-        values = {
-            label: Value(label, each, truth[label], cpu[label], before.get(label)) for label, each in actual.items()
-        }
+        values = {key: Value(key, each, truth[key], cpu[key], before.get(key)) for key, each in actual.items()}
         return list(judge(values, self, self._case.rules).values())
-
-    def _note(self, comparison: Comparison) -> Comparison:
-        if comparison.limit_used is not None:
-            self._limit_used = max(self._limit_used or 0, comparison.limit_used)
-        for leaf in comparison.leaves:
-            for kind, text in leaf.weaknesses:
-                self._weaken(kind, f"{leaf.path}: {text}")
-        if len(self._allowances) < _ALLOWANCES_LISTED and any(leaf.allowance for leaf in comparison.leaves):
-            self._allowances += map(self._at_step, passes.allowances(comparison._record()))
-        return comparison
-
-    def _at_step(self, allowance: dict[str, str]) -> dict[str, str]:
-        return allowance | {"where": f"step {len(self._steps) + 1}, {allowance['where']}"}
-
-    def _weaken(self, kind: str, text: str) -> None:
-        """The first of each kind is kept, since every step would repeat it."""
-        self._weaknesses.setdefault(kind, Weakness(kind, text))
-
-
-def _raised(error: Exception) -> str:
-    return f"the device raised {type(error).__name__}: {str(error).strip()[:600]}"

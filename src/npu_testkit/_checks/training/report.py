@@ -11,7 +11,7 @@ from npu_testkit._base.current_run import DeviceInfo
 from npu_testkit._checks.layers.table import aligned, number
 from npu_testkit._checks.report import RunReport
 from npu_testkit._compare.report import STRICT_PROBLEM
-from npu_testkit._compare.result import Comparison, Weakness, jsonable
+from npu_testkit._compare.result import Comparison, Weakness
 
 __unittest = True
 
@@ -70,25 +70,13 @@ class TrainingReport(RunReport):
         """The first step that is wrong, if one is."""
         return next((step for step in self.steps if step.wrong), None)
 
-    def __str__(self) -> str:
-        return self._text()
-
-    def __repr__(self) -> str:
-        return f"<TrainingReport: {self._headline()}>"
-
-    def _brief(self) -> str:
-        return self._text(around=4)
-
     def _headline(self) -> str:
         if first := self.first_divergence:
             return f"first divergence: step {first.number}, {first.wrong}"
         return f"no divergence in {len(self.steps)} step(s)" + f", but {STRICT_PROBLEM}" * (not self.passed)
 
-    def _text(self, around: int | None = None, *, table: bool = True) -> str:
-        lines = [
-            f"compare_training: {self._headline()}",
-            *([textwrap.indent(self._detail, "  ")] if self._detail else []),
-        ]
+    def _text(self, around: int | None, *, table: bool = True) -> str:
+        lines = [f"compare_training: {self._headline()}", *textwrap.indent(self._detail, "  ").splitlines()]
         if table:
             first = self.first_divergence
             shown = [s for s in self.steps if not (around and first) or abs(s.number - first.number) <= around]
@@ -96,9 +84,8 @@ class TrainingReport(RunReport):
         return "\n".join([*lines, *self._remarks(self.notes)])
 
     def _record(self) -> dict[str, Any]:
-        own = {"allowances": self._allowances, "steps": map(dataclasses.asdict, self.steps)}
-        record: dict[str, Any] = jsonable(self._common_record("training", self._text(table=False)) | own)
-        return record
+        text, steps = self._text(None, table=False), map(dataclasses.asdict, self.steps)
+        return self._common_record("training", text, allowances=self._allowances, steps=steps)
 
 
 def _cells(step: Step) -> tuple[str, ...]:

@@ -187,9 +187,8 @@ class Trainer:
             if id(tensor) in names:
                 copies[id(tensor)] = self.parameters[names[id(tensor)]]
             else:
-                copies[id(tensor)] = tensor.detach().to(
-                    self._device if tensor.dim() or counts_on_device else CPU, copy=True
-                )
+                home = self._device if tensor.dim() or counts_on_device else CPU
+                copies[id(tensor)] = tensor.detach().to(home, copy=True)
         copy = substitute(optimizer, copies)
         vars(copy).pop("step", None)  # a scheduler's wrapper, which would step the caller's own optimizer
         return copy

@@ -18,14 +18,7 @@ from npu_testkit._compare.dtypes import DType, Values, widen
 from npu_testkit._compare.message import numbers
 from npu_testkit._compare.pairs import Pair
 from npu_testkit._compare.result import Weakness
-from npu_testkit._compare.standard import (
-    Standard,
-    Verdict,
-    dtype_problem,
-    is_all_zero,
-    judge_integers,
-    shape_problem,
-)
+from npu_testkit._compare.standard import Standard, Verdict, dtype_problem, is_all_zero, judge_integers, shape_problem
 from npu_testkit._compare.standards import fast_path
 from npu_testkit._compare.standards.tuned_bounds import EitherBound, SumBound
 

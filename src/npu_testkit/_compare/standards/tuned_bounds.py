@@ -13,9 +13,7 @@ from npu_testkit._compare.diagnose import survey
 from npu_testkit._compare.dtypes import DType, Values, round_to, widen
 from npu_testkit._compare.message import round_up
 from npu_testkit._compare.pairs import Pair
-from npu_testkit._compare.standard import (
-    Bound,
-)
+from npu_testkit._compare.standard import Bound
 
 _GUARD, _GUARD16 = 1e-9, 6e-8  # what torch_npu.testing adds to a magnitude before it divides by it
 
