@@ -87,12 +87,17 @@ def test_the_share_of_integers_that_the_user_states(share, expected):
     assert parity(lambda x: (x * 20).int() + off.to(x.device), draw(4000), **options) == expected
 
 
-@pytest.mark.parametrize(("gains", "expected"), [((0.995, 1.005), "passes"), ((0.995, 0.995), "fails")])
+@pytest.mark.parametrize(("gains", "expected"), [((0.997, 1.003), "passes"), ((0.997, 0.997), "fails")])
 def test_a_gain_that_grows_through_the_layers(gains, expected):
-    def layer(gain):
-        return Ported(lambda x: x.roll(1, -1), in_fp32(lambda x: x.roll(1, -1) * gain))
+    turn = torch.linalg.qr(draw(64, 64)).Q
 
-    model = nn.Sequential(*(layer(gain) for gain in gains * 10))
+    def layer(gain):
+        def kernel(x):  # only its code for 16 bits is off, so a run in fp32 shows nothing
+            return (x.float() @ turn.to(x.device) * (gain if x.itemsize == 2 else 1)).to(x.dtype)
+
+        return Ported(lambda x: (x.double() @ turn.double()).to(x.dtype), kernel)
+
+    model = nn.Sequential(*(layer(gain) for gain in gains * 20))
     assert verdict(nt.compare_layers, model, (draw(32, 64, dtype=torch.bfloat16),)) == expected
 
 

@@ -49,7 +49,7 @@ class Errors:
 
     def objection(self, *, operators: bool = True) -> Objection:
         """Return the strongest reason why rounding did not cause the errors, with or without that of operators."""
-        found = [*self._in_fp32(), *self._flipped()]
+        found = [*(lasting := [Objection(), *self._in_fp32()]), *self._flipped()]
         if self._dtype in HALVES:
             found.insert(0, objections.directed_rounding(self.all, self.truth, self._dtype))
         if rounding(self._dtype):
@@ -58,7 +58,7 @@ class Errors:
             found.append(Objection(math.inf if self.unproved.any() else 0.0))
         worst = max(found)
         text = next((each.text for each in found if each.excess > 1), "")
-        if text and rounding(self._dtype) and self._vanishes_in_fp32.all():
+        if text and max(lasting).excess <= 1 and rounding(self._dtype) and self._vanishes_in_fp32.all():
             text += "; the kernel is right when it is given fp32, so it loses precision in 16 bits"
         return worst._replace(text=text)
 
@@ -200,7 +200,7 @@ class Errors:
         softened = (shares / thresholds.UNFUSED).maximum(shares.clamp(max=thresholds.FAR))
         kinds = [[move / pooled for move in moves] for moves in (runs.inputs, runs.operators)]
         yield objections.too_large(torch.where(vanishes, softened, shares).square(), MEASURED, kinds=kinds)
-        yield objections.too_many((sizes > thresholds.FAR * noise) & ~vanishes)
+        yield objections.too_many((sizes > thresholds.FAR * noise) & ~vanishes, thresholds.FAR_SHARE)
 
     @cached_property
     def _change_share(self) -> float:
@@ -275,9 +275,9 @@ class Errors:
         apart = ((one - other).abs() - one.abs().minimum(other.abs()) / 2).clamp(min=0)
         chance = thresholds.STANDARD_ERRORS * float(apart.square().norm()) / 2
         yield objections.too_large(one * other, LASTING, chance=chance)
-        is_same = (first - second).abs() < first.abs() / 8
-        is_far = first.abs() > LASTING.element * own_unit
-        yield objections.too_many(is_far & is_same) if 2 * (is_far & is_same).sum() > is_far.sum() else Objection()
+        is_far, is_same = first.abs() > LASTING.element * own_unit, apart == 0
+        if 2 * (is_far & is_same).sum() > is_far.sum():
+            yield objections.too_many(is_far & is_same, thresholds.LASTING_SHARE)
         yield objections.one_sided([each * (each.abs() > LASTING.element) for each in (one, other)], self.truth)
 
     def _flipped(self) -> Iterator[Objection]:

@@ -48,10 +48,13 @@ def is_near(actual: torch.Tensor, expected: torch.Tensor, *, is_gradient: bool) 
 def _is_even(errors: torch.Tensor, wanted: torch.Tensor, deviation: float, least: float, slack: float) -> bool:
     """Small values may take errors from large neighbours, but only as many as cancel by chance."""
     sizes = wanted.abs()
-    relative = (errors.abs() / (sizes + least)).nan_to_num(0).clamp(max=1 / 4)
+    relative = (errors * wanted.sign().add(wanted == 0) / (sizes + least)).nan_to_num(0).clamp(-1 / 4, 1 / 4)
     leaning = (errors * wanted.sign() / (sizes.clamp(min=1 / 2) * deviation)).nan_to_num(0)
-    chance = 2 / math.sqrt(len(errors))
-    return bool(relative.mean() <= thresholds.SPREAD * deviation * slack**2 and leaning.mean().abs() <= 1 / 2 + chance)
+    lost = relative[(relative.abs() > 1 / 8) & (sizes > 0)].sign()  # as in a tail that is cut off
+    if lost.sum().abs() > thresholds.REPEATED * math.sqrt(len(lost)):
+        return False
+    is_spread = relative.abs().mean() <= thresholds.SPREAD * deviation * slack**2
+    return bool(is_spread and leaning.mean().abs() <= 1 / 2 + 2 / math.sqrt(len(errors)))
 
 
 def _is_small(actual: torch.Tensor, expected: torch.Tensor, scale: float, deviation: float, least: float) -> bool:

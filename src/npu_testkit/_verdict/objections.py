@@ -67,9 +67,9 @@ def too_large(
     return Objection(max(found).excess, next((each.text for each in found if each.excess > 1), ""))
 
 
-def too_many(is_far: torch.Tensor) -> Objection:
+def too_many(is_far: torch.Tensor, share: float) -> Objection:
     """Small values take no excuse from their large neighbours, if many are far off in their own scale."""
-    count, expected = int(is_far.sum()), thresholds.FAR_SHARE * is_far.numel()
+    count, expected = int(is_far.sum()), share * is_far.numel()
     text = f"{count} of {is_far.numel()} elements are further off than rounding moves each of them"
     return Objection(count / (expected + thresholds.REPEATED * math.sqrt(expected) + 2), text)
 

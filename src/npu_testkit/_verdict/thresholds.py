@@ -47,6 +47,9 @@ SHARED = 3.0
 LASTING = Limits(0.6, 1.3, 3.5, 4)
 """For an error that stays when the kernel is given fp32: no more than rounding the result, which gives 0.6."""
 
+LASTING_SHARE = 0.0025
+"""The share of the elements that may then be far off in their own scale: a rounded constant does that near a root."""
+
 TABLE = 2.0
 """Where a table of constants reaches the result, that may be so much more: the table may be held in 16 bits."""
 
