@@ -135,3 +135,16 @@ def test_the_seed_chooses_the_upstream_gradient():
         assert sent(check, 1).equal(sent(check, 1)) and not sent(check, 1).equal(sent(check, 2))
         with pytest.raises(TypeError, match="seed must be a whole number"):
             check(nn.Tanh(), draw(2), seed="1")
+
+
+@HALVES
+def test_the_first_row_of_causal_attention_whose_gradient_is_only_noise(dtype):
+    def attention(q, k, v):
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def kernel(q, k, v):
+        scores = q.float() @ k.float().mT / 8 + torch.full((32, 32), -torch.inf, device=q.device).triu(1)
+        return (scores.softmax(-1).to(dtype) @ v).to(dtype)
+
+    args = [(draw(1, 8, 32, 64) * size).to(dtype).requires_grad_() for size in (0.4, 0.4, 30)]
+    assert parity(kernel, *args, reference=attention) == "passes"

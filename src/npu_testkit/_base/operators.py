@@ -44,8 +44,8 @@ SELECTIONS = frozenset(
 )
 """Operators that may return indices, and pick any among equal values."""
 
-DEFINED_BY_DTYPE = frozenset({"nextafter", "linalg_pinv"})
-"""Operators that compute another function in another dtype, because their kernels use its limits."""
+DEFINED_BY_DTYPE = frozenset({"nextafter", "linalg_pinv", "_linalg_eigh", "linalg_eig", "_linalg_svd"})
+"""Operators that compute another function in another dtype, because they use its limits or choose signs by it."""
 
 SAVING_STATISTICS = ("native_layer_norm", "native_group_norm", "native_batch_norm", "batch_norm_with_update")
 """How the names begin of the norms that return statistics for their backward pass, after their result."""

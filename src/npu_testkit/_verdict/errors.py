@@ -156,6 +156,12 @@ class Errors:
         return max(rms(self.truth), rms(self._from_inputs.expand(noise.shape))) < share * rms(noise)
 
     @cached_property
+    def _is_zero(self) -> torch.Tensor:
+        """In a row that cancels, the truth holds only its own errors, and any move of the inputs draws them anew."""
+        moves = self._around(self._from_inputs.expand(self.truth.shape))
+        return (self.truth == 0) | (moves > thresholds.GROSS * self._around(self._sizes))
+
+    @cached_property
     def _from_operators(self) -> torch.Tensor:
         """As much of the operators' noise as does not depend on how the reference is written."""
         if self._cancels or self._evidence.same_code:  # the device rounds at those very places
@@ -194,7 +200,7 @@ class Errors:
         slack = 1 if self._is_narrow else thresholds.WIDE_SLACK
         sizes, vanishes = errors.abs() / slack, self._vanishes_in_fp32
         # A kernel may reach by cancelling what is exactly zero in the reference, as in a row of a gradient.
-        may_cancel = (self.truth == 0) & (vanishes | self._value.is_gradient | (not self._is_narrow))
+        may_cancel = self._is_zero & (vanishes | self._value.is_gradient | (not self._is_narrow))
         noise, pooled = (torch.where(may_cancel, each.clamp(min=self._usual(pooled)), each) for each in (noise, pooled))
         shares = sizes / pooled
         softened = (shares / thresholds.UNFUSED).maximum(shares.clamp(max=thresholds.FAR))
@@ -248,6 +254,8 @@ class Errors:
         finer = thresholds.CHANGE * rounding(torch.float32) / rounding(self._runs.dtype)
         own = self.pooled(finer * self._from_inputs.hypot(self._as_written) + measures.deviation(self._runs.tables))
         own = own + thresholds.FAR * self._cancelling + rounding(torch.float32) * self._sizes + 1e-150
+        if self._value.is_gradient:
+            own = own + self._is_zero * (thresholds.TERMS * thresholds.VANISHED * self._typical)
         return rounded.minimum(self.pooled(noise)) + own, rounded.minimum(noise) + own
 
     @cached_property
