@@ -210,13 +210,13 @@ class Run:
             names = [name for name, home in homes.items() if home == device]
             copied = copy_tensors([sources[name] for name in names], device, setting.dtypes)
             copies.update(zip(names, copied, strict=True))
-        for name, copy in copies.items():
+        spared = {name for name, tensor in call.tensors.items() if id(tensor) in setting.spared}
+        for name, copy in ((name, copy) for name, copy in copies.items() if name not in spared):
             if setting.perturb and is_dense(copy) and copy.numel() and (copy.is_floating_point() or copy.is_complex()):
                 overwrite(copy, setting.perturb(on_host(copy), sources[name].dtype, call.tensors[name].requires_grad))
         leaves = {name: dress_like(original, copies[name]) for name, original in call.tensors.items()}
-        if not case.gradients and not case.is_test:
-            for leaf in leaves.values():
-                leaf.requires_grad_(False)
+        for name in spared if case.gradients or case.is_test else leaves:
+            leaves[name].requires_grad_(False)
         return leaves
 
     def _bind(self) -> tuple[Any, tuple[Any, ...], dict[str, Any], tuple[Any, ...]]:

@@ -41,6 +41,7 @@ class Setting:
         placements: Layouts for inputs by name, and for `UPSTREAM`.
         context: Entered around the forward pass and around the backward pass.
         start: Called just before the forward pass.
+        spared: The ids of the caller's tensors that are neither perturbed nor given a gradient.
         restarts_random: Every stream starts from where the check began.
         perturb: Changes each float input and each upstream gradient.
     """
@@ -49,5 +50,6 @@ class Setting:
     placements: Mapping[str, Placement] = field(default_factory=dict)
     context: Context = contextlib.nullcontext
     start: Callable[[], None] = lambda: None
+    spared: frozenset[int] = frozenset()
     restarts_random: bool = True
     perturb: Perturbation | None = None

@@ -112,17 +112,17 @@ class _Inquiry:
                 return
 
     def _measure(self, count: int) -> Iterator[None]:
-        truth, keys = self.truth, self._open
-        known = {key: self.evidence[key].noise or Noise(truth.dtype) for key in keys}
-        for key, measured in noise.measure(truth, known, count, self._rules).items():
-            self._note(key, noise=measured, value=truth.values[key])
-        if not truth.obstacle:
-            for key in self._in_fp32.keys() & keys:
+        for sources in (("inputs", "tables"), ("operators",)):
+            truth, keys = self.truth, self._open
+            for source in sources:
+                known = {key: self.evidence[key].noise or Noise(truth.dtype) for key in keys}
+                for key, measured in noise.measure(truth, known, source, count, self._rules).items():
+                    self._note(key, noise=measured, value=truth.values[key])
+            for key in () if truth.obstacle else self._in_fp32.keys() & keys:
                 self._note(key, in_fp32=InFp32(self._in_fp32[key]))
-            if any(Errors(self.evidence[key]).needs_nearby_run for key in keys):
-                for key in self._in_fp32.keys() & keys:
+                if Errors(self.evidence[key]).needs_nearby_run:
                     self._note(key, in_fp32=InFp32(self._in_fp32[key], self._nearby_errors.get(key)))
-        yield
+            yield
 
     def _follow(self, before: Mapping[Any, torch.Tensor | None], proof: str, count: int) -> Iterator[None]:
         """Judge afresh each value whose truth has moved, also one that had passed."""

@@ -49,16 +49,15 @@ def with_shortened_operands(truth: Truth, wanted: Collection[Any], rules: Rules)
     return truth.run(wanted, shortened_operands(bits, shorten, torch.float32), wide=False) or {}
 
 
-def measure(truth: Truth, known: dict[Any, Noise], count: int, rules: Rules) -> dict[Any, Noise]:
-    """Return the noise of the same values with `count` runs of each kind. The runs decide as the truth does."""
-    moves = {source: {key: getattr(noise, source) for key, noise in known.items()} for source in Noise._fields[1:]}
-    for source, by_key in moves.items() if truth.can_rerun() else ():
-        for number in range(min(map(len, by_key.values())), count):
-            if source == "tables" and number and not any(move.any() for each in by_key.values() for move in each):
-                break
-            for key, got in (_perturbed_run(truth, by_key, source, number, rules) or {}).items():
-                by_key[key] += (finite(errors_of(got, truth.values[key].against(truth.values[key].truth))),)
-    return {key: Noise(truth.dtype, *(by_key[key] for by_key in moves.values())) for key in known}
+def measure(truth: Truth, known: dict[Any, Noise], source: str, count: int, rules: Rules) -> dict[Any, Noise]:
+    """Return the noise of the same values with `count` runs of this kind. The runs decide as the truth does."""
+    moves = {key: getattr(noise, source) for key, noise in known.items()}
+    for number in range(min(map(len, moves.values())), count) if truth.can_rerun() else ():
+        if source == "tables" and number and not any(move.any() for each in moves.values() for move in each):
+            break
+        for key, got in (_perturbed_run(truth, moves, source, number, rules) or {}).items():
+            moves[key] += (finite(errors_of(got, truth.values[key].against(truth.values[key].truth))),)
+    return {key: noise._replace(**{source: moves[key]}) for key, noise in known.items()}
 
 
 def _perturbed_run(truth: Truth, wanted: Collection[Any], source: str, number: int, rules: Rules) -> Results | None:

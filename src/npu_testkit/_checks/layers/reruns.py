@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection
+from typing import Any
 
 import torch
 
@@ -66,11 +68,22 @@ class Reruns:
                 found[value.key] = keep(values)
 
         backward = any(role.phase == "backward" for _, role, _ in wanted)
+        setting = dataclasses.replace(setting, spared=self._weights_beside(wanted))
         with optional_run(on_device=on_device):
             if error := self.follow("rounding", setting, look, on_device=on_device, backward=backward).error:
                 raise error
             return found
         return None
+
+    def _weights_beside(self, wanted: Collection[Key]) -> frozenset[int]:
+        """Return the parameters of the other calls. Moving them, and their gradients, would cost the most."""
+        values = [self.trace.of(call, role).get(path) for call, role, path in wanted]
+        own = {each.producer.name for each in values if each}
+        others = {call.name for call in self.trace.calls.values()} - own if all(values) else set()
+        models: Any = self.case.subject.function, self.case.reference.function
+        modules = [pair for model in models for pair in model.named_modules()]
+        weights = [(name in others, id(each)) for name, module in modules for each in module.parameters(recurse=False)]
+        return frozenset(key for _, key in weights) - {key for is_other, key in weights if not is_other}
 
     def _forcing(self, setting: Setting) -> Force:
         def force(value: Value, tensor: torch.Tensor) -> torch.Tensor:
