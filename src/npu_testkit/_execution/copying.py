@@ -158,9 +158,7 @@ class _Substitution:
         if isinstance(value, types.MethodType):
             return types.MethodType(value.__func__, self.copy(value.__self__, owned=False))
         if isinstance(value, functools.partial):
-            function, args, keywords = (
-                self.copy(part, owned=False) for part in (value.func, value.args, value.keywords)
-            )
+            function, args, keywords = (self.copy(x, owned=False) for x in (value.func, value.args, value.keywords))
             return functools.partial(function, *args, **keywords)
         if isinstance(value, types.MappingProxyType):
             return types.MappingProxyType({key: self.copy(item, owned=owned) for key, item in value.items()})

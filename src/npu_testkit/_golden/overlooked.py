@@ -220,9 +220,8 @@ class Overlooked:
 
     def _is_users_code(self, value: Any) -> bool:
         value = value.__func__ if inspect.ismethod(value) else value
-        return callable(value) and self._key.is_users(
-            value if isinstance(value, type | types.FunctionType) else type(value)
-        )
+        definition = value if isinstance(value, type | types.FunctionType) else type(value)
+        return callable(value) and self._key.is_users(definition)
 
 
 def _held(value: Any, *, is_wrapper: bool) -> list[object]:

@@ -108,9 +108,7 @@ def _written(subject: Subject) -> set[str]:
 def _expanded(subject: Subject) -> Iterator[Variant]:
     case, written = subject.cheap_case, _written(subject)
     for name in subject.targets:
-        if not name.startswith(("argument", UPSTREAM)) or not subject.fitting(
-            [name], lambda shape: bool(_long_axes(shape))
-        ):
+        if not (name.startswith(("argument", UPSTREAM)) and subject.fitting([name], lambda x: bool(_long_axes(x)))):
             continue
         expanded, skipped, is_index = case, "", False
         if name == UPSTREAM:  # as `output.sum().backward()` sends

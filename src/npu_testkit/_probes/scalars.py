@@ -52,9 +52,7 @@ def _numbers(subject: Subject, case: Case) -> dict[str | int, float]:
     }
     given: dict[str | int, Any] = dict((*enumerate(call.args), *call.kwargs.items()))
     numbers = {key: value for key, value in given.items() if type(value) in (int, float) and value not in case.numbers}
-    numbers = {
-        key: value for key, value in numbers.items() if key not in declared and f"argument {key}" not in subject.roles
-    }
+    numbers = {key: x for key, x in numbers.items() if key not in declared and f"argument {key}" not in subject.roles}
     operands = _operands(case) if int in map(type, numbers.values()) and not case.is_recorded else set()
     return {key: value for key, value in numbers.items() if type(value) is float or value in operands}
 

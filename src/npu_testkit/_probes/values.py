@@ -88,9 +88,8 @@ def _specials(case: Case, names: list[str]) -> Iterator[Variant]:
     for label, (special, undefined) in _SPECIAL.items():
         for name in names:
             # Where a NaN spreads in a backward pass differs between correct formulas, so these run forward only.
-            changed = case.with_values(
-                {name: _with_special(case.inputs[name], special)}, gradients=False, undefined=undefined
-            )
+            values = {name: _with_special(case.inputs[name], special)}
+            changed = case.with_values(values, gradients=False, undefined=undefined)
             yield Variant(label.lstrip("+-").lower(), f"{label} in {name}", changed, skipped=skipped)
 
 
@@ -113,9 +112,8 @@ def _signs_and_zeros(case: Case, names: list[str]) -> Iterator[Variant]:
         elif given.numel() > 1:
             changes.append(("zeros", f"only zeros in {name}", torch.zeros_like(given)))
         for kind, description, values in changes:
-            kept = (
-                values.sort().values if kind == "signs" and given.numel() > 3 and indices.is_sorted(given) else values
-            )
+            is_sorted = kind == "signs" and given.numel() > 3 and indices.is_sorted(given)
+            kept = values.sort().values if is_sorted else values
             changed = case.with_values({name: kept}, undefined=_undefined_at_poles)
             yield Variant(kind, description, changed, rules=(refuse_leaving_the_domain,))
 

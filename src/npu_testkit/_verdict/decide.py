@@ -12,6 +12,7 @@ from npu_testkit._compare.pairs import Pairing
 from npu_testkit._compare.result import LeafComparison, Weakness
 from npu_testkit._compare.standard import Standard
 from npu_testkit._compare.standards.linear import Default, Exact
+from npu_testkit._execution.bits import same_bits
 from npu_testkit._execution.case import Rules
 from npu_testkit._verdict import distributions, glance, measures, thresholds
 from npu_testkit._verdict.errors import Errors
@@ -85,23 +86,21 @@ def decide_draws(on_device: Sequence[torch.Tensor], on_cpu: Sequence[torch.Tenso
     return Verdict(passed, problem="" if passed else problem)
 
 
-def _agrees(value: Value, expected: torch.Tensor | None, standard: Standard) -> bool:
+def _agrees(value: Value, expected: torch.Tensor | None, standard: Standard, *, only_rounded: bool = False) -> bool:
     """For the default that means about one rounding, which is far less than the standard itself allows."""
     if not is_default(value, standard):
         return hold(value, expected, standard).passed
-    expected = value.against(expected)
-    return glance.is_rounded(value.actual, expected) or (
-        value.before is None and glance.is_near(value.actual, expected, is_gradient=value.is_gradient)
-    )
+    pair, looks = (value.actual, value.against(expected)), value.before is None and not only_rounded
+    return glance.is_rounded(*pair) or (looks and glance.is_near(*pair, is_gradient=value.is_gradient))
 
 
 def _by_values(evidence: Evidence, standard: Standard, rules: Rules) -> Verdict:
-    value = evidence.value
+    value, cpu = evidence.value, evidence.value.cpu
     # At the device's dtype the comparison is of bits, and so the cheapest.
     by_noise = is_default(value, standard)
-    is_cpus = by_noise and value.cpu is value.actual
+    is_cpus = by_noise and cpu is not None and (cpu is value.actual or same_bits(cpu, value.actual))
     # Flipped steps may each be on an edge, and yet all fall on one side.
-    if not is_cpus and evidence.unflipped is None and _agrees(value, value.truth, standard):
+    if evidence.unflipped is None and _agrees(value, value.truth, standard, only_rounded=is_cpus):
         return Verdict(True, evidence.steered_by)
     twins = (name for name, run in evidence.cpu_runs.items() if is_cpus or _agrees(value, run, standard))
     twin = None if standard._needs_baseline else next(twins, None)
@@ -172,9 +171,12 @@ def _cpu_misses(evidence: Evidence, standard: Standard) -> bool:
 
 def _gross(errors: Errors, evidence: Evidence, twin: str | None, by_noise: Verdict) -> Verdict:
     """A gross error passes only where these inputs cannot tell right from wrong, and then as a weak check."""
-    far = _how_far(errors, errors.all)
+    far, noise = _how_far(errors, errors.all), evidence.noise
+    assert noise
     if by_noise.passed and by_noise.allowance in (None, *PROOFS):
         return by_noise
+    if noise.inputs and not noise.operators:  # those runs may yet show that the result cancels
+        return _FAILED
     if by_noise.passed and errors.objection(operators=False).excess <= 1:
         text = f"one rounding of the inputs moves this result as far as the device is from it ({far})"
         if (twin and evidence.same_code) or errors.all.numel() < thresholds.FEWEST:
@@ -183,11 +185,10 @@ def _gross(errors: Errors, evidence: Evidence, twin: str | None, by_noise: Verdi
     if not twin:
         text = f"it is {far} off (relative RMS), which the rounding of the reference's operators does not excuse"
         return Verdict(False, problem=text, pattern=ILL_CONDITIONED) if by_noise.passed else by_noise
-    assert evidence.noise
     cpu = _how_far(errors, measures.errors_of(evidence.value.against(evidence.cpu_runs[twin]), errors.expected))
     text = (
         f"the device is {far} from the result in higher precision, and the CPU at the same dtype {cpu} (relative RMS): "
-        f"this code does not work in {evidence.noise.dtype}. To accept that, give standard=standards.same_dtype()"
+        f"this code does not work in {noise.dtype}. To accept that, give standard=standards.same_dtype()"
     )
     return Verdict(False, problem=text, pattern=CPU_IS_WRONG)
 

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 import torch
 
+from npu_testkit._compare.dtypes import Values
 from npu_testkit._compare.limits import typical_magnitude
 from npu_testkit._execution.bits import same_bits
 from npu_testkit._execution.sampling import sample
 from npu_testkit._verdict import thresholds
 from npu_testkit._verdict.measures import as_rows
-from npu_testkit._verdict.thresholds import GLANCE, SHORTEST_LINE, rounding
+from npu_testkit._verdict.thresholds import FEWEST, GLANCE, SHORTEST_LINE, rounding
 
 _SAMPLE = 2**12
-_BLOCK = 2**16  # elements: a few such arrays stay in the processor's cache
+_BLOCK = 2**17  # elements: a few such arrays stay in the processor's cache
 _HEAVIEST = 2.0  # times the typical value: a heavier line may hold masks, which must lend nothing to the rest
 
 
@@ -36,51 +38,43 @@ def is_near(actual: torch.Tensor, expected: torch.Tensor, *, is_gradient: bool) 
         return False
     form = torch.finfo(actual.dtype)
     least = form.tiny * form.eps / deviation / scale
-    slack = thresholds.WIDE_SLACK if actual.itemsize > 2 else thresholds.SAVED if is_gradient else 1
-    got, wanted = (sample(each, _SAMPLE).double() / scale for each in (actual, expected))
-    return (
-        least < 1
-        and _is_even(got - wanted, wanted, deviation, least, slack)
-        and _is_small(as_rows(actual), as_rows(expected), scale, deviation * slack, least)
-    )
+    slack = (thresholds.WIDE_SLACK if actual.itemsize > 2 else 1) * (thresholds.SAVED if is_gradient else 1)
+    got, wanted = (sample(each, _SAMPLE).double().numpy() / scale for each in (actual, expected))
+    with np.errstate(all="ignore"):
+        is_even = least < 1 and _is_even(got - wanted, wanted, deviation, least, slack)
+    return is_even and _is_small(as_rows(actual), as_rows(expected), scale, deviation * slack, least)
 
 
-def _is_even(errors: torch.Tensor, wanted: torch.Tensor, deviation: float, least: float, slack: float) -> bool:
+def _is_even(errors: Values, wanted: Values, deviation: float, least: float, slack: float) -> bool:
     """Small values may take errors from large neighbours, but only as many as cancel by chance."""
-    sizes = wanted.abs()
-    relative = (errors * wanted.sign().add(wanted == 0) / (sizes + least)).nan_to_num(0).clamp(-1 / 4, 1 / 4)
-    leaning = (errors * wanted.sign() / (sizes.clamp(min=1 / 2) * deviation)).nan_to_num(0)
-    lost = relative[(relative.abs() > 1 / 8) & (sizes > 0)].sign()  # as in a tail that is cut off
-    if lost.sum().abs() > thresholds.REPEATED * math.sqrt(len(lost)):
-        return False
-    is_spread = relative.abs().mean() <= thresholds.SPREAD * deviation * slack**2
-    return bool(is_spread and leaning.mean().abs() <= 1 / 2 + 2 / math.sqrt(len(errors)))
+    sizes, outwards = np.abs(wanted), errors * np.copysign(1, wanted)
+    relative = np.nan_to_num(outwards / (sizes + least)).clip(-1 / 4, 1 / 4)
+    leaning = np.nansum(outwards * (sizes > 0) / (sizes.clip(min=1 / 2) * deviation)) / len(errors)
+    lost = np.sign(relative[(np.abs(relative) > 1 / 8) & (sizes > 0)])  # as in a tail that is cut off
+    is_spread = np.abs(relative).mean() <= thresholds.SPREAD * deviation * slack**2
+    is_lost = abs(lost.sum()) > thresholds.REPEATED * math.sqrt(len(lost))
+    return bool(is_spread and not is_lost and abs(leaning) <= 1 / 2 + 2 / math.sqrt(len(errors)))
 
 
 def _is_small(actual: torch.Tensor, expected: torch.Tensor, scale: float, deviation: float, least: float) -> bool:
-    rows, columns = actual.shape
-    at_once = max(_BLOCK // columns, 1)
-
-    def squares(values: torch.Tensor) -> torch.Tensor:
-        return values.to(torch.promote_types(values.dtype, torch.float32)).div(scale).float().square_()
-
-    by_column = torch.full((), _HEAVIEST**2, device="cpu")
+    (rows, columns), dtype = actual.shape, torch.promote_types(actual.dtype, torch.float32)
+    if not 1e-6 < scale < 1e9:  # squares would leave the range of fp32
+        actual, expected, scale = actual.to(dtype) / scale, expected / scale, 1
+    floor, heaviest = max(least**2, 1e-24) * scale**2, (_HEAVIEST * scale) ** 2
+    by_column = torch.full((), heaviest * (columns >= SHORTEST_LINE), dtype=dtype, device="cpu")
     if rows >= SHORTEST_LINE:
-        by_column = squares(expected[:: rows // 64 | 1]).nan_to_num_(0, 0).mean(0).minimum(by_column)
-    elif columns < SHORTEST_LINE:
-        by_column = by_column * 0
-    column_sums = torch.zeros(columns, device="cpu")
-    for got, wanted in zip(actual.split(at_once), expected.split(at_once), strict=True):
-        shares, sizes = squares(wanted - got), squares(wanted)
-        if not math.isfinite(shares.sum() + sizes.sum()):
+        by_column = expected[:: rows // 64 | 1].to(dtype).square().nan_to_num_(0, 0).mean(0).clamp(max=heaviest)
+    in_row, in_column = ((deviation * (GLANCE.element if n < FEWEST else GLANCE.line)) ** 2 for n in (columns, rows))
+    at_once, by_column, column_sums = max(_BLOCK // columns, 1), by_column + floor, torch.zeros(columns, device="cpu")
+    for got, wanted in zip(actual.split(at_once), (part.to(dtype) for part in expected.split(at_once)), strict=True):
+        shares, sizes = (wanted - got).square_(), wanted.square()
+        if not math.isfinite((by_row := sizes.mean(1, True)).sum()):
             agreed = (got == wanted) | (got.isnan() & wanted.isnan())
-            shares, sizes = shares.masked_fill_(agreed, 0), sizes.masked_fill_(agreed, 0)
-        neighbours = sizes.mean(1, True).minimum(by_column) if columns >= SHORTEST_LINE else by_column
-        shares /= sizes.add_(neighbours).add_(max(least**2, 1e-30))
-        line = GLANCE.line if columns >= thresholds.FEWEST else GLANCE.element
-        if not (shares.max() <= (GLANCE.element * deviation) ** 2 and shares.mean(1).max() <= (line * deviation) ** 2):
+            shares = shares.masked_fill_(sizes.isinf(), math.nan).masked_fill_(agreed, 0)
+            by_row = sizes.masked_fill_(agreed, 0).mean(1, True)
+        shares /= sizes.add_((by_row + floor).minimum(by_column) if columns >= SHORTEST_LINE else by_column)
+        if not (float(shares.amax()) <= (GLANCE.element * deviation) ** 2 and float(shares.mean(1).amax()) <= in_row):
             return False
         column_sums += shares.sum(0)
-    line = GLANCE.line if rows >= thresholds.FEWEST else GLANCE.element
-    means = column_sums / rows / deviation**2
-    return bool(means.mean() <= GLANCE.whole**2 and means.max() <= line**2)
+    means = column_sums / rows
+    return float(means.mean()) <= (GLANCE.whole * deviation) ** 2 and float(means.max()) <= in_column

@@ -74,9 +74,7 @@ class _Inquiry:
         self.verdicts.pop(key, None)
 
     def _decide(self) -> None:
-        self.verdicts |= {
-            key: decide(each, self._rules) for key, each in self.evidence.items() if key not in self.verdicts
-        }
+        self.verdicts |= {key: decide(it, self._rules) for key, it in self.evidence.items() if key not in self.verdicts}
 
     def _gather(self) -> Iterator[None]:
         """Add evidence on the values that are still open, and stop after each kind."""

@@ -72,13 +72,10 @@ def _perturbed_run(truth: Truth, wanted: Collection[Any], source: str, number: i
         return jitter.moved(values, DEVIATION * max(rounding(dtype), autocast)) if rounding(dtype) else values
 
     if source == "inputs":
-        bits = _operand_bits(truth, rules)
-        shortening = (
-            [shortened_operands(bits, lambda x, kept: jitter.moved(x, DEVIATION * 2.0 ** -(kept + 1)), torch.float64)]
-            if bits
-            else []
-        )
-        return truth.run(wanted, choosing(freeze), *shortening, perturb=move)
+        modes = [choosing(freeze)]
+        if bits := _operand_bits(truth, rules):
+            modes += [shortened_operands(bits, lambda x, kept: jitter.moved(x, DEVIATION / 2 / 2**kept), torch.float64)]
+        return truth.run(wanted, *modes, perturb=move)
     dtype = truth.dtype if source == "operators" else torch.promote_types(truth.dtype, torch.float32)
     return truth.run(wanted, choosing(freeze), rounded_results(jitter, dtype, tables_only=source == "tables"))
 

@@ -95,9 +95,7 @@ def common_factor(
     if len(sample(truth, _SAMPLE).unique()) < FEWEST or not direction.any():  # equal values have equal errors
         return 0.0, Objection()
     factor, chance = slope(own.clamp(-most, most), direction)
-    magnified = thresholds.REPEATED * math.sqrt(
-        sum(slope(run, direction)[0] ** 2 for run in shown) / max(len(shown), 1)
-    )
+    magnified = thresholds.REPEATED * math.sqrt(sum(slope(run, direction)[0] ** 2 / len(shown) for run in shown))
     # Noise that keeps a vector's length turns it, which shortens its projection by about the variance.
     turned = float((own - factor * direction).clamp(-most, most).square().sum() / direction.square().sum())
     limit = math.hypot(max(allowed, magnified), chance) + turned
