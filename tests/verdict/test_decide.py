@@ -25,7 +25,9 @@ def signs(*shape):
 def noisy(actual, truth, size):
     """Return evidence in which one rounding of the inputs moves each element by `size`."""
     runs = tuple(size * signs(*truth.shape) for _ in range(6))
-    return Evidence(Value("x", actual, truth), noise=Noise(actual.dtype, runs))
+    return Evidence(
+        Value("x", actual, truth), noise=Noise(actual.dtype, inputs=runs, operators=(torch.zeros_like(runs[0]),))
+    )
 
 
 def test_a_rounding():
