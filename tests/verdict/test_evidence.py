@@ -148,3 +148,9 @@ def test_the_first_row_of_causal_attention_whose_gradient_is_only_noise(dtype):
 
     args = [(draw(1, 8, 32, 64) * size).to(dtype).requires_grad_() for size in (0.4, 0.4, 30)]
     assert parity(kernel, *args, reference=attention) == "passes"
+
+
+def test_the_upstream_gradient_does_not_overflow_a_long_sum_in_fp16():
+    x, bias = draw(2**18, 2, dtype=torch.float16), draw(2, dtype=torch.float16, grad=True)
+    assert parity(lambda x, bias: x + bias, x, bias, reference=torch.add) == "passes"
+    assert parity(lambda x, bias: x + (2 * bias - bias.detach()), x, bias, reference=torch.add) == "fails"

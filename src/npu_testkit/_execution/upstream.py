@@ -22,15 +22,16 @@ def upstream_gradient(
 ) -> torch.Tensor:
     """Return uniform values with a mean, on the CPU and rounded to `dtype`. No global random stream is touched.
 
-    Without a mean, each term of a backward pass that sums over a row would cancel. With a large one, a long sum would
+    Without a mean, each term of a backward pass that sums over a row would cancel. With large values, a long sum would
     overflow fp16. Goldens are stored by the values, and so get `centred` ones, between -2 and 2.
     """
     count, least = math.prod(shape), 2**-4 if dtype == torch.bfloat16 else 2**-7  # 16 roundings
     mean, width = (0, 4) if centred else (min(max(8 / math.sqrt(count or 1), least), 1 / 2), 3)
+    scale = 1 / 16 if count > PERIOD and not centred else 1  # as for the logits of a language model
     drawn = torch.complex64 if dtype.is_complex else torch.float32
     # Not randn, whose last bit depends on the host's vector unit: goldens are looked up by these values.
     values = torch.rand(min(count, PERIOD), generator=seeded_generator(seed, name), dtype=drawn, device="cpu")
-    values = values.sub_((1 / 2 - mean / width) * (1 + 1j if dtype.is_complex else 1)).mul_(width).to(dtype)
+    values = values.sub_((1 / 2 - mean / width) * (1 + 1j if dtype.is_complex else 1)).mul_(width * scale).to(dtype)
     if count > PERIOD:
         values = torch.cat([values] * (count // PERIOD) + [values[: count % PERIOD]])
     return values.view(tuple(shape))
