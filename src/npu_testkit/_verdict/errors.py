@@ -88,8 +88,8 @@ class Errors:
         beyond = (errors.abs() - stores).clamp(min=0)
         signal = self.truth if self._change is None else self._change.abs().minimum(self.truth.abs())
         signal = signal.abs().clamp(min=self._value.usual)
-        if self._value.is_gradient:
-            return measures.relative_errors(beyond, signal)
+        if self._value.is_gradient:  # rows that hold only noise must not set the scale
+            return measures.relative_errors(beyond, signal.masked_fill(self._is_zero & (signal > 0), rms(signal)))
         shape = (-1, 1) if beyond.dim() == 1 else beyond.shape  # one value for each row of the input
         return measures.relative_errors(beyond.view(shape), signal.reshape(shape), thresholds.LIGHTEST_ROW)
 
@@ -254,9 +254,11 @@ class Errors:
         finer = thresholds.CHANGE * rounding(torch.float32) / rounding(self._runs.dtype)
         own = self.pooled(finer * self._from_inputs.hypot(self._as_written) + measures.deviation(self._runs.tables))
         own = own + thresholds.FAR * self._cancelling + rounding(torch.float32) * self._sizes + 1e-150
-        if self._value.is_gradient:
-            own = own + self._is_zero * (thresholds.TERMS * thresholds.VANISHED * self._typical)
-        return rounded.minimum(self.pooled(noise)) + own, rounded.minimum(noise) + own
+        # Parts of a gradient cancel, as behind a saturated softmax. The truth's error there moves with the inputs.
+        most = thresholds.TERMS * thresholds.VANISHED * self._typical * self._value.is_gradient
+        moves = (2 * self._from_inputs).where(~self._is_zero, math.inf)
+        alone = rounded.minimum(noise) + own + moves.minimum(most)
+        return rounded.minimum(self.pooled(noise)) + own + self.pooled(moves.minimum(most)), alone
 
     @cached_property
     def _vanishes_in_fp32(self) -> torch.Tensor:
