@@ -4,8 +4,9 @@ Each deterministic entry is checked in fp32, fp16 and bf16 with gradients, three
 decomposition (`torch._refs`, or else `torch._decomp`) against it, and the operator with its float outputs 2% too large.
 An entry counts once for each dtype, and raises an alarm if any of its samples does. Exits 1 below a target.
 
-Against itself an operator is given no reference. Where its own 16-bit formula overflows, that gives a warning, which
-is counted in a row of its own. Every alarm on a decomposition counts. Some are themselves wrong, and lose a gradient or
+Against itself an operator is given no reference. Where its own 16-bit formula overflows, that fails. A warning
+of an ill-conditioned result has a row of its own.
+Every alarm on a decomposition counts. Some are themselves wrong, and lose a gradient or
 give NaN: the row "wrong in fp64" says how many `torch.testing.assert_close` also tells from the operator in fp64.
 
     python checks/opinfo_parity.py [--samples 3] [--shard 0/2] [--only softmax topk] [--verbose]
@@ -96,7 +97,7 @@ def following_device(op):
 
 
 def verdict(kernel, op, args, kwargs):
-    """Return the failure, the warning that both sides are wrong, or None for a pass."""
+    """Return the failure, the warning of an ill-conditioned result, or None for a pass."""
     try:
         nt.assert_parity(
             following_device(kernel),
@@ -239,7 +240,7 @@ def main():
     options = parser.parse_args()
     shard, shards = map(int, options.shard.split("/"))
     warnings.simplefilter("ignore")
-    warnings.filterwarnings("error", "(?s).*(does not work in|moves this result as far)", nt.WeakCheckWarning)
+    warnings.filterwarnings("error", "(?s).*moves this result as far", nt.WeakCheckWarning)
     totals, wrong = collections.Counter(), collections.Counter()
     for entry in [entry for entry in op_db if not options.only or entry.name in options.only][shard::shards]:
         for label, dtype in DTYPES.items():

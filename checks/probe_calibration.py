@@ -44,9 +44,6 @@ CONTRACTS = {
 }
 """By kernel, the keywords that it needs besides `inputs`."""
 
-BELOW_THE_LIMIT = {("silu_by_approximated_exp", "bf16", "three terms")}
-"""Faults that are too small for the judge in that dtype. They are printed, and do not fail the run."""
-
 
 def failure(*args, **options):
     try:
@@ -66,11 +63,7 @@ def kernels(options):
             assert len(contract) <= 3
             for fault in (None, *(() if options.no_faults else kernel.faults)):
                 error = failure(kernel.version(fault), reference=kernel.careful, **contract)
-                label = f"{name} {dtype} {fault or ''}"
-                if fault and not error and (name, dtype, fault) in BELOW_THE_LIMIT:
-                    print(f"missed, as without probes: {label}", flush=True)
-                else:
-                    yield label, bool(fault), error
+                yield f"{name} {dtype} {fault or ''}", bool(fault), error
 
 
 def planted(options):

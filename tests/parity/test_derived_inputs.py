@@ -253,3 +253,9 @@ def test_only_negative_values_has_no_zeros(x):
         return x.amax(-1).clamp(min=0)
 
     assert "only negative" in failure(from_zero, (x,), reference=lambda x: x.amax(-1), probes="values: signs")
+
+
+def test_an_operator_whose_time_grows_as_a_square_gets_no_long_row(capsys):
+    args = torch.randn(10), torch.zeros(10, dtype=torch.int64)
+    nt.assert_parity(F.multilabel_margin_loss, args, probes="sizes: large", allow_cpu_fallback=True)
+    assert "too much time or memory" in capsys.readouterr().err

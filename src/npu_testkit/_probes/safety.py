@@ -118,6 +118,8 @@ class Budget:
 
 
 def _size_of_result(operator: Any, args: list[Any], kwargs: dict[str, Any]) -> int:
+    if family(operator) == "multilabel_margin_loss_forward":  # it visits each pair of classes, and returns one value
+        return int(args[0].numel() * math.prod(args[0].shape[-1:]))
     with contextlib.suppress(RuntimeError, TypeError, ValueError):  # the size may depend on the values
         if torch.Tag.pointwise in operator.tags:
             return math.prod(np.broadcast_shapes(*(each.shape for each in tensors_in(args))))
