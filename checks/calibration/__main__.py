@@ -1,8 +1,8 @@
 """Count the false alarms and the missed faults of `assert_parity` on the calibration set. Exits 1 below a target.
 
 Each kernel and each fault is checked in three dtypes, against a naive and a careful reference. Every second kernel is
-in the half "held-out", but rules have been changed for both. A fault that only warns counts as missed, a correct kernel that
-warns as a false alarm, and nothing is reclassified.
+in the half "held-out", but rules have been changed for both. A fault that only warns counts as missed, a correct
+kernel that warns as a false alarm, and nothing is reclassified.
 
     python -m checks.calibration [--half tuning] [--seeds 1] [--only router] [--coarse] [--verbose]
 """
