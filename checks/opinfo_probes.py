@@ -1,9 +1,9 @@
 """Run every probe on correct code, and count the false alarms and the crashes. Exits 1 below a target.
 
 `modules` is torch's module_db and `operators` its OpInfo database: one sample of each entry and dtype, against itself.
-Each entry runs in a process of its own, so that one which kills it is counted. An entry that does not run on the CPU in
-that dtype, or draws random numbers, is left out. So is one whose plain input fails because the chip saturates or
-refuses complex numbers, as the 310P does: that is a true difference. Both are counted apart.
+Each entry runs in a process of its own, so that one which kills it, or does not end, is counted. An entry that does not
+run on the CPU in that dtype, or draws random numbers, is left out. So is one whose plain input fails because the chip
+saturates or refuses complex numbers, as the 310P does: that is a true difference. Both are counted apart.
 NPU_TESTKIT_CHIP chooses the chip.
 
     python checks/opinfo_probes.py [modules] [operators] [--dtype fp32 fp16] [--shard 0/8] [--only conv2d] [--verbose]
@@ -16,6 +16,7 @@ import gc
 import io
 import itertools
 import os
+import signal
 import sys
 import traceback
 import warnings
@@ -26,6 +27,7 @@ from torch.testing._internal.common_modules import module_db
 from npu_testkit._sim import state
 
 TARGETS = {"modules": 0.0, "operators": 0.003}
+MOST_SECONDS = 120
 PASSED, LEFT_OUT, FALSE_ALARM, CHIP_DIFFERS = STATUSES = 0, 10, 11, 12
 
 
@@ -83,6 +85,7 @@ def examine(make_call, label, verbose):
 def in_a_process(function, *args):
     sys.stdout.flush()
     if not (pid := os.fork()):
+        signal.alarm(MOST_SECONDS)
         os._exit(function(*args))
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 

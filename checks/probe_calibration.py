@@ -26,6 +26,9 @@ CONTRACTS = {
     "layer_norm_in_16_bits": {"skip_probes": ["values", "sizes: one"]},
     # Autograd's gradient of 1 / (1 + exp(-x)) is NaN once exp overflows.
     "silu_by_approximated_exp": {"skip_probes": ["values: large"]},
+    "silu_on_a_card": {"skip_probes": ["values: large"]},
+    # exp(2x) - 1 cancels near zero.
+    "tanh_on_a_card": {"skip_probes": ["values: tiny"]},
     # These multiply a NaN or an infinity by the zeros of a mask or of padding, where their references do not.
     "relu_network": {"skip_probes": ["values: inf"]},
     "convolution_by_columns": {"skip_probes": ["values: nan", "values: inf"]},

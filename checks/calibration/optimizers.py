@@ -63,5 +63,5 @@ def rmsprop(parameter, gradient, _, second):
 @kernel(rmsprop, state, "no root", "rate 5% off")
 def fused_rmsprop(fault, parameter, gradient, _, second):
     square = second.float().lerp(gradient.float() ** 2, 0.01)
-    update = gradient.float() / square if fault == "no root" else gradient.float() * square.rsqrt()
+    update = gradient.float() / square if fault == "no root" else gradient.float() / (square.sqrt() + 1e-8)
     store((parameter, parameter.float() - (1.05e-2 if fault == "rate 5% off" else 1e-2) * update), (second, square))

@@ -27,7 +27,7 @@ from npu_testkit._probes.variant import Subject, Variant
 from npu_testkit._sim.triton.switches import KernelFaultError
 from npu_testkit._verdict.contract import failure
 from npu_testkit._verdict.evidence import CPU_IS_WRONG
-from npu_testkit._verdict.measures import finite, is_inexact, real
+from npu_testkit._verdict.measures import finite, is_inexact, real, rms
 from npu_testkit._verdict.reference import Reference
 from npu_testkit._verdict.thresholds import VANISHED
 from npu_testkit._verdict.trial import Outcome, try_on_device
@@ -144,7 +144,7 @@ class Attempts:
             try:
                 rules = (*variant.rules, *[refuse_overruns] * self._is_resized(variant.case))
                 reference = reference_of(variant.case, rules=rules)
-                reference.usual = dict(_vanished(reference.expected, self._subject.reference.expected, variant))
+                reference.usual = dict(_usual_sizes(reference.expected, self._subject.reference.expected, variant))
                 self._latest = variant.case, reference
             except NotApplicableError as refusal:
                 self._latest = variant.case, refusal
@@ -173,13 +173,15 @@ def _stray_write(variant: Variant, reference: Reference) -> str:
     return str(outcome.error) if isinstance(outcome.error, OutOfBoundsError) else text
 
 
-def _vanished(truths: Values, plain: Values, variant: Variant) -> Iterator[tuple[str, float]]:
-    """Yield the usual size of each result that has vanished, as a loss over one class or a saturated tanh does."""
+def _usual_sizes(truths: Values, plain: Values, variant: Variant) -> Iterator[tuple[str, float]]:
+    """Other values may make a result small while its terms are not, as in a saturated tanh or a loss over one class."""
     for label in truths.keys() & plain.keys() if variant.kind != "tiny" else ():
         if is_inexact(plain[label]) and truths[label].numel() and plain[label].numel():
             now, usually = (finite(real(sample(each[label], 4096))).abs().quantile(0.25) for each in (truths, plain))
             if now < VANISHED * usually or not truths[label].any():
                 yield label, typical_size(plain[label])
+            elif variant.kind in ("large", "signs"):
+                yield label, min(typical_size(plain[label]), rms(finite(real(truths[label]))))
 
 
 def _compare_bits(again: Outcome, first: Outcome, undefined: Values) -> Outcome:

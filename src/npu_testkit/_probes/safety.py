@@ -19,6 +19,7 @@ from npu_testkit._execution.setting import NotApplicableError
 T = TypeVar("T")
 
 _SAFE_TAGS = {torch.Tag.pointwise, torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded}
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _HUGE = 2**24
 _SIZED_BY_VALUE = ("bincount", "repeat_interleave", "_local_scalar_dense")
 _ROOM = 2**14  # elements after an operand, beside as many as the largest one has
@@ -64,7 +65,7 @@ def refuse_overruns(operator: Any, proceed: Proceed, args: list[Any], kwargs: di
     """Some operators trust the shapes that they are given. Try each first with room after its operands."""
     is_safe = operator.is_view or "empty" in family(operator) or not _SAFE_TAGS.isdisjoint(operator.tags)
     operands = [] if is_safe else tensors_in(args, kwargs)
-    if len(operands) > 1 and all(type(each) is torch.Tensor and each.is_cpu and is_plain(each) for each in operands):
+    if len(operands) > 1 and all(type(each) in _ORDINARY and each.is_cpu and is_plain(each) for each in operands):
         first, second = (_with_room(filling, proceed, args, kwargs) for filling in (0, 1))
         if not all(torch.allclose(a, b, 1e-2, 0, True) for a, b in zip(first, second, strict=True)):
             raise OverrunError("the reference reads past the end of a tensor")

@@ -67,7 +67,7 @@ class Errors:
         if not self._runs.inputs:
             noise = measures.limits(self.expected, self._value.actual.dtype) / 2 / MEASURED.whole
         elif operators:
-            noise = self._from_inputs.hypot(self._stored.maximum(self._from_operators))
+            noise = self._from_inputs.hypot(self._stored).maximum(self._from_operators)
         else:
             noise = self._from_inputs.hypot(self._stored)
         if self._change is not None:
@@ -125,7 +125,7 @@ class Errors:
         """What arithmetic in fp32, or wider, loses of terms that cancel."""
         around = self._around(self._sizes) * thresholds.UNITS_APART
         scale = torch.where(around > 0, around.minimum(self._typical), self._typical)
-        return scale.clamp(min=self._value.usual) * min(thresholds.CANCELLING, rounding(self._dtype) or 1)
+        return scale.clamp(min=thresholds.WIDE_TERMS * self._value.usual) * min(thresholds.CANCELLING, rounding(self._dtype) or 1)
 
     @cached_property
     def _stored(self) -> torch.Tensor:
@@ -168,7 +168,7 @@ class Errors:
             return self._as_written
         noise, is_gradient = self.pooled(self._from_inputs.hypot(self._stored)), self._value.is_gradient
         if is_gradient:  # whole rows of a gradient cancel
-            noise = noise.clamp(min=self._usual(noise))
+            noise = noise.clamp(min=rms(noise))
         most = thresholds.OPERATOR_NOISE["narrow" if self._is_narrow and not is_gradient else "wide"]
         return self._as_written.maximum(self._inside_operators).minimum(noise * most)
 
@@ -186,18 +186,18 @@ class Errors:
 
     def _beyond(self, noise: torch.Tensor) -> Iterator[Objection]:
         errors, pooled, runs = self.unproved, self.pooled(noise), self._runs
-        allowed = thresholds.COMMON_FACTOR * max(rounding(self._dtype), rounding(runs.dtype))
+        slack = 1 if self._is_narrow else thresholds.WIDE_SLACK
+        allowed = thresholds.COMMON_FACTOR * slack * max(rounding(self._dtype), rounding(runs.dtype))
         if self._change is not None:
             yield from self._of_the_change(self._change)
             stores = max(thresholds.STORES * torch.finfo(self._dtype).eps / 2, rounding(self._dtype))
             allowed = max(stores, allowed * self._change_share)
         if not self._cancels:
             usable = self.truth * (self._sizes <= thresholds.MASK * self._typical)
-            moves = runs.inputs + runs.tables + runs.operators * self._evidence.same_code
+            moves = runs.inputs + runs.tables + runs.operators * (self._evidence.same_code or not self._is_narrow)
             factor, objection = objections.common_factor(errors, usable, moves, pooled, allowed)
             yield objection
             errors = errors - usable * min(max(factor, -allowed), allowed) if abs(factor) > allowed / 4 else errors
-        slack = 1 if self._is_narrow else thresholds.WIDE_SLACK
         sizes, vanishes = errors.abs() / slack, self._vanishes_in_fp32
         # A kernel may reach by cancelling what is exactly zero in the reference, as in a row of a gradient.
         may_cancel = self._is_zero & (vanishes | self._value.is_gradient | (not self._is_narrow))

@@ -45,7 +45,7 @@ class Value:
         undefined: Tells, from the reference's values and the device's, which have no single right answer.
         mask: Further elements that have none.
         is_cpus_own: A test chose the dtypes itself, so `cpu` is the reference that it states.
-        usual: If this input has made the truth vanish, the size of the terms that cancel in it.
+        usual: If this input has made the truth smaller than the terms that cancel in it, their size.
     """
 
     label: str

@@ -78,6 +78,17 @@ def _terms(operator: Any, operands: list[torch.Tensor], result: torch.Tensor) ->
     return max((max(each.numel() // result.numel(), *each.shape, 1) for each in operands), default=1)
 
 
+def _err_as_if_fused(name: str, args: list[Any], result: torch.Tensor, jitter: Jitter, dtype: torch.dtype) -> None:
+    """A fused softmax rounds values that a whole row shares, and that the reference's operator never stores."""
+    if name == "_softmax_backward_data":  # the row's sum, which attention takes from its rounded output
+        terms = measures.finite(args[0]).square().mean(args[2], True).sqrt()
+        result += args[1] * (jitter.moved(terms, 2 * thresholds.DEVIATION * rounding(dtype)) - terms)
+    elif name in ("_softmax", "_log_softmax"):  # the logarithm of the row's sum, in fp32
+        peak = measures.finite(args[0].amax(args[1], True))
+        error = jitter.signs(peak) * peak * min(thresholds.CANCELLING, rounding(dtype))
+        result += error.clamp(-thresholds.GROSS, thresholds.GROSS) * (result if name == "_softmax" else 1)
+
+
 def rounded_results(jitter: Jitter, dtype: torch.dtype, *, tables_only: bool) -> Rule:
     """Round what each operator computes. Tables are the values that come from no float input, such as positions."""
     tables: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -98,8 +109,7 @@ def rounded_results(jitter: Jitter, dtype: torch.dtype, *, tables_only: bool) ->
             if is_moved and not (is_random or "empty" in name or name in operators.EXACT or name in operators.STEPS):
                 sums = math.sqrt(_terms(operator, operands, each) / thresholds.TERMS_PER_ROUNDING)
                 with contextlib.suppress(RuntimeError):  # it cannot be written to, such as an expanded result
-                    if name == "_softmax" and each.dim():  # a fused kernel rounds sums over the row too
-                        each *= jitter.moved(each.sum(args[1], True), 2 * thresholds.DEVIATION * rounding(dtype))
+                    _err_as_if_fused(name, args, each, jitter, dtype)
                     each.copy_(jitter.rounded(each, dtype, max(sums, 1) if dtype.itemsize > 2 else 1))
         return result
 

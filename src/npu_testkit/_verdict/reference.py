@@ -34,7 +34,7 @@ class Reference:
         changed: The inputs that the reference changes.
         draws: The reference draws random numbers.
         allocated: Device memory was allocated while the function under test ran as its own reference.
-        usual: By label, the size of each result in the plain input, where a probe has made it vanish.
+        usual: By label, `Value.usual` of each result of a probe.
     """
 
     def __init__(self, case: Case, setting: Setting | None = None) -> None:

@@ -73,7 +73,7 @@ def unseen_steps(
     unseen = {step.position for step in truth.choices if step.steered is None and step.name not in EQUALITIES}
     pushes = {position: uncertainty for position, uncertainty in uncertainties.items() if position in unseen}
     found: dict[Any, Flips] = {}
-    for attempt in range(2 * count - 2) if pushes else ():
+    for attempt in range(count * (count - 1)) if pushes else ():
 
         def push(choice: Choice, attempt: int = attempt) -> torch.Tensor | None:
             if (uncertainty := pushes.get(choice.position)) is None or uncertainty.shape != choice.operand.shape:

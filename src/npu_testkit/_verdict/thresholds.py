@@ -78,6 +78,9 @@ VANISHED = 2.0**-16
 TERMS = 4.0
 """The terms that cancel in such a result may be so many times that size, as those of a dot product of 16 are."""
 
+WIDE_TERMS = 2.0**10
+"""The same for the terms that a kernel keeps in fp32, such as the logarithm of a sum over a probe's large values."""
+
 UNFUSED = 4.0
 """How much more one element may be off if it is right in fp32: a 16-bit softmax gathers a row's roundings in one."""
 
@@ -165,8 +168,8 @@ GROWING_GAIN = 2.0
 RUN_COUNTS = (2, 6)
 """The perturbed runs of each kind: two pass most correct results, and six know the noise to 30%."""
 
-HOPELESS = 4.0
-"""More runs refine the estimate of the noise, but an error this many times its limit stays one."""
+HOPELESS = 16.0
+"""An error this many times its limit needs no more runs. Two runs miss that much of the noise once in 2,500."""
 
 
 def rounding(dtype: torch.dtype) -> float:
