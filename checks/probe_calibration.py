@@ -27,6 +27,8 @@ CONTRACTS = {
     # Autograd's gradient of 1 / (1 + exp(-x)) is NaN once exp overflows.
     "silu_by_approximated_exp": {"skip_probes": ["values: large"]},
     "silu_on_a_card": {"skip_probes": ["values: large"]},
+    # Its reference takes the logarithm of a softmax in fp32, which has lost its digits just before it underflows.
+    "log_softmax_backward": {"skip_probes": ["values: large"]},
     # exp(2x) - 1 cancels near zero.
     "tanh_on_a_card": {"skip_probes": ["values: tiny"]},
     # These multiply a NaN or an infinity by the zeros of a mask or of padding, where their references do not.

@@ -144,7 +144,7 @@ class Attempts:
             try:
                 rules = (*variant.rules, *[refuse_overruns] * self._is_resized(variant.case))
                 reference = reference_of(variant.case, rules=rules)
-                reference.usual = dict(_usual_sizes(reference.expected, self._subject.reference.expected, variant))
+                reference.usual = dict(_usual_sizes(reference.expected, self._subject.reference, variant))
                 self._latest = variant.case, reference
             except NotApplicableError as refusal:
                 self._latest = variant.case, refusal
@@ -173,15 +173,17 @@ def _stray_write(variant: Variant, reference: Reference) -> str:
     return str(outcome.error) if isinstance(outcome.error, OutOfBoundsError) else text
 
 
-def _usual_sizes(truths: Values, plain: Values, variant: Variant) -> Iterator[tuple[str, float]]:
+def _usual_sizes(truths: Values, plain: Reference, variant: Variant) -> Iterator[tuple[str, float]]:
     """Other values may make a result small while its terms are not, as in a saturated tanh or a loss over one class."""
-    for label in truths.keys() & plain.keys() if variant.kind != "tiny" else ():
-        if is_inexact(plain[label]) and truths[label].numel() and plain[label].numel():
-            now, usually = (finite(real(sample(each[label], 4096))).abs().quantile(0.25) for each in (truths, plain))
-            if now < VANISHED * usually or not truths[label].any():
-                yield label, typical_size(plain[label])
+    for label in truths.keys() & plain.expected.keys() if variant.kind != "tiny" else ():
+        if is_inexact(plain.expected[label]) and truths[label].numel() and plain.expected[label].numel():
+            now, before = (finite(real(sample(each[label], 4096))).abs() for each in (truths, plain.expected))
+            # An output may hold masks, and most of a gradient may be zero.
+            usual = typical_size(before) if label in plain.native.results else rms(before)
+            if now.quantile(0.25) < VANISHED * before.quantile(0.25) or not truths[label].any():
+                yield label, usual
             elif variant.kind in ("large", "signs"):
-                yield label, min(typical_size(plain[label]), rms(finite(real(truths[label]))))
+                yield label, min(usual, rms(now))
 
 
 def _compare_bits(again: Outcome, first: Outcome, undefined: Values) -> Outcome:
