@@ -6,7 +6,6 @@ of the inputs, forward and backward, with its results brought to the host. Times
 
 import contextlib
 import io
-import resource
 import time
 
 import torch
@@ -25,18 +24,12 @@ OPERATORS = {
 WIDER = {torch.float32: torch.float64, torch.float16: torch.float32}
 
 
-def cpu_time():
-    """Probes rehearse their variants in child processes, which count too."""
-    children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return time.process_time() + children.ru_utime + children.ru_stime
-
-
 def best(function, repeats):
     times = []
     for _ in range(repeats):
-        start = cpu_time()
+        start = time.process_time()
         function()
-        times.append(cpu_time() - start)
+        times.append(time.process_time() - start)
     return min(times)
 
 

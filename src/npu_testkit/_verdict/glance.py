@@ -17,6 +17,7 @@ from npu_testkit._verdict.thresholds import FEWEST, GLANCE, SHORTEST_LINE, round
 
 _SAMPLE = 2**12
 _BLOCK = 2**17  # elements: a few such arrays stay in the processor's cache
+_COARSEST = 2.0**-7  # of the typical value: subnormal values whose steps are longer have fewer bits than bf16
 _HEAVIEST = 2.0  # times the typical value: a heavier line may hold masks, which must lend nothing to the rest
 
 
@@ -41,7 +42,7 @@ def is_near(actual: torch.Tensor, expected: torch.Tensor, *, is_gradient: bool) 
     slack = (thresholds.WIDE_SLACK if actual.itemsize > 2 else 1) * (thresholds.SAVED if is_gradient else 1)
     got, wanted = (sample(each, _SAMPLE).double().numpy() / scale for each in (actual, expected))
     with np.errstate(all="ignore"):
-        is_even = least < 1 and _is_even(got - wanted, wanted, deviation, least, slack)
+        is_even = least * deviation < _COARSEST and _is_even(got - wanted, wanted, deviation, least, slack)
     return is_even and _is_small(as_rows(actual), as_rows(expected), scale, deviation * slack, least)
 
 
@@ -49,7 +50,7 @@ def _is_even(errors: Values, wanted: Values, deviation: float, least: float, sla
     """Small values may take errors from large neighbours, but only as many as cancel by chance."""
     sizes, outwards = np.abs(wanted), errors * np.copysign(1, wanted)
     relative = np.nan_to_num(outwards / (sizes + least)).clip(-1 / 4, 1 / 4)
-    leaning = np.nansum(outwards * (sizes > 0) / (sizes.clip(min=1 / 2) * deviation)) / len(errors)
+    leaning = np.nansum(outwards * (sizes > 0) / (sizes.clip(min=max(least, 1 / 2)) * deviation)) / len(errors)
     lost = np.sign(relative[(np.abs(relative) > 1 / 8) & (sizes > 0)])  # as in a tail that is cut off
     is_spread = np.abs(relative).mean() <= thresholds.SPREAD * deviation * slack**2
     is_lost = abs(lost.sum()) > thresholds.REPEATED * math.sqrt(len(lost))
