@@ -50,7 +50,9 @@ DEFINED_BY_DTYPE = frozenset({"nextafter", "linalg_pinv", "_linalg_eigh", "linal
 SAVING_STATISTICS = ("native_layer_norm", "native_group_norm", "native_batch_norm", "batch_norm_with_update")
 """How the names begin of the norms that return statistics for their backward pass, after their result."""
 
-EXACT = frozenset("_to_copy _unsafe_view cat clone copy fill index_select masked_fill neg stack where".split())
+EXACT = frozenset(
+    "_to_copy _unsafe_view cat clone copy embedding fill gather index index_select masked_fill neg stack where".split()
+)
 """Operators that only move values, so that no implementation rounds in them."""
 
 SAVING_IN_OWN_FORM = (
@@ -61,6 +63,13 @@ SAVING_IN_OWN_FORM = (
 
 GROWING = frozenset("addmm bmm cumsum exp mm mul pow sum".split())
 """The operators in which a formula usually overflows fp16."""
+
+PAIRWISE = {"multilabel_margin_loss_forward": (0, -1), "_scaled_dot_product_flash_attention_for_cpu": (1, -2)}
+"""Operators with a small result that pair each element with a whole axis: the operand that has it, and the axis."""
+
+CRASHING_AT_OTHER_SIZES = frozenset({"lu_unpack"})
+CRASHING_ON_NAN = frozenset({"linalg_eigvals", "_linalg_eigvals"})
+"""The CPU's kernels of these check too little, and then write outside memory of their own."""
 
 TAKING_HOST_INTEGERS = frozenset(
     "tensor_split _pack_padded_sequence _pad_packed_sequence lstm gru rnn_tanh rnn_relu".split()

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from npu_testkit._base import operators
 from npu_testkit._base.operands import map_tensors, tensors_in
 from npu_testkit._execution.copying import is_dense, is_plain
 from npu_testkit._execution.interception import Proceed, family
@@ -40,6 +41,12 @@ def refuse_huge_sizes(operator: Any, proceed: Proceed, args: list[Any], kwargs: 
     return proceed(*args, **kwargs)
 
 
+def refuse_crashing_on_nan(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if family(operator) in operators.CRASHING_ON_NAN and not args[0].isfinite().all():
+        raise NotApplicableError(f"{family(operator)} may crash on a NaN or an infinity")
+    return proceed(*args, **kwargs)
+
+
 def refuse_racing_writes(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """If an index names a cell twice, any of the values may be the one that stays."""
     result, name = proceed(*args, **kwargs), family(operator)
@@ -63,6 +70,8 @@ def refuse_racing_writes(operator: Any, proceed: Proceed, args: list[Any], kwarg
 
 def refuse_overruns(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Some operators trust the shapes that they are given. Try each first with room after its operands."""
+    if family(operator) in operators.CRASHING_AT_OTHER_SIZES:
+        raise OverrunError(f"{family(operator)} does not check the shapes that it is given")
     is_safe = operator.is_view or "empty" in family(operator) or not _SAFE_TAGS.isdisjoint(operator.tags)
     operands = [] if is_safe else tensors_in(args, kwargs)
     if len(operands) > 1 and all(type(each) in _ORDINARY and each.is_cpu and is_plain(each) for each in operands):
@@ -112,15 +121,15 @@ class Budget:
         self._spent = 0
 
     def __call__(self, operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        self._spent += _ELEMENTS_PER_CALL + (0 if operator.is_view else _size_of_result(operator, args, kwargs))
+        self._spent += _ELEMENTS_PER_CALL + (0 if operator.is_view else _cost(operator, args, kwargs))
         if self._spent > _MOST_ELEMENTS:
             raise NotApplicableError("the reference would need too much time or memory")
         return proceed(*args, **kwargs)
 
 
-def _size_of_result(operator: Any, args: list[Any], kwargs: dict[str, Any]) -> int:
-    if family(operator) == "multilabel_margin_loss_forward":  # it visits each pair of classes, and returns one value
-        return int(args[0].numel() * math.prod(args[0].shape[-1:]))
+def _cost(operator: Any, args: list[Any], kwargs: dict[str, Any]) -> int:
+    if paired := operators.PAIRWISE.get(family(operator)):
+        return int(args[0].numel() * (args[paired[0]].shape[paired[1]] if args[0].dim() else 1))
     with contextlib.suppress(RuntimeError, TypeError, ValueError):  # the size may depend on the values
         if torch.Tag.pointwise in operator.tags:
             return math.prod(np.broadcast_shapes(*(each.shape for each in tensors_in(args))))

@@ -12,7 +12,7 @@ from npu_testkit._device.selection import backend
 from npu_testkit._execution.bits import on_host
 from npu_testkit._execution.case import Case
 from npu_testkit._probes import indices, scalars
-from npu_testkit._probes.safety import refuse_huge_sizes, refuse_leaving_the_domain
+from npu_testkit._probes.safety import refuse_crashing_on_nan, refuse_huge_sizes, refuse_leaving_the_domain
 from npu_testkit._probes.variant import Subject, Variant
 from npu_testkit._verdict.thresholds import ROUNDING
 
@@ -85,12 +85,13 @@ def _magnitudes(case: Case, names: list[str]) -> Iterator[Variant]:
 
 def _specials(case: Case, names: list[str]) -> Iterator[Variant]:
     skipped = "this chip is in saturation mode, which has no NaN or infinity" if backend().saturates() else ""
+    rules = (refuse_crashing_on_nan,)
     for label, (special, undefined) in _SPECIAL.items():
         for name in names:
             # Where a NaN spreads in a backward pass differs between correct formulas, so these run forward only.
             values = {name: _with_special(case.inputs[name], special)}
             changed = case.with_values(values, gradients=False, undefined=undefined)
-            yield Variant(label.lstrip("+-").lower(), f"{label} in {name}", changed, skipped=skipped)
+            yield Variant(label.lstrip("+-").lower(), f"{label} in {name}", changed, rules=rules, skipped=skipped)
 
 
 def _signs_and_zeros(case: Case, names: list[str]) -> Iterator[Variant]:

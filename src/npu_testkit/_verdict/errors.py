@@ -125,7 +125,10 @@ class Errors:
         """What arithmetic in fp32, or wider, loses of terms that cancel."""
         around = self._around(self._sizes) * thresholds.UNITS_APART
         scale = torch.where(around > 0, around.minimum(self._typical), self._typical)
-        return scale.clamp(min=thresholds.WIDE_TERMS * self._value.usual) * min(thresholds.CANCELLING, rounding(self._dtype) or 1)
+        if self._value.is_gradient and len(rows := measures.as_rows(self._sizes)) > 1:  # whole rows of it cancel
+            scale = scale.maximum(thresholds.TERMS * rows.square().mean(0).sqrt())
+        scale = scale.clamp(min=thresholds.WIDE_TERMS * self._value.usual)
+        return scale * min(thresholds.CANCELLING, rounding(self._dtype) or 1)
 
     @cached_property
     def _stored(self) -> torch.Tensor:
