@@ -210,6 +210,20 @@ class Errors:
         kinds = [[move / pooled for move in moves] for moves in (runs.inputs, runs.operators)]
         yield objections.too_large(torch.where(vanishes, softened, shares).square(), MEASURED, kinds=kinds)
         yield objections.too_many((sizes > thresholds.FAR * noise) & ~vanishes, thresholds.FAR_SHARE)
+        if self._is_narrow and not (self._value.is_gradient or self._evidence.same_code or self._cancels):
+            yield from self._less_exact(errors.masked_fill(may_cancel, 0))
+
+    def _less_exact(self, errors: torch.Tensor) -> Iterator[Objection]:
+        """The inputs are exact. A kernel that rounds where the result is sensitive loses what the reference keeps."""
+        runs = self._evidence.cpu_runs.values()
+        if runs and self._runs.inputs and errors.numel() >= thresholds.FEWEST and not self._value.usual:
+            own = measures.deviation([errors_of(self._value.against(run), self.expected) for run in runs])
+            stored = self._stored.maximum(DEVIATION * rounding(self._runs.dtype) * self._sizes)
+            unit = self.pooled(stored.hypot(measures.deviation(self._runs.tables)))
+            shares = errors.abs() / unit.maximum(self._around(own) * _RMS_OF_NORMAL)
+            times = rms(shares.clamp(max=thresholds.MASK))
+            text = f"the error is {times:.3g} times that of the reference in the same dtype"
+            yield Objection(times / thresholds.LESS_EXACT, text)
 
     @cached_property
     def _change_share(self) -> float:

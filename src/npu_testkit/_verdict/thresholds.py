@@ -41,6 +41,9 @@ SAVED = 1.45
 MEASURED = Limits(1.5, 2.8, 10.0, 8)
 """A kernel that rounds four times as often as the runs show errs twice as much. A row may share two roundings."""
 
+LESS_EXACT = 4.0
+"""In 16 bits, times the reference's own error or one rounding of the result. Unfused attention has 2.7."""
+
 SHARED = 3.0
 """A part whose errors are one error counts as a single element, and thrice so: its noise is one draw too."""
 
