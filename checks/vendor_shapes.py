@@ -22,8 +22,7 @@ import pytest
 import torch
 import yaml
 from card_tables import KERNEL_LIST
-from torch.utils import _python_dispatch as modes
-from torch.utils import _pytree as pytree
+from torch.utils import _python_dispatch as modes, _pytree as pytree
 
 import npu_testkit as nt
 from npu_testkit._sim.operators import catalogue

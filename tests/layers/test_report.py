@@ -67,7 +67,7 @@ def test_json_is_strict_and_comes_back(tmp_path, factor):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('{"format": "npu', "damaged"),
+        ('{"format": "npu', "truncated"),
         ("[]", "damaged"),
         ("{}", "not an npu-testkit layer report"),
         ('{"format": "npu-testkit layer report", "format_version": 2}', "format version 2"),

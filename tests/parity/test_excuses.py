@@ -8,6 +8,9 @@ import torch.nn.functional as F
 
 import npu_testkit as nt
 from npu_testkit._device.selection import backend
+from npu_testkit._execution.interception import Interceptor
+from npu_testkit._execution.setting import NotApplicableError
+from npu_testkit._probes.safety import refuse_crashing_on_nan
 from tests.parity.test_derived_inputs import double, failure
 
 
@@ -108,3 +111,10 @@ def test_a_result_that_the_reference_leaves_uninitialised_for_an_empty_batch():
     x = torch.randn(4, 3)
     nt.assert_parity(kernel, (x,), reference=total, probes=["sizes: empty", "sizes: one"])
     assert "empty" in failure(kernel, (x,), reference=torch.sum, probes="sizes: empty")
+
+
+def test_operators_that_crash_on_a_derived_input_are_not_given_it():
+    factors, pivots = torch.linalg.lu_factor(torch.randn(6, 6))
+    nt.assert_parity(torch.lu_unpack, (factors, pivots), probes="all", allow_cpu_fallback=True)
+    with pytest.raises(NotApplicableError, match="may crash"), Interceptor(refuse_crashing_on_nan):
+        torch.ops.aten._linalg_eigvals(torch.full((3, 3), torch.nan))

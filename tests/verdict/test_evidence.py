@@ -154,3 +154,34 @@ def test_the_upstream_gradient_does_not_overflow_a_long_sum_in_fp16():
     x, bias = draw(2**18, 2, dtype=torch.float16), draw(2, dtype=torch.float16, grad=True)
     assert parity(lambda x, bias: x + bias, x, bias, reference=torch.add) == "passes"
     assert parity(lambda x, bias: x + (2 * bias - bias.detach()), x, bias, reference=torch.add) == "fails"
+
+
+@HALVES
+@pytest.mark.parametrize(("rounds_the_angle", "expected"), [(False, "passes"), (True, "fails")])
+def test_a_kernel_may_not_round_where_its_reference_shows_that_it_matters(dtype, rounds_the_angle, expected):
+    def kernel(x):
+        angle = x.float() * 12.3
+        return (angle.to(dtype).float() if rounds_the_angle else angle).sin().to(dtype)
+
+    assert parity(kernel, draw(48, 48, dtype=dtype), reference=in_fp32(lambda x: (12.3 * x).sin())) == expected
+
+
+@DTYPES
+@pytest.mark.parametrize(("gain", "expected"), [(1, "passes"), (1.25, "fails")])
+def test_saturated_rows_of_attention_cancel_in_its_gradient(dtype, gain, expected):
+    def attention(q, k, v):
+        return functional.scaled_dot_product_attention(q + (gain - 1) * (q - q.detach()), k, v)
+
+    heads = [(draw(2, 4, length, 8) * 5).to(dtype).requires_grad_() for length in (192, 6, 6)]
+    assert parity(attention, *heads, reference=functional.scaled_dot_product_attention) == expected
+
+
+def test_a_subnormal_result_needs_no_further_run():
+    calls = []
+
+    def reference(x):
+        calls.append(x.dtype)
+        return x * 3e-5
+
+    nt.assert_parity(in_fp32(lambda x: x * 1e-5 * 3.0001), (draw(64, 64, dtype=torch.float16),), reference=reference)
+    assert calls == [torch.float16, torch.float32]

@@ -3,8 +3,7 @@
 import functools
 
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 from torch.nn import functional
 
 import npu_testkit as nt

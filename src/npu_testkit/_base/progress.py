@@ -20,23 +20,19 @@ class Progress:
 
     def __init__(self, title: str, expected_steps: int, *, shown: bool = True) -> None:
         self._title, self._expected, self._runs = title, expected_steps, 0
-        is_terminal = shown and sys.stderr is not None and sys.stderr.isatty()
         options = {"leave": False, "delay": _DELAY_SECONDS, "mininterval": _REFRESH_SECONDS, "miniters": 1}
-        self._bar: Any = _Bar(desc=title, total=expected_steps or None, unit="", **options) if is_terminal else None
+        is_hidden = not (shown and sys.stderr and sys.stderr.isatty())
+        self._bar: Any = _Bar(desc=title, total=expected_steps or None, unit="", disable=is_hidden, **options)
+        self.close = self._bar.close
 
     def start(self, label: str, steps: int | None = None) -> None:
-        if (bar := self._bar) is not None:
-            self._expected = bar.n if self._runs == 1 else self._expected
-            self._runs += 1
-            # Not `reset`, which draws at once and so ignores the delay.
-            bar.n, bar.last_print_n, bar.total = 0, 0, steps or self._expected or None
-            bar.set_description_str(f"{self._title}: {label}", refresh=False)
+        bar = self._bar
+        self._expected = bar.n if self._runs == 1 else self._expected
+        self._runs += 1
+        # Not `reset`, which draws at once and so ignores the delay.
+        bar.n, bar.last_print_n, bar.total = 0, 0, steps or self._expected or None
+        bar.set_description_str(f"{self._title}: {label}", refresh=False)
 
     def tick(self) -> None:
-        if (bar := self._bar) is not None:
-            bar.total = bar.total and max(bar.total, bar.n + 1)
-            bar.update()
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
+        self._bar.total = self._bar.total and max(self._bar.total, self._bar.n + 1)
+        self._bar.update()

@@ -11,12 +11,9 @@ from typing_extensions import Self
 from npu_testkit._base.current_run import DeviceInfo
 from npu_testkit._compare.report import STRICT_PROBLEM, Report
 from npu_testkit._compare.result import Comparison, LeafComparison, Weakness, jsonable
+from npu_testkit._report.passes import allowance
 
 _ALLOWANCES_LISTED = 50
-
-
-def allowance(where: str, leaf: LeafComparison) -> dict[str, str]:
-    return {"where": where, "allowance": str(leaf.allowance), "error": f"{leaf.limit_used or 0:.3g} times the limit"}
 
 
 class Tally:
@@ -32,7 +29,7 @@ class Tally:
             self.limit_used = max(self.limit_used or 0, comparison.limit_used)
         for leaf in comparison.leaves:
             if leaf.allowance:
-                self.allow(allowance(f"{step}, {leaf.path}", leaf))
+                self.allow(allowance(f"{step}, {leaf.path}", dataclasses.asdict(leaf)))
             for kind, text in leaf.weaknesses:
                 self.weaken(kind, f"{step}, {leaf.path}: {text}", key)
 

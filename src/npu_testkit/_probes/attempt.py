@@ -80,8 +80,9 @@ class Attempts:
             raise NotApplicableError(variant.skipped)
         if variant.trial:
             return variant.trial()
-        reference, accepted = self._known(variant.case) or (self._reference_for(variant), None)
-        if variant.poison is None and self._is_resized(variant.case) and (text := _stray_write(variant, reference)):
+        is_resized = self._is_resized(variant.case)
+        reference, accepted = self._known(variant.case) or (self._reference_for(variant, is_resized), None)
+        if variant.poison is None and is_resized and (text := _stray_write(variant, reference)):
             return Outcome((failure(("", text)),), error=KernelFaultError(text))
         with backend().collect_findings() as findings:
             outcome = self._judged(variant, reference, accepted)
@@ -139,11 +140,10 @@ class Attempts:
             for name, tensor in case.inputs.items()
         )
 
-    def _reference_for(self, variant: Variant) -> Reference:
+    def _reference_for(self, variant: Variant, is_resized: bool) -> Reference:
         if self._latest is None or self._latest[0] is not variant.case:
             try:
-                rules = (*variant.rules, *[refuse_overruns] * self._is_resized(variant.case))
-                reference = reference_of(variant.case, rules=rules)
+                reference = reference_of(variant.case, rules=(*variant.rules, *[refuse_overruns] * is_resized))
                 reference.usual = dict(_usual_sizes(reference.expected, self._subject.reference, variant))
                 self._latest = variant.case, reference
             except NotApplicableError as refusal:

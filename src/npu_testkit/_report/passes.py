@@ -16,19 +16,11 @@ def allowances(record: Mapping[str, Any]) -> list[dict[str, str]]:
         return []
     if record["kind"] != "comparison":
         return list(record.get("allowances", ()))
-    return [
-        {"where": leaf["path"] or "the value", "allowance": leaf["allowance"], "error": _error(leaf)}
-        for leaf in record["leaves"]
-        if leaf["allowance"]
-    ]
+    return [allowance(leaf["path"] or "the value", leaf) for leaf in record["leaves"] if leaf["allowance"]]
 
 
-def _error(leaf: Mapping[str, Any]) -> str:
-    parts = []
-    if leaf["max_abs_error"] is not None:
-        parts.append(f"largest error {float(leaf['max_abs_error']):.3g}")
-    if leaf["limit_used"] is not None:
-        parts.append(f"{float(leaf['limit_used']):.3g} times the limit")
-    if leaf["mismatched"]:
-        parts.append(f"{leaf['mismatched']} of {leaf['size']} elements off")
-    return ", ".join(parts) or "error not measured"
+def allowance(where: str, leaf: Mapping[str, Any]) -> dict[str, str]:
+    parts = [f"largest error {float(leaf['max_abs_error']):.3g}"] if leaf["max_abs_error"] else []
+    parts += [f"{float(leaf['limit_used']):.3g} times the limit"] if leaf["limit_used"] else []
+    parts += [f"{leaf['mismatched']} of {leaf['size']} elements off"] if leaf["mismatched"] else []
+    return {"where": where, "allowance": leaf["allowance"], "error": ", ".join(parts) or "error not measured"}

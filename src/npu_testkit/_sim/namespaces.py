@@ -10,8 +10,11 @@ import torch
 
 from npu_testkit._layout.ids import Format
 from npu_testkit._sim import format_api, stand_ins, state
-from npu_testkit._sim.distributed import group, torch_npu_api
-from npu_testkit._sim.distributed import operators as operators  # they list themselves as stand-ins
+from npu_testkit._sim.distributed import (
+    group,
+    operators as operators,  # they list themselves as stand-ins
+    torch_npu_api,
+)
 from npu_testkit._sim.npu import allocator, amp, cards, config, graphs, memory, random, streams, tensor_types, utils
 from npu_testkit._sim.package import contrib, missing, mstx, optim, profiler, sharing, torchair
 

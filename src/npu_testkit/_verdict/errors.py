@@ -66,10 +66,9 @@ class Errors:
         """Return the standard deviation that rounding gives each element."""
         if not self._runs.inputs:
             noise = measures.limits(self.expected, self._value.actual.dtype) / 2 / MEASURED.whole
-        elif operators:
-            noise = self._from_inputs.hypot(self._stored).maximum(self._from_operators)
         else:
             noise = self._from_inputs.hypot(self._stored)
+            noise = noise.maximum(self._from_operators) if operators else noise
         if self._change is not None:
             # Adding a small change is exact but for the stores, whatever an operator of that dtype may lose.
             stores = math.sqrt(thresholds.STORES / 12) * measures.steps(self._sizes, self._dtype)
@@ -125,10 +124,10 @@ class Errors:
         """What arithmetic in fp32, or wider, loses of terms that cancel."""
         around = self._around(self._sizes) * thresholds.UNITS_APART
         scale = torch.where(around > 0, around.minimum(self._typical), self._typical)
-        if self._value.is_gradient and len(rows := measures.as_rows(self._sizes)) > 1:  # whole rows of it cancel
-            scale = scale.maximum(thresholds.TERMS * rows.square().mean(0).sqrt())
-        scale = scale.clamp(min=thresholds.WIDE_TERMS * self._value.usual)
-        return scale * min(thresholds.CANCELLING, rounding(self._dtype) or 1)
+        if self._value.is_gradient:  # whole rows of it cancel
+            columns = measures.as_rows(self._sizes).square().mean(0).sqrt().view(self._sizes.shape[-1:])
+            scale = scale.maximum(thresholds.TERMS * columns).clamp(min=thresholds.WIDE_TERMS * self._value.usual)
+        return scale.clamp(min=self._value.usual) * min(thresholds.CANCELLING, rounding(self._dtype) or 1)
 
     @cached_property
     def _stored(self) -> torch.Tensor:
@@ -194,7 +193,7 @@ class Errors:
         if self._change is not None:
             yield from self._of_the_change(self._change)
             stores = max(thresholds.STORES * torch.finfo(self._dtype).eps / 2, rounding(self._dtype))
-            allowed = max(stores, allowed * self._change_share)
+            allowed = max(stores, allowed * float(finite(self._change.abs() / self._sizes).median()))
         if not self._cancels:
             usable = self.truth * (self._sizes <= thresholds.MASK * self._typical)
             moves = runs.inputs + runs.tables + runs.operators * (self._evidence.same_code or not self._is_narrow)
@@ -224,11 +223,6 @@ class Errors:
             times = rms(shares.clamp(max=thresholds.MASK))
             text = f"the error is {times:.3g} times that of the reference in the same dtype"
             yield Objection(times / thresholds.LESS_EXACT, text)
-
-    @cached_property
-    def _change_share(self) -> float:
-        assert self._change is not None
-        return float(finite(self._change.abs() / self._sizes).median())
 
     def _of_the_change(self, change: torch.Tensor) -> Iterator[Objection]:
         """A change of about a step is rounded away, or doubled, by its size: so the truth is rounded too."""

@@ -16,7 +16,7 @@ from npu_testkit._verdict.measures import as_rows
 from npu_testkit._verdict.thresholds import FEWEST, GLANCE, SHORTEST_LINE, rounding
 
 _SAMPLE = 2**12
-_BLOCK = 2**17  # elements: a few such arrays stay in the processor's cache
+_BLOCK = 2**16  # elements: a few such arrays stay in the processor's cache
 _COARSEST = 2.0**-7  # of the typical value: subnormal values whose steps are longer have fewer bits than bf16
 _HEAVIEST = 2.0  # times the typical value: a heavier line may hold masks, which must lend nothing to the rest
 

@@ -16,8 +16,7 @@ from npu_testkit._execution.running import Run, catching, optional_run
 from npu_testkit._execution.setting import NotApplicableError, Setting
 from npu_testkit._verdict import contract
 from npu_testkit._verdict.evidence import Value, updated_input
-from npu_testkit._verdict.judge import judge as judge_values
-from npu_testkit._verdict.judge import look
+from npu_testkit._verdict.judge import judge as judge_values, look
 from npu_testkit._verdict.reference import Reference, returned_gradients
 from npu_testkit._verdict.saved_statistics import conform_statistics
 

@@ -18,8 +18,7 @@ from npu_testkit._compare.result import LeafComparison
 from npu_testkit._execution.bits import differs, on_host
 from npu_testkit._execution.precision import Dtypes
 from npu_testkit._execution.setting import Setting
-from npu_testkit._verdict import contract, judge
-from npu_testkit._verdict import evidence as judged
+from npu_testkit._verdict import contract, evidence as judged, judge
 from npu_testkit._verdict.distance import gain, relative_error
 from npu_testkit._verdict.truth import find_truth
 

@@ -78,7 +78,7 @@ class LayerReport(RunReport):
         Raises:
             ValueError: The file is damaged, foreign or from a later version.
         """
-        try:
+        with files.naming(Path(path)):
             record = json.loads(Path(path).read_bytes())
             files.check_format(record, _KIND, _FORMAT_VERSION)
             return cls(
@@ -95,9 +95,6 @@ class LayerReport(RunReport):
                 differences=tuple(record.get("differences", ())),
                 operator=WrongOperator(**record["operator"]) if record.get("operator") else None,
             )
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            cause = str(error) if type(error) is ValueError else f"it is damaged ({error})"
-            raise ValueError(f"Cannot read {path}: {cause}") from error
 
     def save_inputs(self, path: str | os.PathLike[str]) -> None:
         """Write the reference's inputs to the first divergence, for `load_inputs`. It needs the `golden` extra.

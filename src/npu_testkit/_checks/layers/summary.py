@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -15,9 +16,9 @@ from npu_testkit._checks.layers.rows import Difference, Divergence, LayerRow
 from npu_testkit._checks.layers.runs import Results
 from npu_testkit._checks.layers.saved_inputs import inputs_of
 from npu_testkit._checks.layers.trace import Call, Phase, Role, Value
-from npu_testkit._checks.report import allowance
 from npu_testkit._compare.result import Comparison, Weakness
 from npu_testkit._device.selection import backend
+from npu_testkit._report.passes import allowance
 from npu_testkit._verdict.weak_checks import lacks_numbers
 
 _COLUMNS: dict[Phase, str] = {"forward": "output", "backward": "input_gradient"}
@@ -66,7 +67,7 @@ def summarise(results: Results, model: nn.Module) -> tuple[LayerReport, Call | N
         None,
         failure,
         inputs_of(findings[0].call, results.trace, outline) if outline else None,
-        tuple(allowance(where, leaf) for where, leaf in leaves if leaf.allowance),
+        tuple(allowance(where, dataclasses.asdict(leaf)) for where, leaf in leaves if leaf.allowance),
         results.same_operators,
     )
     return report, wrong_call

@@ -26,8 +26,7 @@ from npu_testkit._compare.result import LeafComparison
 from npu_testkit._execution.case import Rules
 from npu_testkit._execution.running import optional_run
 from npu_testkit._execution.setting import Setting
-from npu_testkit._verdict import evidence as judged
-from npu_testkit._verdict import judge
+from npu_testkit._verdict import evidence as judged, judge
 from npu_testkit._verdict.distance import gain, relative_error
 from npu_testkit._verdict.truth import find_truth
 

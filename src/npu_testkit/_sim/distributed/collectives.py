@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from npu_testkit._sim.distributed import rules
-from npu_testkit._sim.distributed.group import Collective
-from npu_testkit._sim.distributed.group import ProcessGroupHCCL as Group
+from npu_testkit._sim.distributed.group import Collective, ProcessGroupHCCL as Group
 from npu_testkit._sim.distributed.rules import Reduction
 from npu_testkit._sim.operators.support import require
 

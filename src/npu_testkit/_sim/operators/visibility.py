@@ -14,8 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _python_dispatch as modes
-from torch.utils import _pytree as pytree
+from torch.utils import _python_dispatch as modes, _pytree as pytree
 
 from npu_testkit._base.operands import tensors_in
 
