@@ -90,8 +90,15 @@ def _agrees(value: Value, expected: torch.Tensor | None, standard: Standard, *, 
     """For the default that means about one rounding, which is far less than the standard itself allows."""
     if not is_default(value, standard):
         return hold(value, expected, standard).passed
-    pair, looks = (value.actual, value.against(expected)), value.before is None and not only_rounded
-    return glance.is_rounded(*pair) or (looks and glance.is_near(*pair, is_gradient=value.is_gradient))
+    actual, wanted, slack = value.actual, value.against(expected), thresholds.SAVED if value.is_gradient else 1
+    if (is_rounded := glance.is_rounded(actual, wanted)) or only_rounded or value.before is not None:
+        return is_rounded
+    cpu = value.cpu if expected is value.truth and actual.dtype == torch.float32 else None
+    return glance.is_near(actual, wanted, slack) or (
+        cpu is not None
+        and glance.is_near(actual, wanted, slack * thresholds.HARD)
+        and not glance.is_near(value.against(cpu).to(actual.dtype), wanted, slack)
+    )
 
 
 def _by_values(evidence: Evidence, standard: Standard, rules: Rules) -> Verdict:

@@ -30,7 +30,7 @@ def is_rounded(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     return is_same and bool((got != 0).any() or (actual != 0).any() or not (expected != 0).any())
 
 
-def is_near(actual: torch.Tensor, expected: torch.Tensor, *, is_gradient: bool) -> bool:
+def is_near(actual: torch.Tensor, expected: torch.Tensor, slack: float = 1.0) -> bool:
     """Tell whether the errors are about one rounding, with no lean, in every row, column and range of sizes."""
     deviation = thresholds.DEVIATION * rounding(actual.dtype)
     if actual.is_complex():
@@ -39,10 +39,11 @@ def is_near(actual: torch.Tensor, expected: torch.Tensor, *, is_gradient: bool) 
         return False
     form = torch.finfo(actual.dtype)
     least = form.tiny * form.eps / deviation / scale
-    slack = (thresholds.WIDE_SLACK if actual.itemsize > 2 else 1) * (thresholds.SAVED if is_gradient else 1)
+    slack = slack * (thresholds.WIDE_SLACK if actual.itemsize > 2 else 1)
+    cancelling = min(thresholds.CANCELLING / deviation, 1) * (actual.itemsize > 2)
     got, wanted = (sample(each, _SAMPLE).double().numpy() / scale for each in (actual, expected))
     with np.errstate(all="ignore"):
-        is_even = least * deviation < _COARSEST and _is_even(got - wanted, wanted, deviation, least, slack)
+        is_even = least * deviation < _COARSEST and _is_even(got - wanted, wanted, deviation, least + cancelling, slack)
     return is_even and _is_small(as_rows(actual), as_rows(expected), scale, deviation * slack, least)
 
 
@@ -57,8 +58,14 @@ def _is_even(errors: Values, wanted: Values, deviation: float, least: float, sla
     return bool(is_spread and not is_lost and abs(leaning) <= 1 / 2 + 2 / math.sqrt(len(errors)))
 
 
+def _in_its_units(squares: torch.Tensor, scale: float, dtype: torch.dtype) -> torch.Tensor:
+    """In fp32 a light line may be what is left of typical terms, unless it is in other units."""
+    lost = (squares * thresholds.UNITS_APART**2).clamp(max=(scale / 2) ** 2)
+    return squares.maximum(lost) if dtype.itemsize > 2 else squares
+
+
 def _is_small(actual: torch.Tensor, expected: torch.Tensor, scale: float, deviation: float, least: float) -> bool:
-    (rows, columns), dtype = actual.shape, torch.promote_types(actual.dtype, torch.float32)
+    (rows, columns), form, dtype = actual.shape, actual.dtype, torch.promote_types(actual.dtype, torch.float32)
     if not 1e-6 < scale < 1e9:  # squares would leave the range of fp32
         actual, expected, scale = actual.to(dtype) / scale, expected / scale, 1
     floor, heaviest = max(least**2, 1e-24) * scale**2, (_HEAVIEST * scale) ** 2
@@ -66,14 +73,16 @@ def _is_small(actual: torch.Tensor, expected: torch.Tensor, scale: float, deviat
     if rows >= SHORTEST_LINE:
         by_column = expected[:: rows // 64 | 1].to(dtype).square().nan_to_num_(0, 0).mean(0).clamp(max=heaviest)
     in_row, in_column = ((deviation * (GLANCE.element if n < FEWEST else GLANCE.line)) ** 2 for n in (columns, rows))
-    at_once, by_column, column_sums = max(_BLOCK // columns, 1), by_column + floor, torch.zeros(columns, device="cpu")
+    at_once, column_sums = max(_BLOCK // columns, 1), torch.zeros(columns, device="cpu")
+    by_column = _in_its_units(by_column + floor, scale, form)
     for got, wanted in zip(actual.split(at_once), (part.to(dtype) for part in expected.split(at_once)), strict=True):
         shares, sizes = (wanted - got).square_(), wanted.square()
         if not math.isfinite((by_row := sizes.mean(1, True)).sum()):
             agreed = (got == wanted) | (got.isnan() & wanted.isnan())
             shares = shares.masked_fill_(sizes.isinf(), math.nan).masked_fill_(agreed, 0)
             by_row = sizes.masked_fill_(agreed, 0).mean(1, True)
-        shares /= sizes.add_((by_row + floor).minimum(by_column) if columns >= SHORTEST_LINE else by_column)
+        by_row = _in_its_units(by_row + floor, scale, form)
+        shares /= sizes.add_(by_row.minimum(by_column) if columns >= SHORTEST_LINE else by_column)
         if not (float(shares.amax()) <= (GLANCE.element * deviation) ** 2 and float(shares.mean(1).amax()) <= in_row):
             return False
         column_sums += shares.sum(0)

@@ -110,12 +110,11 @@ class _Inquiry:
                 return
 
     def _measure(self, count: int) -> Iterator[None]:
-        for sources in (("inputs", "tables"), ("operators",)):
+        for source in ("inputs", "tables", "operators"):
             truth, keys = self.truth, self._open
-            for source in sources:
-                known = {key: self.evidence[key].noise or Noise(truth.dtype) for key in keys}
-                for key, measured in noise.measure(truth, known, source, count, self._rules).items():
-                    self._note(key, noise=measured, value=truth.values[key])
+            known = {key: self.evidence[key].noise or Noise(truth.dtype) for key in keys}
+            for key, measured in noise.measure(truth, known, source, count, self._rules).items():
+                self._note(key, noise=measured, value=truth.values[key])
             for key in () if truth.obstacle else self._in_fp32.keys() & keys:
                 self._note(key, in_fp32=InFp32(self._in_fp32[key]))
                 if Errors(self.evidence[key]).needs_nearby_run:

@@ -39,6 +39,7 @@ class Reruns:
         self.dtypes, self.same_code = {tensor.dtype for tensor in case.inputs.values()}, case.is_same_code
         self.widenings = widenings(case.inputs.values())
         self.wide: Dtypes = {}
+        self._others: set[str] = set()
 
     def on_cpu(self, setting: Setting, wanted: Collection[Key]) -> dict[Key, torch.Tensor] | None:
         return self._rerun(setting, wanted, on_device=False)
@@ -68,18 +69,18 @@ class Reruns:
                 found[value.key] = keep(values)
 
         backward = any(role.phase == "backward" for _, role, _ in wanted)
-        setting = dataclasses.replace(setting, spared=self._weights_beside(wanted))
+        values = [self.trace.of(call, role).get(path) for call, role, path in wanted]
+        own = {each.producer.name for each in values if each}
+        # Moving the weights and inputs of the other calls, and their gradients, would cost the most.
+        self._others = {call.name for call in self.trace.calls.values()} - own if all(values) else set()
+        setting = dataclasses.replace(setting, spared=self._weights_of(self._others))
         with optional_run(on_device=on_device):
             if error := self.follow("rounding", setting, look, on_device=on_device, backward=backward).error:
                 raise error
             return found
         return None
 
-    def _weights_beside(self, wanted: Collection[Key]) -> frozenset[int]:
-        """Return the parameters of the other calls. Moving them, and their gradients, would cost the most."""
-        values = [self.trace.of(call, role).get(path) for call, role, path in wanted]
-        own = {each.producer.name for each in values if each}
-        others = {call.name for call in self.trace.calls.values()} - own if all(values) else set()
+    def _weights_of(self, others: Collection[str]) -> frozenset[int]:
         models: Any = self.case.subject.function, self.case.reference.function
         modules = [pair for model in models for pair in model.named_modules()]
         weights = [(name in others, id(each)) for name, module in modules for each in module.parameters(recurse=False)]
@@ -90,7 +91,8 @@ class Reruns:
             values = value.tensor
             if values.dtype == self.trace.dtype:  # as the device is given them, if the reference ran in another dtype
                 values = values.to(self.dtype)
-            if setting.perturb and values.is_floating_point() and values.numel():
+            user = value.call if value.producer is not value.call else value.call.parent or value.call
+            if setting.perturb and user.name not in self._others and values.is_floating_point() and values.numel():
                 return setting.perturb(values.to(tensor.dtype), values.dtype, tensor.requires_grad)
             return values
 
