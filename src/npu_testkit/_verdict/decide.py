@@ -97,7 +97,7 @@ def _agrees(value: Value, expected: torch.Tensor | None, standard: Standard, *, 
     return glance.is_near(actual, wanted, slack) or (
         cpu is not None
         and glance.is_near(actual, wanted, slack * thresholds.HARD)
-        and not glance.is_near(value.against(cpu).to(actual.dtype), wanted, slack)
+        and not glance.is_near(value.against(cpu).to(actual.dtype), wanted, slack / 2)
     )
 
 

@@ -36,7 +36,7 @@ GLANCE = Limits(0.8, 1.6, 4.0, 0)
 """With no run to measure the noise: the noise is a rounding of the value and of a neighbour. One gives 0.6."""
 
 HARD = 6.0
-"""In fp32 a glance allows this much more where the CPU's own result misses it too, as after a long sum: 2e-6."""
+"""In fp32 a glance allows this much more where the CPU's own result uses half of it, as after a long sum: 2e-6."""
 
 SAVED = 1.45
 """A gradient gets this much more at a glance, since a backward pass reads what the forward pass has rounded."""

@@ -69,10 +69,11 @@ class Reruns:
                 found[value.key] = keep(values)
 
         backward = any(role.phase == "backward" for _, role, _ in wanted)
-        values = [self.trace.of(call, role).get(path) for call, role, path in wanted]
-        own = {each.producer.name for each in values if each}
+        values = {key: self.trace.of(*key[:2]).get(key[2]) for key in wanted}
+        own = {each.producer.name for each in values.values() if each}
+        whole = tuple(key[0].name for key, each in values.items() if not each)  # it uses weights of inner modules
         # Moving the weights and inputs of the other calls, and their gradients, would cost the most.
-        self._others = {call.name for call in self.trace.calls.values()} - own if all(values) else set()
+        self._others = {call.name for call in self.trace.calls.values() if not call.name.startswith(whole)} - own
         setting = dataclasses.replace(setting, spared=self._weights_of(self._others))
         with optional_run(on_device=on_device):
             if error := self.follow("rounding", setting, look, on_device=on_device, backward=backward).error:
