@@ -10,8 +10,8 @@ from npu_testkit._execution.case import Rules
 from npu_testkit._verdict import objections
 from npu_testkit._verdict.decide import decide, decide_draws
 from npu_testkit._verdict.evidence import CPU_IS_WRONG, Evidence, Noise, Value
-from npu_testkit._verdict.measures import is_gross, relative_errors
-from npu_testkit._verdict.thresholds import MEASURED, rounding
+from npu_testkit._verdict.measures import relative_errors
+from npu_testkit._verdict.thresholds import GROSS, GROSS_IN_A_ROW, MEASURED, rounding
 from tests.verdict.verdicts import draw
 
 SIDES = pytest.mark.parametrize(("margin", "within"), [(0.85, True), (1.15, False)], ids=["within", "beyond"])
@@ -40,8 +40,8 @@ def test_gross(margin, within):
     truth = draw(400, 64).double()
     one_row = torch.zeros_like(truth).index_copy(0, torch.tensor([7]), truth[7:8])
     masked = truth.masked_fill(torch.arange(64) >= 6, -1000)
-    assert is_gross(*relative_errors(truth * 0.1 * margin, truth)) != within
-    assert is_gross(*relative_errors(one_row * 0.5 * margin, truth)) != within
+    assert (relative_errors(truth * 0.1 * margin, truth)[0] <= GROSS) == within
+    assert (relative_errors(one_row * 0.5 * margin, truth)[1] <= GROSS_IN_A_ROW) == within
     assert (relative_errors((masked * (masked > -1000)) * 0.1 * margin, masked)[0] < 0.1) == within
 
 

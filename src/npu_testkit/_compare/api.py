@@ -22,7 +22,6 @@ from npu_testkit._compare.standards.per_output import as_standard
 __unittest = True  # unittest leaves this module's frames out of its tracebacks
 
 _NAMES = ("actual", "expected")
-_DEFAULT = Default()
 
 
 def compare(
@@ -87,19 +86,10 @@ def assert_close(
 
 
 def evaluate(
-    actual: object,
-    expected: object,
-    *,
-    standard: Standard | None = None,
-    baseline: object = None,
-    path: str = "",
-    names: tuple[str, str] = _NAMES,
+    actual: object, expected: object, standard: Standard | None = None, path: str = "", names: tuple[str, str] = _NAMES
 ) -> Comparison:
-    """Compare quietly, for a check that gives its own verdict: nobody is told, and no pass is called weak.
-
-    The project's default does not apply here: `standard` is what `choose_standard` returned, or None for the built-in.
-    """
-    return Comparison(Engine(standard or _DEFAULT, Pairing(names)).run(actual, expected, baseline, path))
+    """Compare quietly, for a check that gives its own verdict: nobody is told, and no pass is called weak."""
+    return Comparison(Engine(standard or Default(), Pairing(names)).run(actual, expected, None, path))
 
 
 def with_published_rules(leaf: LeafComparison, actual: object, expected: object) -> LeafComparison:

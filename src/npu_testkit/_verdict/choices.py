@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from npu_testkit._base import operators
-from npu_testkit._execution.bits import same_bits
 from npu_testkit._execution.copying import is_dense
 from npu_testkit._execution.interception import Proceed, Rule, family
 from npu_testkit._execution.sampling import typical_size
@@ -51,9 +50,6 @@ class Choice:
 
     def is_like(self, other: Choice) -> bool:
         return (self.name, self.side, self.decision.shape) == (other.name, other.side, other.decision.shape)
-
-    def fits_in(self, dtype: torch.dtype) -> bool:
-        return same_bits(self.operand.to(dtype).to(self.operand.dtype), self.operand, any_nan=True)
 
     def uncertainty(self, dtype: torch.dtype) -> torch.Tensor | None:
         """Return how far a device that computes in `dtype` may have each element; None if nothing moves it."""

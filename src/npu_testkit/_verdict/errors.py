@@ -33,18 +33,18 @@ class Errors:
         self._evidence, self._value = evidence, value
         self._runs = evidence.noise or Noise(value.actual.dtype)
         self._dtype = value.actual.dtype.to_real() if value.actual.is_complex() else value.actual.dtype
+        self._is_narrow = min(self._runs.dtype.itemsize, self._dtype.itemsize) == 2
         self.expected = value.against(value.truth)
         self.truth, self.all = finite(real(self.expected)), errors_of(value.actual, self.expected)
         self.unproved = self.all if evidence.subgradient is None else self.all - evidence.subgradient
         if evidence.flips is not None:
             self.unproved = self.unproved - self.unproved.clamp(*evidence.flips)
 
-    def nearest_truth(self, slack: torch.Tensor | None = None) -> torch.Tensor:
-        """Return the truth, moved towards the device's result by what is proved and by up to `slack`."""
+    def nearest_truth(self) -> torch.Tensor:
+        """Return the truth, moved towards the device's result by what is proved."""
         if not rounding(self._dtype):
             return torch.where(self.unproved == 0, self._value.actual.to(self.expected.dtype), self.expected)
-        left = self.unproved if slack is None else self.unproved - self.unproved.clamp(-slack, slack)
-        moved = real(self.expected) + finite(self.all - left)
+        moved = real(self.expected) + finite(self.all - self.unproved)
         return torch.view_as_complex(moved.contiguous()) if self.expected.is_complex() else moved
 
     def objection(self, *, operators: bool = True) -> Objection:
@@ -94,7 +94,8 @@ class Errors:
 
     def is_gross(self, errors: torch.Tensor) -> bool:
         is_open = measures.is_inexact(self.expected) and not (self._cancels and errors.isfinite().all())
-        return is_open and measures.is_gross(*self.distance(errors))
+        whole, worst_row = self.distance(errors) if is_open else (0, 0)
+        return whole > thresholds.GROSS or worst_row > thresholds.GROSS_IN_A_ROW
 
     @cached_property
     def _change(self) -> torch.Tensor | None:
@@ -181,10 +182,6 @@ class Errors:
         if cpu is None:
             return torch.zeros_like(self.truth)
         return finite(errors_of(self._value.against(cpu), self.expected)).abs() / thresholds.WIDE_SLACK
-
-    @property
-    def _is_narrow(self) -> bool:
-        return min(self._runs.dtype.itemsize, self._dtype.itemsize) == 2
 
     def _beyond(self, noise: torch.Tensor) -> Iterator[Objection]:
         errors, pooled, runs = self.unproved, self.pooled(noise), self._runs

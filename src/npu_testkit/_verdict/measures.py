@@ -10,7 +10,7 @@ import torch
 from npu_testkit._compare.limits import default_limits, typical_magnitudes
 from npu_testkit._compare.scale import QUARTILE
 from npu_testkit._execution.bits import as_integers
-from npu_testkit._verdict.thresholds import GROSS, GROSS_IN_A_ROW, MASK, SHORTEST_LINE
+from npu_testkit._verdict.thresholds import MASK, SHORTEST_LINE
 
 
 def is_inexact(tensor: torch.Tensor) -> bool:
@@ -68,10 +68,6 @@ def relative_errors(errors: torch.Tensor, signal: torch.Tensor, lightest: float 
     usual = right[right > 0]
     usual = usual.kthvalue(math.ceil(QUARTILE * len(usual))).values  # as for elements, since most rows may cancel
     return float(wrong.norm() / right.norm()), float((wrong / right.clamp(min=lightest * usual)).max())
-
-
-def is_gross(whole: float, worst_row: float) -> bool:
-    return whole > GROSS or worst_row > GROSS_IN_A_ROW
 
 
 def deviation(moves: Sequence[torch.Tensor]) -> torch.Tensor:

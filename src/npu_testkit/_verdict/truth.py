@@ -125,7 +125,8 @@ class Truth:
             return None
         # A value that needs no more bits than the device has was not rounded there. fp32 may be the storage itself.
         narrow = [dtype for dtype in self.subject.dtypes if self.wide.get(dtype) == choice.operand.dtype]
-        if self.wide and choice.fits_in(max(narrow, key=rounding, default=torch.float16)):
+        stored = choice.operand.to(max(narrow, key=rounding, default=torch.float16)).to(choice.operand.dtype)
+        if self.wide and same_bits(stored, choice.operand, any_nan=True):
             return None
         return known.uncertainty(self.dtype)
 

@@ -74,17 +74,17 @@ class Reruns:
         whole = tuple(key[0].name for key, each in values.items() if not each)  # it uses weights of inner modules
         # Moving the weights and inputs of the other calls, and their gradients, would cost the most.
         self._others = {call.name for call in self.trace.calls.values() if not call.name.startswith(whole)} - own
-        setting = dataclasses.replace(setting, spared=self._weights_of(self._others))
+        setting = dataclasses.replace(setting, spared=self._other_weights())
         with optional_run(on_device=on_device):
             if error := self.follow("rounding", setting, look, on_device=on_device, backward=backward).error:
                 raise error
             return found
         return None
 
-    def _weights_of(self, others: Collection[str]) -> frozenset[int]:
+    def _other_weights(self) -> frozenset[int]:
         models: Any = self.case.subject.function, self.case.reference.function
-        modules = [pair for model in models for pair in model.named_modules()]
-        weights = [(name in others, id(each)) for name, module in modules for each in module.parameters(recurse=False)]
+        modules = [(name in self._others, module) for model in models for name, module in model.named_modules()]
+        weights = [(is_other, id(each)) for is_other, module in modules for each in module.parameters(recurse=False)]
         return frozenset(key for _, key in weights) - {key for is_other, key in weights if not is_other}
 
     def _forcing(self, setting: Setting) -> Force:
