@@ -6,6 +6,7 @@ Importing this package loads neither torch nor a device. Each name below is load
 import importlib as _importlib
 import typing as _typing
 
+from npu_testkit._base.allowing import allow as allow
 from npu_testkit._base.errors import (
     DeviceError as DeviceError,
     MismatchError as MismatchError,
@@ -68,7 +69,7 @@ else:
         "_testing.testcase": "TestCase",
     }
     _LAZY = {name: home for home, names in _HOMES.items() for name in names.split()}
-    __all__ = [*(name for name in globals() if name[0].isupper()), *_LAZY, "compat", "formats", "sim", "standards"]
+    __all__ = [*(name for name in globals() if name[0].isalpha()), *_LAZY, "compat", "formats", "sim", "standards"]
 
     def __getattr__(name: str) -> object:
         if name not in __all__:

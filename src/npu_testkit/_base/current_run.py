@@ -47,7 +47,7 @@ def simulation_notice() -> str | None:
 
 @dataclass(frozen=True)
 class Finding:
-    """Something that the simulator ran, and that a card refuses or hands to the CPU."""
+    """A call on the simulator that a card refuses or hands to the CPU."""
 
     operator: str
     limit: str
@@ -55,10 +55,17 @@ class Finding:
     advice: str
     location: str
     falls_back: bool = False
+    outcome: str = "is refused"  # what a card does, and whether `allow` has accepted that
 
 
 findings: list[Finding] = []
 """Every distinct finding of this process, in order."""
+
+lists_refusals = False
+"""A script is run for its whole list of findings, so a call that breaks a limit of the tables goes ahead."""
+
+has_hidden_a_refusal = False
+"""Such a call has gone ahead, so the script must not end as a success."""
 
 tallies: dict[str, set[str]] = {}
 """What the closing line counts: by a phrase such as "Triton kernels interpreted", the names of the things counted."""

@@ -34,8 +34,8 @@ class MismatchError(AssertionError):
         """
         if self._reproducer is None:
             raise ValueError(
-                "only a wrong result or an exception under assert_parity, @dual_execution or @dual_test "
-                "has a reproducer, in the process that raised it"
+                "only a wrong result or an exception under assert_parity, @dual_execution, @dual_test or "
+                "assert_operator_parity has a reproducer, in the process that raised it"
             )
         return self._reproducer(Path(folder))
 
@@ -45,7 +45,7 @@ class MismatchError(AssertionError):
 
 
 class WeakCheckWarning(UserWarning):
-    """A check passed, but would also have passed wrong data."""
+    """A check passed, but would also have passed wrong data; or `allow` has accepted its failure."""
 
     __module__ = "npu_testkit"
 
@@ -57,12 +57,12 @@ class DeviceError(RuntimeError):
 
 
 class PortabilityWarning(UserWarning):
-    """The simulator ran something that a card refuses or hands to the CPU."""
+    """The simulator ran something that a card hands to the CPU, or may refuse."""
 
     __module__ = "npu_testkit"
 
 
 class UnsupportedError(RuntimeError):
-    """The simulator refused something that a card refuses or hands to the CPU."""
+    """The simulator refused a call that a card refuses; in strict mode also one that would give a warning."""
 
     __module__ = "npu_testkit"

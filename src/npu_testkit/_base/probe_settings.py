@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 
 from npu_testkit._base import settings
 
@@ -25,19 +24,11 @@ CLASSES = {
 }
 """Each probe, with its classes of variants. A user names a class as "sizes: empty"."""
 
-_PUNCTUATION = re.compile(r"""[\[\]{}"']""")  # a list or dict may be pasted from Python
-
-
-def _pairs(text: str) -> list[str]:
-    """Split at commas, semicolons and spaces, but keep `a: b` and `a = b` together."""
-    joined = re.sub(r"[^\S\n]*[:=][^\S\n]*", ":", _PUNCTUATION.sub(" ", text))
-    return [entry for entry in re.split(r"[\s,;]+", joined) if entry]
-
 
 def parse_names(text: str, source: str) -> tuple[str, ...]:
     """Return the probes and classes in a setting. A single variant belongs to one call, so a setting names none."""
     names = []
-    for entry in _pairs(text.lower()):
+    for entry in settings.entries(text.lower()):
         probe, colon, kind = entry.partition(":")
         if probe not in CLASSES and entry not in ("all", "none"):
             raise ValueError(f"{source} names {entry!r}; valid values are all, none, {', '.join(CLASSES)}")
@@ -50,7 +41,7 @@ def parse_names(text: str, source: str) -> tuple[str, ...]:
 
 def parse_roles(text: str, source: str) -> dict[str, str]:
     roles = {}
-    for entry in _pairs(text):
+    for entry in settings.entries(text):
         name, _, role = entry.partition(":")
         if not (name.isidentifier() and role):
             raise ValueError(f"{source} is {text!r}; give parameter names with roles, such as out=output, work=scratch")

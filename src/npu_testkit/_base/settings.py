@@ -43,6 +43,12 @@ def parse_choice(text: str, valid: Sequence[str], source: str) -> str:
     return choice
 
 
+def entries(text: str) -> list[str]:
+    """Split at commas, semicolons and spaces, but keep `a: b` and `a = b` together. It may be pasted from Python."""
+    joined = re.sub(r"[^\S\n]*[:=][^\S\n]*", ":", re.sub(r"""[\[\]{}()"'\ufeff]""", " ", text))
+    return [entry for entry in re.split(r"[\s,;，、]+", joined) if entry]  # noqa: RUF001
+
+
 def parse_flag(text: str, source: str) -> bool:
     return parse_choice(text.strip() or "0", _TRUE + _FALSE, source) in _TRUE
 

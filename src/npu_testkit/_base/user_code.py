@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import signal
 import sys
 import sysconfig
 import traceback
@@ -74,3 +75,10 @@ def raised_by_user(error: BaseException) -> bool:
     if entry is None or not is_users_frame(entry.tb_frame):
         return False
     return dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
+
+
+def is_interruption(error: BaseException) -> bool:
+    """Tell a timeout, or whatever a signal's handler has raised, from an error of the code that was running."""
+    handlers = (getattr(handler, "func", handler) for handler in map(signal.getsignal, signal.valid_signals()))
+    codes = {getattr(handler, "__code__", None) for handler in handlers}
+    return isinstance(error, TimeoutError) or any(f.f_code in codes for f, _ in traceback.walk_tb(error.__traceback__))

@@ -163,6 +163,14 @@ def registered(module: torch.nn.Module, prefix: str) -> dict[str, torch.Tensor]:
     return {prefix + name: tensor for name, tensor in (*module.named_parameters(), *module.named_buffers())}
 
 
+def stored_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Return the tensors in a module's plain attributes, such as an auxiliary loss. Private ones are left out."""
+    public = ((name, held) for name, held in vars(module).items() if name[0] != "_")
+    boxes = ((name, held) for name, held in public if isinstance(held, (torch.Tensor, list, tuple, dict)))
+    found = (pair for name, held in boxes for pair in walk(held, name, into_modules=False))
+    return {path: each for path, each in found if isinstance(each, torch.Tensor)}
+
+
 def walk(value: object, path: str = "", *, into_modules: bool = True) -> Iterator[tuple[str, object]]:
     """Yield each distinct object that a value holds, with its first path. Numbers and strings are left out."""
     seen: dict[int, object] = {}

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from typing_extensions import Self
 
 from npu_testkit._base.current_run import DeviceInfo
-from npu_testkit._compare.report import STRICT_PROBLEM, Report
+from npu_testkit._compare.report import Report
 from npu_testkit._compare.result import Comparison, LeafComparison, Weakness, jsonable
 from npu_testkit._report.passes import allowance
 
@@ -67,11 +68,15 @@ class RunReport(Report):
     def _first_failure(self) -> Comparison | None:
         return self._failure
 
-    def _failed_as_weak(self) -> Self:
-        leaf = LeafComparison("", False, f"{STRICT_PROBLEM}: {self.weaknesses[0].text}")
+    def _failed(self, problems: Mapping[Weakness, str], advice: str) -> Self:
+        leaves = tuple(LeafComparison("", False, text, weaknesses=(each,)) for each, text in problems.items())
         # In place, since the caller of a `with` block already holds the report.
-        object.__setattr__(self, "_failure", Comparison((leaf,), self._check))
+        object.__setattr__(self, "_failure", Comparison(leaves, self._check, _advice=advice))
         return self
+
+    def _but(self) -> str:
+        """Return the end of the headline of a check that found no divergence."""
+        return "" if self._failure is None else f", but {self._failure.leaves[0].problem}"
 
     def _warning(self) -> str:
         return f"{self._check} passed, but {'; '.join(weakness.text for weakness in self.weaknesses[:4])}"
@@ -79,7 +84,8 @@ class RunReport(Report):
     def _remarks(self, notes: tuple[str, ...]) -> list[str]:
         """Return the closing lines of the text."""
         remarks = (*notes, *(weakness.text for weakness in self.weaknesses))
-        return [*(f"Note: {remark}" for remark in remarks), self._device.describe()]
+        advice = [] if self._failure is None else self._failure._advice.splitlines()
+        return [*(f"Note: {remark}" for remark in remarks), self._device.describe(), *advice]
 
     def _common_record(self, kind: str, text: str, **own: Any) -> dict[str, Any]:
         common = {

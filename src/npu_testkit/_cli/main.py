@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from npu_testkit._base import current_run
+from npu_testkit._base import allowing, current_run
 from npu_testkit._base.errors import DeviceError
 from npu_testkit._base.version import __version__
 from npu_testkit._device import loading
@@ -38,7 +38,7 @@ def main(arguments: Sequence[str]) -> int:
         return int(importlib.import_module("npu_testkit._cli.doctor").main())
     if file == "survey":
         return int(importlib.import_module("npu_testkit._cli.survey.command").main(rest))
-    path = Path(file)
+    path = Path(file).expanduser()
     if not path.is_file():
         parser.error(
             f"{file} is a folder; use pytest --npu-compat for it" if path.is_dir() else f"no such file: {file}"
@@ -53,8 +53,13 @@ def main(arguments: Sequence[str]) -> int:
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = str(path.resolve().parent)  # as `python FILE` would have it
     atexit.register(_print_findings, os.getpid())  # so that the list comes last, after a traceback too
-    runpy.run_path(str(path.absolute()), run_name="__main__")
-    return 0
+    current_run.lists_refusals = True
+    try:
+        runpy.run_path(str(path.absolute()), run_name="__main__")
+    except SystemExit as request:
+        if request.code:
+            raise
+    return int(current_run.has_hidden_a_refusal)
 
 
 def _print_findings(process: int) -> None:
@@ -62,3 +67,5 @@ def _print_findings(process: int) -> None:
         sys.stdout.flush()
         heading = f"npu-testkit: {findings.total(current_run.findings)}"
         print(heading, *findings.lines(current_run.findings), sep="\n", file=sys.stderr)
+        if current_run.has_hidden_a_refusal:
+            print(f"A card would have stopped. To accept that, set {allowing.VARIABLE}=refusals", file=sys.stderr)

@@ -69,7 +69,7 @@ class Engine:
         used = verdict.limit_used
         if used is None and self.measure and verdict.bound:
             used = survey.largest_share(pair, verdict.bound)
-        weaknesses = verdict.weaknesses + _weaknesses(pair, standard) if self.audit else ()
+        weaknesses = verdict.weaknesses + (_weaknesses(pair, standard) if self.audit else ())
         return LeafComparison(pair.path, True, rule=verdict.rule, limit_used=used, weaknesses=weaknesses, **facts)
 
 
@@ -77,7 +77,7 @@ def _weaknesses(pair: Pair, standard: Standard) -> tuple[Weakness, ...]:
     if arrays.same_memory(*pair.sources):
         text = f"a value is compared with itself: {' and '.join(pair.names)} are the same memory"
         return (Weakness("self_comparison", text),)
-    if standard._expects_numbers and _holds_no_number(pair):
+    if _holds_no_number(pair):
         return (Weakness("nothing_compared", "every value is NaN or infinite, so no number was compared"),)
     if standard._zeros_would_pass(pair):
         text = "all zeros would have passed too: the tolerance is too wide for values this small or this sparse"

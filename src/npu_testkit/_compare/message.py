@@ -106,7 +106,7 @@ def _details(leaf: Any, indent: str) -> list[str]:
             line += "; would pass with " + ", ".join(f"{k}={v:g}" for k, v in leaf.passing_tolerance.items())
         lines.append(line)
     lines += leaf.notes
-    lines += [weakness.text for weakness in leaf.weaknesses]
+    lines += [weakness.text for weakness in leaf.weaknesses if weakness.text != leaf.problem]
     return [indent + line for line in lines]
 
 

@@ -6,12 +6,13 @@ import importlib
 import os
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from typing_extensions import Self
 
-from npu_testkit._base import current_run, settings, user_code
+from npu_testkit._base import allowing, current_run, settings, user_code
 from npu_testkit._base.errors import MismatchError, WeakCheckWarning
 
 if TYPE_CHECKING:
@@ -66,8 +67,8 @@ class Report(ABC):
     def _first_failure(self) -> Comparison | None: ...
 
     @abstractmethod
-    def _failed_as_weak(self) -> Self:
-        """Return the report as a failure, for its weaknesses alone."""
+    def _failed(self, problems: Mapping[Weakness, str], advice: str) -> Self:
+        """Return the report as a failure for these of its weaknesses, with `advice` as its last line."""
 
     @abstractmethod
     def _warning(self) -> str:
@@ -79,11 +80,18 @@ class Report(ABC):
 
 
 def conclude(report: R, *, strict: bool | None = None, warns: bool = True) -> R:
-    """Apply strict mode, tell the audit and the page, and warn of a pass that is weak. A failure is only returned."""
-    is_weak = report.passed and bool(report.weaknesses)
-    if is_weak and (strict or strict_test.get() or settings.strict()):
-        report = report._failed_as_weak()
+    """Settle what the weaknesses of a pass mean, and tell the audit and the page. A failure is only returned.
+
+    What was seen to be wrong, or was left out, fails unless it is allowed. The rest warns, or fails in strict mode.
+    """
+    if report.passed and report.weaknesses:
+        is_strict, accepted = strict or strict_test.get() or settings.strict(), allowing.allowed()
+        refused = [each for each in report.weaknesses if each.allowed_by and each.allowed_by not in accepted]
+        weak = [each for each in report.weaknesses if is_strict and not each.allowed_by]
+        if problems := {each: each.text for each in refused} | dict.fromkeys(weak, STRICT_PROBLEM):
+            advice = allowing.advice([str(each.allowed_by) for each in refused]) if refused else ""
+            report = report._failed(problems, advice)
     current_run.notify(report)
-    if is_weak and warns and report.passed:
+    if warns and report.passed and report.weaknesses:
         warnings.warn(report._warning(), WeakCheckWarning, stacklevel=user_code.caller()[1])
     return report

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,9 +12,13 @@ from typing_extensions import Self
 
 from npu_testkit._base import current_run
 from npu_testkit._compare import message as wording
-from npu_testkit._compare.report import STRICT_PROBLEM, Report
+from npu_testkit._compare.report import Report
 
 _RECORDED_LEAVES = 50
+_FAILURES = {
+    **dict.fromkeys(("outlier", "unequal_integers", "cpu_is_wrong"), "outliers"),
+    **dict.fromkeys(("left_out", "self_comparison", "unpaired_parameters", "unpaired_state"), "unchecked"),
+}
 
 Number = bool | int | float | complex
 
@@ -24,6 +28,11 @@ class Weakness(NamedTuple):
 
     kind: str
     text: str
+
+    @property
+    def allowed_by(self) -> str | None:
+        """The kind of `allow` without which it is a failure; None if it is only a warning."""
+        return _FAILURES.get(self.kind)
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +112,7 @@ class Comparison(Report):
     message: str | None = None
     location: str | None = field(default=None, compare=False)
     _notice: str | None = field(default_factory=current_run.simulation_notice)
+    _advice: str = ""
     _same_operators: bool = False  # both sides ran the same stock operators on the simulator, so no kernel was tested
 
     @property
@@ -126,7 +136,8 @@ class Comparison(Report):
         return max((leaf.limit_used for leaf in self.leaves if leaf.limit_used is not None), default=None)
 
     def __str__(self) -> str:
-        return wording.report(self.leaves, self.title, self.message, self.notes, self._notice)
+        text = wording.report(self.leaves, self.title, self.message, self.notes, self._notice)
+        return "\n".join(filter(None, (text, self._advice)))
 
     def __repr__(self) -> str:
         return f"<Comparison: {wording.summary(self.leaves)}>"
@@ -134,10 +145,12 @@ class Comparison(Report):
     def _first_failure(self) -> Comparison | None:
         return None if self.passed else self
 
-    def _failed_as_weak(self) -> Self:
-        failed = {"passed": False, "problem": STRICT_PROBLEM}
-        leaves = (dataclasses.replace(leaf, **failed) if leaf.weaknesses else leaf for leaf in self.leaves)  # type: ignore[arg-type]
-        return dataclasses.replace(self, leaves=tuple(leaves))
+    def _failed(self, problems: Mapping[Weakness, str], advice: str) -> Self:
+        def failed(leaf: LeafComparison) -> LeafComparison:
+            problem = next((problems[each] for each in leaf.weaknesses if each in problems), "")
+            return dataclasses.replace(leaf, passed=not problem, problem=problem)
+
+        return dataclasses.replace(self, leaves=tuple(map(failed, self.leaves)), _advice=advice)
 
     def _warning(self) -> str:
         heading = ": ".join(part for part in (self.message, self.title or "the check") if part)
@@ -146,7 +159,7 @@ class Comparison(Report):
     def _record(self) -> dict[str, Any]:
         """Return the outcome as strict JSON of bounded size."""
         shown = sorted(self.leaves, key=lambda leaf: (leaf.passed, -(leaf.limit_used or 0)))[:_RECORDED_LEAVES]
-        weaknesses = [{**weakness._asdict(), "path": leaf.path} for leaf in self.leaves for weakness in leaf.weaknesses]
+        weaknesses = [{**jsonable(weakness), "path": leaf.path} for leaf in self.leaves for weakness in leaf.weaknesses]
         record = {
             "kind": "comparison",
             "title": self.title,
@@ -166,7 +179,7 @@ class Comparison(Report):
 
 def jsonable(value: Any) -> Any:
     if isinstance(value, Weakness):
-        return value._asdict()
+        return value._asdict() | {"allowed_by": value.allowed_by}
     if isinstance(value, dict):
         return {key: jsonable(item) for key, item in value.items()}
     if isinstance(value, Iterable) and not isinstance(value, str):

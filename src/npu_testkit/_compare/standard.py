@@ -73,7 +73,6 @@ class Standard(ABC):
     __module__ = "npu_testkit.standards"
     _needs_baseline = False
     _same_dtype = False  # whether a parity check takes the CPU's run at the device's dtype as the truth
-    _expects_numbers = True  # whether a result that is all NaN or infinite makes the check weak
 
     @abstractmethod
     def _judge(self, pair: Pair) -> Verdict:

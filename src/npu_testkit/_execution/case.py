@@ -18,6 +18,7 @@ from npu_testkit._device.backend import OperandBits
 from npu_testkit._execution.bits import same_bits
 from npu_testkit._execution.captured import Slot, find_slots
 from npu_testkit._execution.randomness import RandomState
+from npu_testkit._execution.reach import Reach
 from npu_testkit._execution.recorded import MARK
 from npu_testkit._execution.setting import Context
 
@@ -86,6 +87,12 @@ def describe_call(
     return Call(function, args, kwargs, captured, tensors, resident)
 
 
+def with_patches(call: Call) -> tuple[Slot, ...]:
+    """Return the call's variables, and those through which the patches that are now in place reach its modules."""
+    modules = walker.modules([call.function, call.args, call.kwargs, [slot.get() for slot in call.captured]])
+    return tuple({(id(slot.holder), slot.name): slot for slot in (*find_slots(modules), *call.captured)}.values())
+
+
 def align(reference: Call, subject: Call) -> Call:
     """Give the reference's tensors the names of their counterparts: the same object, name, or values."""
     free = dict(subject.tensors)
@@ -140,6 +147,7 @@ class Case:
         undefined: Tells, from the reference's values and the device's, which of them have no single right answer.
         scratch: The inputs that may hold anything after the call.
         port: Entered around the device's runs alone.
+        reach: What the code of each side can reach, by whether that is the device; filled in by its first run.
     """
 
     subject: Call
@@ -156,6 +164,7 @@ class Case:
     undefined: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None
     scratch: frozenset[str] = frozenset()
     port: Context = contextlib.nullcontext
+    reach: dict[bool, Reach] = field(default_factory=dict)
 
     @cached_property
     def inputs(self) -> dict[str, torch.Tensor]:

@@ -13,15 +13,17 @@ import torch
 
 from npu_testkit._base import walker
 from npu_testkit._base.errors import DeviceError
+from npu_testkit._base.user_code import is_interruption
 from npu_testkit._device.selection import backend
-from npu_testkit._execution import graph
+from npu_testkit._execution import caches, graph
 from npu_testkit._execution.bits import differs, from_array, is_numeric_array, on_host, overwrite, same_bits
 from npu_testkit._execution.captured import holding
-from npu_testkit._execution.case import THIS_SIDE, Case
+from npu_testkit._execution.case import THIS_SIDE, Case, with_patches
 from npu_testkit._execution.collectives import CollectiveError, refuse_collectives
 from npu_testkit._execution.copying import CPU, copy_tensors, dress_like, is_dense, storage_key, substitute
 from npu_testkit._execution.interception import leaving_no_mode
 from npu_testkit._execution.precision import computing_in
+from npu_testkit._execution.reach import Reach
 from npu_testkit._execution.record import AFTER, Output, Record, Values
 from npu_testkit._execution.recorded import GoldenError
 from npu_testkit._execution.setting import UPSTREAM, NotApplicableError, Placed, Setting
@@ -29,11 +31,14 @@ from npu_testkit._execution.state_changes import Watch
 from npu_testkit._execution.undefined import mask_of
 from npu_testkit._execution.widening import Widening
 
-NEVER_CAUGHT = (unittest.SkipTest, GoldenError, CollectiveError, DeviceError)
-"""Exceptions that say nothing about whether a side accepts its input."""
-
 running_side = contextvars.ContextVar[Literal["device", "reference"] | None]("running_side", default=None)
 """Set inside a function that a check is running, where a nested @dual_execution function must just play its part."""
+
+
+def let_through(error: Exception) -> None:
+    """Raise an error again if it says nothing about whether a side accepts its input."""
+    if isinstance(error, (unittest.SkipTest, GoldenError, CollectiveError, DeviceError)) or is_interruption(error):
+        raise error
 
 
 @contextlib.contextmanager
@@ -53,9 +58,8 @@ def catching(*, on_device: bool) -> Iterator[list[Exception]]:
     errors: list[Exception] = []
     try:
         yield errors
-    except NEVER_CAUGHT:
-        raise
     except Exception as error:
+        let_through(error)
         if on_device:
             backend().require_alive(error)
         errors.append(error)
@@ -115,7 +119,12 @@ class Run:
             name: leaf if self._call.tensors[name].is_leaf or not leaf.requires_grad else graph.alias(leaf, leaf)
             for name, leaf in self._leaves.items()
         }
-        self.function, self._args, self._kwargs, self._held = self._bind()
+        self._cached: caches.Entries = []
+        with case.port() if on_device else contextlib.nullcontext():  # it may patch the very objects that are copied
+            self._captured = self._call.captured if case.port is contextlib.nullcontext else with_patches(self._call)
+            self.function, self._args, self._kwargs, self._held = self._bind()
+            if on_device not in case.reach:
+                case.reach[on_device] = Reach([self._call.function, *self._call.args, *self._call.kwargs.values()])
 
     def forward(self) -> Any:
         watch = self._watch()
@@ -173,7 +182,7 @@ class Run:
         """Put in place what the copy needs while its code runs."""
         with leaving_no_mode(), contextlib.ExitStack() as stack:
             stack.enter_context(running_as(on_device=self._on_device))
-            stack.enter_context(holding(self._call.captured, self._held))
+            stack.enter_context(holding(self._captured, self._held))
             if self._on_device:
                 stack.enter_context(self._case.port())
             else:
@@ -181,6 +190,7 @@ class Run:
                 stack.enter_context(computing_in(self._setting.dtypes))
             if self._case.is_test and self._setting.dtypes:
                 stack.enter_context(Widening(self._setting, self.record.widened))
+            stack.enter_context(caches.private(self._case.reach[self._on_device], self._cached))
             stack.enter_context(self._setting.context())
             yield
         if self._on_device:
@@ -223,7 +233,7 @@ class Run:
         call, numbers = self._call, self._case.numbers
         replacements: dict[int, object] = {id(call.tensors[name]): tensor for name, tensor in self._inputs.items()}
         replacements[id(THIS_SIDE)] = self._device
-        held = tuple(slot.get() for slot in call.captured)
+        held = tuple(slot.get() for slot in self._captured)
         own = () if self._case.is_test else (*call.args, *call.kwargs.values())  # a test's fixtures are not inputs
         function, args, kwargs, held = substitute((call.function, call.args, call.kwargs, held), replacements, own=own)
         if numbers:

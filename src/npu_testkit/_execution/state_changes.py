@@ -12,8 +12,13 @@ from npu_testkit._base import walker
 from npu_testkit._execution.bits import is_numeric_array
 
 
+def _attributes(module: torch.nn.Module, prefix: str) -> dict[str, torch.Tensor]:
+    inner = ((f"{name}." * bool(name), walker.stored_tensors(each)) for name, each in module.named_modules())
+    return {prefix + name + path: tensor for name, held in inner for path, tensor in held.items()}
+
+
 class Watch:
-    """The places where a call's state lies, noted before the call. A module's are its parameters and buffers."""
+    """The places where a call's state lies, noted before the call. A module's are its tensors."""
 
     def __init__(self, arguments: Mapping[str, object], owners: object) -> None:
         self._arguments, self._modules = arguments, walker.outermost_modules(owners)
@@ -23,11 +28,12 @@ class Watch:
     def _places(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for index, module in enumerate(self._modules):
-            found.update(walker.registered(module, "buffer " if index == 0 else f"module {index}'s buffer "))
+            owner = f"module {index}'s " * bool(index)
+            found.update(walker.registered(module, f"{owner}buffer ") | _attributes(module, f"{owner}attribute "))
         for root, argument in self._arguments.items():
             for place, held in walker.walk(argument, root, into_modules=False):
                 if isinstance(held, torch.nn.Module):
-                    found.update(walker.registered(held, f"{place}."))
+                    found.update(walker.registered(held, f"{place}.") | _attributes(held, f"{place}."))
                 elif isinstance(held, torch.Tensor) or (isinstance(held, np.ndarray) and is_numeric_array(held)):
                     found[place] = held
         return found

@@ -36,8 +36,8 @@ def golden(
     """Record a slow or GPU-only reference once, and replay it anywhere.
 
     Each call is stored in a safetensors file of its own. It is replayed while nothing that it depended on has
-    changed: the arguments, your own code that the function can reach or was seen to run, and the variables that this
-    code reads. What cannot be checked gives a `WeakCheckWarning`. Results come back on the CPU. Gradients
+    changed: the arguments, your own code that the function can reach or was seen to run, and the variables and
+    files that this code reads. What cannot be checked is refused. Results come back on the CPU. Gradients
     and in-place changes to tensors are recorded too, so the function can be the `reference` of `assert_parity`.
 
     | Mode | Entry is there | Missing | Stale |
@@ -52,7 +52,8 @@ def golden(
         ignore: Names of arguments, variables, modules and files that do not affect the result.
 
     Raises:
-        ValueError: At a call: its entry is missing or stale in replay mode, or its file is damaged or foreign.
+        ValueError: At a call: its entry is missing or stale in replay mode, or its file is damaged or foreign. Or it
+            depends on something that cannot be watched.
         TypeError: At a call: an argument cannot go into a key, or the result cannot be stored.
         ImportError: At a call: safetensors, the extra `[golden]`, is not installed.
     """
@@ -74,7 +75,7 @@ def _wrap(function: Any, directory: str | os.PathLike[str] | None, mode: str | N
     if not callable(function) or isinstance(function, type):
         raise TypeError(f"golden decorates a function, not {function!r}")
     reference = Reference(function, ignore)
-    folder = (_beside(function) if directory is None else Path(directory)).absolute()
+    folder = (_beside(function) if directory is None else Path(directory).expanduser()).absolute()
 
     @functools.wraps(function, updated=("__dict__",) if inspect.isfunction(function) else ())
     def replaying(*args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,7 @@ from torch import nn
 
 from npu_testkit._execution.copying import substitute
 from npu_testkit._execution.recorded import GoldenError
-from npu_testkit._golden.dependencies import Dependencies
+from npu_testkit._golden.dependencies import Dependencies, is_secret
 from npu_testkit._golden.fingerprint import digest, tensor_digest
 from npu_testkit._golden.key import Reference
 from npu_testkit._golden.store import Store
@@ -44,7 +44,8 @@ class Call:
         self._inputs = self._prints.tensors
         self._grad_enabled = torch.is_grad_enabled()
         self._tracked = [i for i, tensor in enumerate(self._inputs) if tensor.requires_grad and self._grad_enabled]
-        self._label = f"{reference.name}({', '.join(f'{k}={_brief(v)}' for k, v in self._arguments.items())})"
+        shown = (f"{name}={'...' if is_secret(name) else _brief(value)}" for name, value in self._arguments.items())
+        self._label = f"{reference.name}({', '.join(shown)})"
         self._values = self._inputs[: self._passed]
         self._run: _Run | None = None
 

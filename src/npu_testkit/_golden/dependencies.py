@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -18,16 +19,22 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from npu_testkit._base.source import names_read, nested_code, parse_file, read_source
+from npu_testkit._execution.randomness import host_streams
 from npu_testkit._golden import project
 from npu_testkit._golden.fingerprint import MISSING, Fingerprinter, Met, digest, plain_digest
 from npu_testkit._golden.key import Reference
 from npu_testkit._golden.overlooked import Overlooked
-from npu_testkit._golden.source import names_read, nested_code, parse_file, read_source
+from npu_testkit._golden.paths import Paths
 from npu_testkit._golden.state import State
 from npu_testkit._golden.tracing import Trace
 
+NOT_COVERED = "not covered by the release that recorded this entry"
+
 _Place = tuple[str, str, int]
 _INDIRECT = {("globals",), ("open",), ("os", "environ"), ("os", "getenv"), ("torch", "ops")}
+_UNWATCHED = {"ctypes", "socket", "subprocess"}
+_SECRET = re.compile(r"(?i)(?<![a-z])(token|secret|passw(or)?d|credentials?|(api|access|private)_?key)(?![a-z])")
 
 
 class Fact(NamedTuple):
@@ -36,7 +43,7 @@ class Fact(NamedTuple):
     module: str = ""
     """Empty for the reference's own, whose name depends on how it was started."""
     file: str = ""
-    """Relative to the reference's folder; empty outside its project."""
+    """Relative to the reference's folder. Outside its project, it is empty for code and absolute for data."""
 
     def __str__(self) -> str:
         if self.kind in ("function", "global"):
@@ -46,12 +53,16 @@ class Fact(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
-    """The stored form. `changing` names what the reference changes as it runs, which replaying cannot follow."""
+    """The stored form. `changing` names what the reference changes as it runs, which replaying cannot follow.
+
+    `paths` has an empty digest for a file that the reference only writes, and is None in an entry of release 0.2.0.
+    """
 
     state: dict[str, str] = field(default_factory=dict)
     facts: list[list[str]] = field(default_factory=list)
     changing: list[str] = field(default_factory=list)
     unknown: dict[str, str] = field(default_factory=dict)
+    paths: dict[str, str] | None = None
 
 
 class Dependencies:
@@ -73,6 +84,7 @@ class Dependencies:
         self._covered: set[_Place] = set()
         self._found: dict[Fact, State | None] = {}  # with a global's state before its first use
         self._unknown: dict[str, str] = {}
+        self._rewritten: set[str] = set()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -81,10 +93,15 @@ class Dependencies:
         ignored = [State(self._key).add_whole(Met("", value)) for value in (*self._key.ignored, *before.ignored)]
         for met in _functions([self._key, before, *ignored]):
             self._covered.update(map(_place, nested_code(met.value.__code__)))
+        files, streams = self._paths().digests(self._key.ignore, {}), _streams()
         try:
             with self._trace.watching():
                 yield
         finally:
+            after = self._paths().digests(self._key.ignore, {})
+            self._rewritten |= {name for name in files | after if files.get(name) != after.get(name)}
+            if streams != _streams() and not {"manual_seed", "seed"} & self._names():
+                self._unknown["random"] = "it draws from a global generator that it does not seed"
             self._changing |= State(self._key).add_overlooked(self._key.met).changed_from(before)
             for fact, earlier in self._found.items():
                 if earlier and (now := self._global(fact, (), structure_only=True)):
@@ -94,15 +111,25 @@ class Dependencies:
         changing = sorted(self._changing)
         state = self._state(changing)
         unknown = self._unknown | state.unknown | dict.fromkeys(changing, "changed by the reference as it runs")
-        variables = self._trace.variables
-        if self._trace.lists_variables:
+        trace, variables = self._trace, self._trace.variables
+        if trace.lists_variables:
             variables, unknown["os.environ"] = set(), "read as a whole"
-        facts = {*self._found, *self._imported(state), *(Fact("variable", name) for name in variables)}
-        for file in (Path(name).resolve() for name in self._trace.read_files - self._trace.written_files):
-            if project.is_data_file(file, project.root_of(self._folder)):
-                facts.add(Fact("file", file.name, file=self._relative(file)))
+        secrets = set(filter(is_secret, variables))
+        unknown |= dict.fromkeys(secrets, "it may be a secret, of which not even a digest is stored")
+        unknown |= dict.fromkeys(trace.unwatched, "what it reads cannot be watched")
+        facts = {*self._found, *self._imported(state), *(Fact("variable", name) for name in variables - secrets)}
+        outputs = {self._relative(file) or Path(file).name for file in trace.written_files - trace.read_files}
+        changed_files = self._rewritten - outputs
+        for file in self._files_read():
+            if str(file) in trace.written_files:
+                changed_files.add(file.name)
+            facts.add(Fact("file", file.name, file=self._relative(file) or str(file)))
+        unknown |= dict.fromkeys(changed_files, "changed by the reference as it runs")
+        paths = self._paths().digests(self._key.ignore, unknown)
+        paths |= dict.fromkeys(self._rewritten | (outputs & paths.keys()), "")
         observed = [(fact, self._observe(fact, changing, unknown)) for fact in sorted(facts)]
-        return asdict(Record(state.digests, [[*fact, found] for fact, found in observed if found], changing, unknown))
+        stored = [[*fact, found] for fact, found in observed if found]
+        return asdict(Record(state.digests, stored, changing, self._not_ignored(unknown), paths))
 
     def compare(self, stored: Mapping[str, Any]) -> tuple[list[str], dict[str, str]]:
         """Return what has changed since an entry was recorded, and what cannot be checked, with the reason."""
@@ -116,18 +143,51 @@ class Dependencies:
                 changed.append(str(fact))
             elif not found and fact.kind == "global" and fact.module not in modules and self._file(fact):
                 unknown[str(fact)] = "in a module that is not imported"
-        return (
-            [name for name in dict.fromkeys(changed) if name not in self._key.ignore],
-            {name: why for name, why in unknown.items() if name not in self._key.ignore},
-        )
+        paths = self._paths()
+        there = paths.digests(self._key.ignore, unknown)
+        if record.paths is None:
+            opened = {fact.file for fact in facts if fact.kind == "file"}
+            unknown |= dict.fromkeys((there.keys() - opened) | (_UNWATCHED & self._names()), NOT_COVERED)
+        else:  # the machine that replays need not have the files
+            gone = record.paths.keys() - there.keys() - set(self._key.ignore) if paths.asks_what_exists else set()
+            names = sorted(there.keys() | gone)
+            changed += [f"the file {name}" for name in names if record.paths.get(name) not in ("", there.get(name))]
+        return [name for name in dict.fromkeys(changed) if name not in self._key.ignore], self._not_ignored(unknown)
 
-    def beyond_key(self) -> list[str]:
+    def beyond_key(self) -> dict[str, str]:
         """Name what can be seen, without running the reference, to lie outside its key."""
         state = self._state(())
         reads = {chain[:2] for met in _functions([self._key]) for chain in read_source(met.value.__code__).reads}
-        names = {".".join(chain) for chain in reads & _INDIRECT}
+        names = {".".join(chain) for chain in reads & _INDIRECT} | self.compare({"state": state.digests})[1].keys()
         modules = (fact.name for fact in self._imported(state) if fact.kind == "module")
-        return sorted({*state.digests, *state.unknown, *modules, *names} - set(self._key.ignore))
+        return self._not_ignored(dict.fromkeys({*state.digests, *state.unknown, *modules, *names}, NOT_COVERED))
+
+    def _not_ignored(self, unknown: Mapping[str, str]) -> dict[str, str]:
+        return {name: why for name, why in sorted(unknown.items()) if name not in self._key.ignore}
+
+    def _code(self) -> list[CodeType]:
+        return [code for met in _functions([self._key, self._state(())]) for code in nested_code(met.value.__code__)]
+
+    def _names(self) -> set[str]:
+        return {name for code in self._code() for name in code.co_names}
+
+    def _paths(self) -> Paths:
+        constants = [each for code in self._code() for each in code.co_consts]
+        constants += [each for several in constants if isinstance(several, tuple | frozenset) for each in several]
+        texts = {*self._key.texts, *self._state(()).texts, *(each for each in constants if isinstance(each, str))}
+        return Paths(texts, self._names(), self._folder)
+
+    def _files_read(self) -> Iterator[Path]:
+        """Outside the project, libraries read files of their own. There only those count that the user's code names."""
+        trace = self._trace
+        for name in trace.read_files | trace.named_files:
+            with contextlib.suppress(OSError, ValueError):  # a string that is no path
+                file = Path(name).resolve()
+                is_output = str(file) in trace.written_files - trace.read_files
+                is_data = file.exists() and file.suffix != ".py" and project.may_be_data(file)
+                is_wanted = (name in trace.named_files or self._relative(file)) and len(file.parts) > 2
+                if is_data and is_wanted and not (is_output or self._folder.is_relative_to(file)):
+                    yield file
 
     def _state(self, changing: Collection[str]) -> State:
         if (names := frozenset(changing)) not in self._states:
@@ -216,7 +276,10 @@ class Dependencies:
         elif fact.kind == "function" and (file := self._file(fact)):
             found = [project.tree_digest(node) for node in project.statements_about(file, fact.name)]
         elif fact.kind in ("file", "module") and (file := self._file(fact)):
-            found = project.file_digest(file)
+            try:
+                found = project.path_digest(Path(file), self._key.ignore) or None
+            except OverflowError as error:
+                unknown[fact.name] = str(error)
         return None if found is None else digest(found)[:20]
 
     def _global(self, fact: Fact, changing: Collection[str], *, structure_only: bool = False) -> State | None:
@@ -239,21 +302,29 @@ class Dependencies:
     def _file(self, fact: Fact) -> str | None:
         if not (fact.file or fact.module):
             return self._own.get("__file__")
-        if (nearby := self._folder / fact.file).is_file():
+        if fact.file and (nearby := self._folder / fact.file).exists():
             return str(nearby)
         return project.find_module(fact.module) if fact.module else None
 
     def _relative(self, file: str | Path) -> str:
-        path = Path(file).resolve()
-        is_inside = path.is_relative_to(project.root_of(self._folder))
-        return Path(os.path.relpath(path, self._folder)).as_posix() if is_inside else ""
+        return project.relative(file, self._folder)
+
+
+def is_secret(name: str) -> bool:
+    return bool(_SECRET.search(name))
 
 
 def disagreements(stored: Sequence[Mapping[str, Any]]) -> list[str]:
     """Name the facts on which entries differ."""
     facts = {tuple(fact) for record in stored for fact in record["facts"]}
     counts = collections.Counter(Fact._make(fact[:-1]) for fact in facts)
-    return sorted(str(fact) for fact, count in counts.items() if count > 1)
+    paths = [set(record["paths"].items()) for record in stored if record.get("paths")]
+    files = {f"the file {name}" for name, _ in set.union(*paths) - set.intersection(*paths)} if paths else set()
+    return sorted({str(fact) for fact, count in counts.items() if count > 1} | files)
+
+
+def _streams() -> object:
+    return host_streams(), sum(generator.get_offset() for generator in torch.cuda.default_generators)
 
 
 def _device_autocast() -> dict[str, str]:

@@ -24,8 +24,8 @@ import torch
 from torch import nn
 
 from npu_testkit._base import user_code
+from npu_testkit._base.source import read_source
 from npu_testkit._base.walker import check_depth
-from npu_testkit._golden.source import read_source
 from npu_testkit._storage.files import raw_bytes
 
 _DEVICE_NAME = re.compile(r"(cpu|cuda|npu|mps|xpu)(:\d+)?")
@@ -72,6 +72,7 @@ class Fingerprinter:
         self.tensors: list[torch.Tensor] = []
         self.tensor_digests: list[str] = []
         self.met: list[Met] = []
+        self.texts: set[str | PurePath] = set()  # each may lead to a file
         self.namespaces: list[object] = []  # objects of which only the attributes that are read count
         self.ignored: list[object] = []
         self.package = package
@@ -86,6 +87,8 @@ class Fingerprinter:
         if isinstance(value, torch.Tensor | nn.Module) and self._structure_only:
             return ""
         met = Met(path, value, attributes)
+        if isinstance(value, str | PurePath):
+            self.texts.add(value)
         if type(value) not in (int, float, str, bool):
             self.met.append(met)
         if isinstance(value, torch.Tensor):

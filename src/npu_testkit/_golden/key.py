@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from npu_testkit._base.source import read_source
 from npu_testkit._golden.fingerprint import Fingerprinter, digest
-from npu_testkit._golden.source import read_source
 
 _DIGITS = 20
 

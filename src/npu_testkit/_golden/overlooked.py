@@ -20,9 +20,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from npu_testkit._base.source import nested_code, read_source
 from npu_testkit._golden import fingerprint
 from npu_testkit._golden.fingerprint import CONTAINERS, MISSING, Fingerprinter, Met, read_attribute
-from npu_testkit._golden.source import nested_code, read_source
 
 _Parts = Iterator[tuple[str, object]]
 

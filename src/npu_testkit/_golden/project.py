@@ -9,14 +9,25 @@ import functools
 import hashlib
 import importlib.machinery
 import importlib.util
+import os
+import re
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from npu_testkit._base import user_code
+from npu_testkit._base.source import parse_file, spell_tree
 from npu_testkit._golden.fingerprint import digest
-from npu_testkit._golden.source import parse_file, spell_tree
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_GOLDEN = re.compile(r".*(-[0-9a-f]{20}){2}(-[0-9a-f]{8})?\.safetensors")
+_NO_DATA = re.compile(
+    r"^/(dev|proc|sys)(/|$)|\.(pyc|partial)$"
+    r"|/(\.git|\.\w+_cache|\.[nt]ox|\.hypothesis|\.DS_Store|__pycache__|node_modules|[^/]+-(packages|info))(/|$)"
+)
+_MOST_FILES = 10_000
+_CLOCK_TICK = 2  # seconds, on the coarsest file systems
 _ROOT_MARKERS = ("pyproject.toml", "setup.py", ".git")
 
 
@@ -87,11 +98,37 @@ def tree_digest(tree: ast.AST) -> str:
     return digest(spell_tree(tree))
 
 
-def file_digest(file: str) -> str:
-    if file.endswith(".py"):
-        return tree_digest(parse_file(file)[0])
-    status = Path(file).stat()
-    return _content_digest(file, status.st_mtime_ns, status.st_size)
+def path_digest(path: Path, ignore: Collection[str] = ()) -> str:
+    """Digest a file, or all the files in a folder but its goldens and code. Empty if there is none.
+
+    Raises:
+        OverflowError: The folder holds too many.
+    """
+    if not path.is_dir():
+        return _file_digest(path) if path.is_file() and not _GOLDEN.fullmatch(path.name) else ""
+    found = []
+    for folder, folders, names in os.walk(path, followlinks=True):
+        folders[:] = sorted(name for name in folders if may_be_data(Path(folder, name)) and name not in ignore)
+        found += [Path(folder, name) for name in sorted(names) if not (name.endswith(".py") or name in ignore)]
+        if len(found) + len(folders) > _MOST_FILES or len(Path(folder).parts) > _MOST_FILES // 100:
+            raise OverflowError(f"a folder with more than {_MOST_FILES:,} files")
+    contents = [(each.relative_to(path).as_posix(), path_digest(each)) for each in found if may_be_data(each)]
+    return digest(contents) if (contents := [each for each in contents if each[1]]) else ""
+
+
+def _file_digest(file: Path) -> str:
+    if file.suffix == ".py":
+        return tree_digest(parse_file(str(file))[0])
+    status = file.stat()
+    is_settled = time.time() - status.st_ctime > _CLOCK_TICK  # else a second write may keep the same times
+    read = _content_digest if is_settled else _content_digest.__wrapped__
+    return read(file, (status.st_ino, status.st_ctime_ns, status.st_mtime_ns, status.st_size))
+
+
+def relative(file: str | Path, folder: Path) -> str:
+    """Return the way from a folder to a file; empty if that is outside the project."""
+    path = Path(file).resolve()
+    return Path(os.path.relpath(path, folder)).as_posix() if path.is_relative_to(root_of(folder)) else ""
 
 
 def root_of(folder: Path) -> Path:
@@ -99,18 +136,16 @@ def root_of(folder: Path) -> Path:
     return next(marked, folder)
 
 
-def is_data_file(file: Path, root: Path) -> bool:
-    """Tell whether a file belongs to the project, and is neither code nor a tool's cache."""
-    if not (file.is_relative_to(root) and file.is_file()) or file.suffix in (".py", ".pyc"):
-        return False
-    parts = file.relative_to(root).parts[:-1]
-    return not any(part.startswith(".") or part.endswith(("-packages", "-info")) for part in parts)
+def may_be_data(path: Path) -> bool:
+    """Tell whether a file or folder is neither the system's, nor a library's, nor a tool's cache."""
+    text = path.as_posix()
+    return not (_NO_DATA.search(text) or user_code.is_pythons(text) or (path / "pyvenv.cfg").exists())
 
 
 @functools.cache
-def _content_digest(file: str, modified: int, size: int) -> str:
+def _content_digest(file: Path, _version: object) -> str:
     content = hashlib.sha256()
-    with Path(file).open("rb") as stream:
+    with file.open("rb") as stream:
         while block := stream.read(1 << 20):
             content.update(block)
     return content.hexdigest()

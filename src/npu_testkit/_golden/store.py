@@ -11,21 +11,25 @@ from pathlib import Path
 
 import torch
 
-from npu_testkit._base import current_run, settings
-from npu_testkit._base.errors import WeakCheckWarning
+from npu_testkit._base import allowing, current_run, settings
+from npu_testkit._base.user_code import is_interruption
+from npu_testkit._compare.api import assert_passes
 from npu_testkit._compare.message import some
+from npu_testkit._compare.result import Comparison
 from npu_testkit._execution.recorded import GoldenError
 from npu_testkit._golden.dependencies import Dependencies, disagreements
 from npu_testkit._golden.fingerprint import digest
 from npu_testkit._golden.key import Key
 from npu_testkit._storage import files
 from npu_testkit._storage.files import Archive
+from npu_testkit._verdict.weak_checks import weak_leaf
 
 MODE_VARIABLE = "NPU_TESTKIT_GOLDEN"
 MODES = ("auto", "record", "replay")
 _KIND = "golden"
 _SUFFIX = ".safetensors"
 _ADVICE = f"Record it with {MODE_VARIABLE}=record on a machine that can run the reference."
+_ALLOW = allowing.advice(["unchecked"])
 
 
 def mode_from_environment() -> str:
@@ -39,6 +43,10 @@ class _Found:
     changed: list[str]
     unchecked: dict[str, str]
 
+    @property
+    def is_current(self) -> bool:
+        return not self.changed and _is_accepted(self.unchecked)
+
 
 @dataclass(frozen=True)
 class Store:
@@ -48,7 +56,7 @@ class Store:
     def fetch(self, key: Key, dependencies: Dependencies, run: Callable[[], Archive], call: str) -> Archive:
         """Return the entry under `key`, from disk or from `run` as the mode says. `call` describes it to people."""
         found = None if self.mode == "record" else self._find(key, dependencies)
-        is_current = found is not None and not found.changed
+        is_current = found is not None and found.is_current
         if found and is_current and (self.mode == "replay" or "raised" not in found.entry.document):
             _warn_of(found.unchecked, call)
             if "raised" in found.entry.document:
@@ -57,14 +65,17 @@ class Store:
         stale = None if self.mode == "record" or is_current else self._staleness(key, found)
         if self.mode == "replay":
             missing = f"is missing: there is no {self.directory / key.prefix}*{_SUFFIX}. {self._neighbours(key)}"
-            raise GoldenError(f"The golden for {call} {f'is stale: {stale}' if stale else missing}\n{_ADVICE}")
+            problem = f"is stale: {stale}" if stale else missing
+            raise GoldenError(
+                f"The golden for {call} {problem}\n{_ADVICE}" + f"\n{_ALLOW}" * bool(found and not found.changed)
+            )
         try:
             entry = run()
         except GoldenError:
             raise
         except Exception as error:
             # A parity check tries inputs that the reference may refuse, and must hear the same when replaying.
-            if self.mode == "record" and not self._replaced(key, dependencies):
+            if self.mode == "record" and not (is_interruption(error) or self._replaced(key, dependencies)):
                 self._save(key, dependencies, call, Archive({"raised": [type(error).__name__, str(error)]}, []))
             raise
         saved = self._load(self._save(key, dependencies, call, entry), key)  # to return just what replaying will
@@ -92,9 +103,8 @@ class Store:
         if errors and not current:
             raise errors[0]
         if entries and not found:  # from a release that stored only the key
-            why = "not covered by the release that recorded this entry"
-            return _Found(*entries.popitem(), [], dict.fromkeys(dependencies.beyond_key(), why))
-        return min(found, key=lambda one: len(one.changed), default=None)
+            return _Found(*entries.popitem(), [], dependencies.beyond_key())
+        return min(found, key=lambda one: (len(one.changed), len(one.unchecked)), default=None)
 
     def _replaced(self, key: Key, dependencies: Dependencies) -> Path | None:
         """Return the file that would be replayed now, which a new recording must replace."""
@@ -104,13 +114,14 @@ class Store:
         return None
 
     def _save(self, key: Key, dependencies: Dependencies, call: str, entry: Archive) -> Path:
-        depends = dependencies.record()
+        if not _is_accepted((depends := dependencies.record())["unknown"]):
+            raise GoldenError(f"{call} was not recorded. {_unchecked(depends['unknown'])}\n{_ALLOW}")
         # Calls that differ only in what they depend on, such as a settings object, each keep their own file.
         variant = f"-{digest(depends)[:8]}" if any(depends.values()) else ""
         path = self._replaced(key, dependencies) or self.directory / f"{key.prefix}{variant}{_SUFFIX}"
         document = entry.document | {"call": call, "arguments": key.arguments, "source": key.source, "depends": depends}
         try:
-            files.save(path, _KIND, Archive(document, entry.tensors), _describe_devices(entry))
+            files.save(path, _KIND, Archive(document, entry.tensors), _describe_devices(entry), named_by_us=True)
         except OSError as error:
             raise GoldenError(f"Cannot write the golden {path}: {error}") from error
         return path
@@ -128,6 +139,8 @@ class Store:
 
     def _staleness(self, key: Key, found: _Found | None) -> str | None:
         """Say what has changed, if these arguments were recorded for another version of the reference."""
+        if found and not found.changed:
+            return f"{found.path} cannot be shown to be fresh. {_unchecked(found.unchecked)}"
         if found:
             return f"{some(found.changed)} changed since {found.path} was recorded."
         earlier = max(self.directory.glob(f"{key.stem}-*{_SUFFIX}"), key=os.path.getmtime, default=None)
@@ -149,15 +162,20 @@ class Store:
         )
 
 
+def _is_accepted(unchecked: dict[str, str]) -> bool:
+    return not unchecked or "unchecked" in allowing.allowed()
+
+
+def _unchecked(unchecked: dict[str, str]) -> str:
+    return (
+        f"It would be replayed even after a change to {some([f'{name} ({why})' for name, why in unchecked.items()])}. "
+        "Pass what matters as an argument, and name what does not affect the result in ignore=."
+    )
+
+
 def _warn_of(unchecked: dict[str, str], call: str) -> None:
     if unchecked:
-        warnings.warn(
-            f"The golden for {call} would be replayed even after a change to "
-            f"{some([f'{name} ({why})' for name, why in sorted(unchecked.items())])}. Pass what matters as an "
-            "argument and record again, and name what does not affect the result in ignore=",
-            WeakCheckWarning,
-            stacklevel=5,
-        )
+        assert_passes(Comparison((weak_leaf("", "left_out", _unchecked(unchecked)),), f"the golden for {call}"))
 
 
 def _recorded_error(path: Path, name: str, message: str) -> Exception:

@@ -9,19 +9,25 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import PurePath
 from types import CodeType, FrameType
 from typing import Any
+
+from npu_testkit._base import user_code
 
 _READ_VARIABLE = type(os.environ).__getitem__.__code__
 _LIST_VARIABLES = type(os.environ).__iter__.__code__
 _IMPORT = importlib.import_module.__code__
 _GO_BETWEENS = ("os", "collections.abc", "_collections_abc")
 
-_watching = threading.local()
+_UNWATCHED = {"ctypes.dlopen": "ctypes", "socket.connect": "socket"}
+_UNWATCHED |= dict.fromkeys(("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.fork"), "subprocess")
+
+_traces: list[Trace] = []
 
 
 class Trace:
-    """What ran in this thread.
+    """What ran in this thread and in those that it started, and the files that any thread opened.
 
     Args:
         is_users: Tells from a module's name and file whether its code is the user's.
@@ -32,8 +38,10 @@ class Trace:
         self.variables: set[str] = set()
         self.lists_variables = False
         self.modules: set[str] = set()
-        self.read_files: set[str] = set()
+        self.read_files: set[str] = set()  # before they were written, if they were
         self.written_files: set[str] = set()
+        self.named_files: set[str] = set()  # by the user's own code
+        self.unwatched: set[str] = set()
         self._is_users, self._on_code = is_users, on_code
         self._seen: dict[int, CodeType] = {}
         self._outer_imports = 0
@@ -41,21 +49,42 @@ class Trace:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         _watch_files()
-        profiler, outer = sys.getprofile(), getattr(_watching, "trace", None)
+        profiler, of_threads = sys.getprofile(), threading.getprofile()
         self._outer_imports = _imports_under_way(sys._getframe())
         try:
-            _watching.trace = self
+            _traces.append(self)
+            threading.setprofile(self._on_event)
             sys.setprofile(self._on_event)
             yield
         finally:
             sys.setprofile(profiler if callable(profiler) else None)
-            _watching.trace = outer
+            threading.setprofile(of_threads)
+            _traces.remove(self)
             if hasattr(profiler, "enable"):  # cProfile, before Python 3.12
                 profiler.enable()  # type: ignore[union-attr]
 
-    def _on_event(self, frame: FrameType, event: str, _: object) -> None:
-        if event == "call" and id(frame.f_code) not in self._seen:
+    def _on_event(self, frame: FrameType, event: str, result: object) -> None:
+        if self not in _traces:  # a thread that has outlived the recording
+            sys.setprofile(None)
+        elif event == "call" and id(frame.f_code) not in self._seen:
             self._on_call(frame, frame.f_code)
+        elif event == "return" and (issubclass(type(result), PurePath) or (type(result) is str and os.sep in result)):
+            caller = frame.f_back
+            if caller and self._runs_users_code(caller) and not self._is_importing(caller):
+                self.named_files.add(str(result))
+
+    def on_audit(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
+        callers = (each for each in user_code.stack(frame) if not user_code.is_pythons(each.f_code.co_filename))
+        is_users = (caller := next(callers, None)) and self._runs_users_code(caller) and not self._is_importing(frame)
+        if event != "open":
+            self.unwatched |= {_UNWATCHED[event]} if is_users else set()
+        elif not isinstance(arguments[0], int):
+            file, flags = os.path.realpath(os.fsdecode(arguments[0])), arguments[2]
+            self.named_files |= {file} if is_users else set()
+            if not flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL) and file not in self.written_files:
+                self.read_files.add(file)
+            if flags & (os.O_WRONLY | os.O_RDWR):
+                self.written_files.add(file)
 
     def _on_call(self, frame: FrameType, code: CodeType) -> None:
         if code in (_READ_VARIABLE, _LIST_VARIABLES, _IMPORT):
@@ -100,8 +129,7 @@ def _watch_files() -> None:
     """Start listening for opened files. Python cannot remove such a hook, so it is added only once one is needed."""
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and (trace := getattr(_watching, "trace", None)) and not isinstance(arguments[0], int):
-            is_written = arguments[2] & (os.O_WRONLY | os.O_RDWR)
-            (trace.written_files if is_written else trace.read_files).add(os.fsdecode(arguments[0]))
+        for trace in _traces if event == "open" or event in _UNWATCHED else ():
+            trace.on_audit(event, arguments, sys._getframe(1))
 
     sys.addaudithook(on_event)

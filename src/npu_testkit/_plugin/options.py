@@ -12,8 +12,9 @@ from typing import Any
 
 import pytest
 
-from npu_testkit._base import chips, current_run, probe_settings, settings
+from npu_testkit._base import allowing, chips, current_run, files, probe_settings, settings
 from npu_testkit._device import loading
+from npu_testkit._report import page
 
 _VALUES = {
     "device": ("DEVICE", "the device under test: auto, sim, npu, npu:N, or another torch device such as cuda"),
@@ -22,6 +23,7 @@ _VALUES = {
     "survey": ("PATH", "a file from `python -m npu_testkit survey`; the simulator refuses what that card refused"),
     "triton_compile": ("ON|OFF", "also compile Triton kernels with Huawei's compiler (default: on if it is installed)"),
     "seed": ("SEED", f"the seed from which every test's inputs are drawn (default: {settings.DEFAULT_SEED})"),
+    "allow": ("KINDS", f"what gives a warning and no failure: {', '.join(allowing.KINDS)}"),
     "standard": ("RULE", "the standard for checks that name none, such as allclose(rtol=1e-3, atol=1e-3)"),
     "probes": ("NAMES", "the probes for parity checks that name none, such as all"),
     "skip_probes": ("NAMES", "probes or classes of variants that every parity check leaves out"),
@@ -31,12 +33,12 @@ _VALUES = {
     "report": ("PATH", "write an HTML page of the run's checks to PATH"),
 }
 _SWITCHES = {
-    "strict": "fail weak checks, and calls that a card refuses, instead of warning about them",
+    "strict": "fail weak checks and portability findings, instead of warning about them",
     "compat": "replace torch_npu.testing with npu-testkit; in a simulated run, replace all of torch_npu",
     "audit": "list the tests whose checks are weak, and those hidden by a later test of the same name",
 }
 _PATHS = ("survey", "reproducers", "report")
-_LISTS = ("probes", "skip_probes", "may_refuse", "roles")
+_LISTS = ("allow", "probes", "skip_probes", "may_refuse", "roles")
 _SIMULATOR_SETTINGS = ("chip", "device_count", "survey")
 
 
@@ -72,6 +74,7 @@ _VARIABLES: dict[str, tuple[str, Callable[[str, str], object]]] = {
     "triton_compile": (settings.TRITON_COMPILE_VARIABLE, settings.parse_flag),
     "seed": (settings.SEED_VARIABLE, settings.parse_seed),
     "strict": (settings.STRICT_VARIABLE, settings.parse_flag),
+    "allow": (allowing.VARIABLE, allowing.parse),
     "standard": (settings.STANDARD_VARIABLE, _parse_standard),
     "probes": (probe_settings.PROBES_VARIABLE, probe_settings.parse_names),
     "skip_probes": (probe_settings.SKIP_PROBES_VARIABLE, probe_settings.parse_names),
@@ -134,6 +137,7 @@ def apply(config: pytest.Config, arguments: argparse.Namespace) -> Options:
             environment.setenv(variable, text)
     # SEED and the card variables may belong to another tool, so they are checked only if this one is asked for.
     settings.strict()
+    allowing.allowed()
     chips.simulated_chip()
     choice = settings.device_choice()
     if given:
@@ -173,6 +177,7 @@ def _report_path(config: pytest.Config, text: str, source: str) -> Path:
     path = _path(config, text, source)
     if path.is_dir():
         raise ValueError(f"{source} is {text!r}, a folder; give the name of a file, such as report.html")
+    files.require_ours(path, page.OURS)
     return path
 
 

@@ -27,9 +27,9 @@ class Usage:
         definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
         fixtures = (_home(definition.func) for chain in definitions.values() for definition in chain)
         modules = [_home(getattr(item, "module", None)), *filter(self._is_local, fixtures)]
-        return any(self._reaches_library(module) for module in modules if module is not None)
+        return any(self.of_module(module) for module in modules if module is not None)
 
-    def _reaches_library(self, start: ModuleType) -> bool:
+    def of_module(self, start: ModuleType) -> bool:
         if start in self._modules:
             return self._modules[start]
         seen, pending = {start}, [start]

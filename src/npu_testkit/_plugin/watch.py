@@ -35,7 +35,7 @@ class Facts:
     fatal_error: str | None = None
     """The error after which the device no longer computed, if this test met it."""
     prevented: bool = False
-    weaknesses: list[str] = dataclasses.field(default_factory=list)
+    weaknesses: list[tuple[str | None, str]] = dataclasses.field(default_factory=list)
     allowances: list[dict[str, str]] = dataclasses.field(default_factory=list)
     checks: dict[str, int] = dataclasses.field(default_factory=collections.Counter)
     records: list[dict[str, Any]] = dataclasses.field(default_factory=list)
@@ -60,9 +60,10 @@ class Watcher:
         facts.checks["all"] += 1
         facts.checks["allowed"] += bool(allowances)
         facts.checks["same operators"] += bool(record.get("same_operators"))
-        if self._options.audit and (result.passed or settings.strict()):
+        if self._options.audit:
             line = f"{Path(location).name}: " if (location := record.get("location")) else ""
-            facts.weaknesses += [f"{line}{weakness.text}" for weakness in result.weaknesses]
+            for each in result.weaknesses if result.passed or settings.strict() else ():
+                facts.weaknesses.append((each.allowed_by if result.passed else None, f"{line}{each.text}"))
             facts.allowances += [value | {"where": f"{line}{value['where']}"} for value in allowances]
         if self._options.report:
             facts.records.append(record)
@@ -121,7 +122,7 @@ class Watcher:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        self._check_device(item, call.excinfo.value if call.excinfo else None)
+        self._check_device(item, report, call.excinfo.value if call.excinfo else None)
         if report.failed and (notice := current_run.simulation_notice()) and notice not in report.longreprtext:
             if add_section := getattr(report.longrepr, "addsection", None):
                 add_section("npu-testkit", notice)
@@ -133,19 +134,21 @@ class Watcher:
             setattr(report, FACTS, json.dumps(vars(self._facts)))
         return report
 
-    def _check_device(self, item: pytest.Item, error: BaseException | None) -> None:
+    def _check_device(self, item: pytest.Item, report: pytest.TestReport, error: BaseException | None) -> None:
         """After an error in queued work a card drops all later work in silence. Find out whether this was one."""
         device = _started_backend()
         if device is None or self._facts.prevented:
             return
-        if isinstance(error, RuntimeError) or (error is not None and self._facts.used_device):
+        if isinstance(error, RuntimeError) or self._facts.used_device:
             with contextlib.suppress(DeviceError):  # the test keeps its own error
-                device.require_alive(error)
+                device.require_alive(error or RuntimeError("one that the test caught"))
         if device.fatal_error is not None and self._fatal_test is None:
             self._fatal_test = item.nodeid
             self._facts.fatal_error = (
                 f"{device.device} stopped computing in {item.nodeid}: {_brief(device.fatal_error)}"
             )
+            if report.passed:
+                report.outcome, report.longrepr = "failed", self._facts.fatal_error
 
     def _add_findings_and_tallies(self) -> None:
         findings = set(current_run.findings) - self._sent_findings

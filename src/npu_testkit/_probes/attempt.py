@@ -16,7 +16,7 @@ from npu_testkit._execution.case import Case
 from npu_testkit._execution.copying import is_dense
 from npu_testkit._execution.interception import Interceptor, Rule
 from npu_testkit._execution.record import Values
-from npu_testkit._execution.running import NEVER_CAUGHT, Run, optional_run
+from npu_testkit._execution.running import Run, let_through, optional_run
 from npu_testkit._execution.sampling import sample, typical_size
 from npu_testkit._execution.setting import NotApplicableError, Placed, Setting
 from npu_testkit._probes.allocations import Allocations, OutOfBoundsError
@@ -48,9 +48,10 @@ def reference_of(case: Case, setting: Setting | None = None, rules: Sequence[Rul
     try:
         ruled = dataclasses.replace(setting, context=lambda: Interceptor(*rules)) if rules else setting
         reference = Reference(case, ruled)
-    except (*NEVER_CAUGHT, NotApplicableError):
+    except NotApplicableError:
         raise
     except Exception as error:
+        let_through(error)
         raise NotApplicableError(f"the reference refuses it with {type(error).__name__}") from error
     reference.setting = setting  # the rules are for the input, not for the judge's perturbed runs
     return reference

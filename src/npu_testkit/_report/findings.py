@@ -40,7 +40,7 @@ def lines(findings: Iterable[Finding]) -> list[str]:
                 "advice": limit.advice,
                 "source": limit.source,
             }
-            text.append(f"  {'falls back to the CPU' if limit.falls_back else 'breaks a limit'}: {limit.limit}")
+            text.append(f"  {limit.outcome}: {limit.limit}")
             text += [f"    {label}: {detail}" for label, detail in details.items() if detail]
     return text
 

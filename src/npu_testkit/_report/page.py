@@ -17,6 +17,8 @@ from npu_testkit._base.version import __version__
 from npu_testkit._report import passes
 from npu_testkit._report.findings import by_operator
 
+OURS = rb"\s*<!DOCTYPE html>.{0,999}<title>npu-testkit report"
+
 _CLOSEST = 20
 _CHECKS_WITH_PICTURES = 30  # a picture takes a tenth of a second and 30 kB
 _LEAVES_WITH_PICTURES = 3
@@ -80,7 +82,7 @@ def write(
         simulated=any(info.kind == "simulated" for info in infos) or any(entry.get("notice") for entry in entries),
         versions=_versions(),
     )
-    write_atomically(path, text.encode("utf-8", errors="backslashreplace"))
+    write_atomically(path, text.encode("utf-8", errors="backslashreplace"), OURS)
 
 
 def _figures(entry: Mapping[str, Any]) -> list[dict[str, str]]:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import inspect
 import io
+import keyword
 import math
 import pickle
 import sys
@@ -19,6 +20,9 @@ from typing import Any
 
 import torch
 
+from npu_testkit._base import walker
+from npu_testkit._execution.reach import is_users_class
+
 _LIBRARY = "npu_testkit"
 _USUAL_HOMES = ("torch_npu", "torch", "torch.nn.functional", "torch.linalg", "torch.special", "torch.fft")
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
@@ -29,12 +33,22 @@ def _is_ours(value: object) -> bool:
     return isinstance(name, str) and name.partition(".")[0] == _LIBRARY
 
 
+def _is_name(text: str) -> bool:
+    return text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
+
+
 def _is_importable(module: types.ModuleType) -> bool:
     """Tell whether another process can import it without this library. A test module usually cannot."""
     if module.__name__.partition(".")[0] in ("torch", "torch_npu"):
         return True
     named = [value for value in vars(module).values() if isinstance(value, _NAMED)]
-    return module.__name__ != "__main__" and not any(map(_is_ours, [module, *named]))
+    has_name = module.__name__ != "__main__" and all(map(_is_name, module.__name__.split(".")))
+    return has_name and not any(map(_is_ours, [module, *named]))
+
+
+def _is_text(value: object) -> bool:
+    leaves = [leaf for _, leaf in walker.leaves(value)]
+    return any(isinstance(leaf, str | bytes) for leaf in leaves) and not walker.tensors(value)
 
 
 def _body(value: Any) -> Any:
@@ -78,10 +92,12 @@ class Speller:
     Attributes:
         statements: Imports and definitions, each before its first use.
         folders: What must be on `sys.path` for the imports.
+
+    Text under a name that is not among the `used` ones is left out of dicts and objects, since it may be a secret.
     """
 
-    def __init__(self, tensor: Callable[[torch.Tensor], str], store: Callable[[bytes], str]) -> None:
-        self._tensor, self._store = tensor, store
+    def __init__(self, tensor: Callable[[torch.Tensor], str], store: Callable[[bytes], str], used: set[str]) -> None:
+        self._tensor, self._store, self._used = tensor, store, used
         self._bound: dict[str, object] = {"torch": torch}
         self.statements: list[str] = []
         self.folders: dict[str, None] = {}
@@ -94,7 +110,7 @@ class Speller:
         if type(value) is functools.partial:
             return f"functools.partial({self.spell(value.func)}, {self.arguments(value.args, value.keywords)})"
         if inspect.isroutine(value) and isinstance(owner := getattr(value, "__self__", None), (type, torch.nn.Module)):
-            return self._import(value) or f"{self.spell(owner)}.{value.__name__}"
+            return self._import(value) or f"getattr({self.spell(owner)}, {value.__name__!r})"
         if isinstance(value, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
             name = "::".join(str(value).split(".")[:2])
             if (custom := torch._library.custom_ops.OPDEFS.get(name)) is not None:
@@ -107,7 +123,7 @@ class Speller:
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         named = (
-            f"{key}={self.spell(item)}" if key.isidentifier() else f"**{self.spell({key: item})}"
+            f"{key}={self.spell(item)}" if _is_name(key) else f"**{self.spell({key: item})}"
             for key, item in kwargs.items()
         )
         return ", ".join([*map(self.spell, args), *named])
@@ -129,8 +145,18 @@ class Speller:
         if kind is list:
             return f"[{self.arguments(tuple(value), {})}]"
         if kind is dict:
-            return "{" + ", ".join(f"{self.spell(key)}: {self.spell(item)}" for key, item in value.items()) + "}"
+            return (
+                "{"
+                + ", ".join(f"{self.spell(key)}: {self.spell(item)}" for key, item in self._needed(value).items())
+                + "}"
+            )
         return None
+
+    def _needed(self, entries: dict[Any, Any], *, by_name: bool = False) -> dict[Any, Any]:
+        """A dict of which the code names no key is used in another way, and stays whole."""
+        if not by_name and self._used.isdisjoint(entries):
+            return entries
+        return {key: item for key, item in entries.items() if key in self._used or not _is_text(item)}
 
     def _import(self, value: Any) -> str | None:
         if isinstance(value, types.ModuleType):
@@ -183,7 +209,7 @@ class Speller:
                 self._bind(used, scope[used])
         if not name:
             return f"({ast.unparse(node)})"
-        self.statements.append(f"\n\n# A copy, from {Path(inspect.getfile(body)).name}\n{ast.unparse(node)}\n\n")
+        self.statements.append(f"\n\n# A copy, from {Path(inspect.getfile(body)).name!a}\n{ast.unparse(node)}\n\n")
         return name
 
     def _claim(self, name: str, value: object) -> bool:
@@ -213,8 +239,19 @@ class Speller:
             parts.append(self.spell(item))
             return len(parts) - 1
 
-        file = io.BytesIO()
-        type("Pickler", (pickle.Pickler,), {"persistent_id": staticmethod(persistent_id)})(file).dump(value)
+        def without_secrets(item: Any) -> Any:
+            # Only of the user's own classes is all the code known.
+            bases = set(type(item).__mro__) - {object, types.SimpleNamespace, torch.nn.Module}
+            if isinstance(item, type) or not hasattr(item, "__dict__") or not all(map(is_users_class, bases)):
+                return NotImplemented
+            reduced: Any = item.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+            if not (reduced[2:] and type(reduced[2]) is dict):
+                return reduced
+            state = {k: self._needed(v) if type(v) is dict and k[0] != "_" else v for k, v in reduced[2].items()}
+            return *reduced[:2], self._needed(state, by_name=True), *reduced[3:]
+
+        file, hooks = io.BytesIO(), {"persistent_id": persistent_id, "reducer_override": without_secrets}
+        type("Pickler", (pickle.Pickler,), {name: staticmethod(hook) for name, hook in hooks.items()})(file).dump(value)
         return f"unpickle({self._store(file.getvalue())}, [{', '.join(parts)}])"
 
 

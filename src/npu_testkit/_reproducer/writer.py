@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import os
 import re
 import textwrap
@@ -20,10 +22,11 @@ from npu_testkit._device.selection import backend
 from npu_testkit._execution.bits import on_host
 from npu_testkit._execution.case import describe_call
 from npu_testkit._execution.copying import is_plain, storage_key
+from npu_testkit._execution.reach import Reach
 from npu_testkit._layout.ids import PLAIN
 from npu_testkit._reproducer import template
 from npu_testkit._reproducer.spelling import Speller
-from npu_testkit._storage.files import require_safetensors
+from npu_testkit._storage.files import pattern_of, require_safetensors
 
 SCRIPT = "reproduce.py"
 _TENSORS = "tensors.safetensors"
@@ -107,9 +110,20 @@ class Reproducer:
         with torch.no_grad():
             script = _Script(self)
             text = script.text()
-        write_atomically(Path(folder, _TENSORS), safetensors.torch.save(script.stored))
-        write_atomically(Path(folder, SCRIPT), text.encode())
-        return Path(folder, SCRIPT)
+        compile(text, SCRIPT, "exec", dont_inherit=True)
+        path, tensors = (Path(folder, name).expanduser() for name in (SCRIPT, _TENSORS))
+        if path.exists():  # it may be the user's own, or hold their edits; the tensors tell what was written
+            mark = pattern_of(_kind(path.read_bytes()))
+            if not (tensors.is_file() and re.match(mark, tensors.read_bytes(), re.DOTALL)):
+                raise FileExistsError(f"{path} is no unedited reproducer, and was kept; give another folder")
+        content = safetensors.torch.save(script.stored, {"format": f"npu-testkit {_kind(text.encode())}"})
+        write_atomically(tensors, content, pattern_of(r"reproducer \w+"))
+        write_atomically(path, text.encode(), b"")
+        return path
+
+
+def _kind(script: bytes) -> str:
+    return f"reproducer {hashlib.sha256(script).hexdigest()}"
 
 
 def in_new_folder(parent: str, name: str, save: Callable[[Path], Path]) -> str:
@@ -127,7 +141,9 @@ class _Script:
         self._failure = failure
         self._inputs = dict(describe_call(failure.function, failure.args, failure.kwargs).tensors)
         self._buffers: dict[object, tuple[str, str, list[tuple[str, torch.Tensor]]]] = {}
-        self._speller = Speller(self._input, self._store_bytes)
+        given = *failure.args, *failure.kwargs.values()
+        used = Reach([failure.function, *given]).names | {each for each in given if isinstance(each, str)}
+        self._speller = Speller(self._input, self._store_bytes, used)
         self.stored: dict[str, torch.Tensor] = {}
 
     def text(self) -> str:
@@ -141,8 +157,8 @@ class _Script:
             body = [f"FIRST = {{}}\nfor _ in range({failure.runs}):", textwrap.indent("\n".join(body), "    ")]
         main = "\n".join(body)
         head = template.HEAD.format(
-            title=failure.title.replace("\\", "/").replace('"""', "'''"),
-            device=device.info.describe(),
+            title="\n".join(map(_in_a_docstring, failure.title.splitlines())),
+            device=_in_a_docstring(device.info.describe()),
             torch=torch.__version__,
             default='"npu" if torch_npu else "cpu"' if device.device.type == "npu" else repr(device.device.type),
         )
@@ -230,6 +246,10 @@ class _Script:
 
     def _store_bytes(self, data: bytes) -> str:
         return self._store(f"object {len(self.stored)}", torch.frombuffer(bytearray(data), dtype=torch.uint8))
+
+
+def _in_a_docstring(line: str) -> str:
+    return json.dumps(line)[1:-1]
 
 
 def _fills_its_storage(tensor: torch.Tensor) -> bool:

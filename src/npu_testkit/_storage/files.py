@@ -54,7 +54,7 @@ def raw_bytes(tensor: torch.Tensor) -> npt.NDArray[np.uint8]:
     return host.as_strided((host.numel(),), (1,)).view(torch.uint8).numpy()
 
 
-def save(path: Path, kind: str, archive: Archive, device: str) -> None:
+def save(path: Path, kind: str, archive: Archive, device: str, *, named_by_us: bool = False) -> None:
     """Write a file. `kind` says what it is for, and `device` where its values were computed."""
     safetensors = require_safetensors()
     hosts = [host_values(tensor) for tensor in archive.tensors]
@@ -74,7 +74,12 @@ def save(path: Path, kind: str, archive: Archive, device: str) -> None:
         "tensors": json.dumps([[dtype_name(host.dtype), list(host.shape)] for host in hosts]),
     }
     metadata["sha256"] = _checksum(metadata, hosts)
-    write_atomically(path, safetensors.torch.save(stored, metadata))
+    write_atomically(path, safetensors.torch.save(stored, metadata), b"" if named_by_us else pattern_of(kind))
+
+
+def pattern_of(kind: str) -> bytes:
+    """Return how a safetensors file of this kind starts."""
+    return rb'.{8}\{.*"format":"npu-testkit %s"' % kind.encode()
 
 
 def load(path: Path, kind: str) -> Archive:

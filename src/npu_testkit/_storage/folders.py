@@ -62,7 +62,7 @@ class FolderWriter:
             "document": document,
         }
         header = {"format": f"npu-testkit {kind}", "format_version": version, "sha256": _checksum(contents)}
-        write_atomically(self._path / INDEX, json.dumps(header | contents, separators=(",", ":")).encode())
+        write_atomically(self._path / INDEX, json.dumps(header | contents, separators=(",", ":")).encode(), b"")
 
 
 @contextlib.contextmanager

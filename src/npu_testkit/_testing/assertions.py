@@ -49,7 +49,8 @@ class ValueAssertions(unittest.TestCase):
     ) -> None:
         """Assert that two values agree within a tolerance p, absolutely or relatively.
 
-        Of n elements, up to n * p may miss both bounds. For bf16 none may, but one rounding step always passes.
+        Of n elements, up to n * p may miss both bounds. For bf16 none may, but one rounding step always passes. An
+        element that is grossly wrong fails, unless `allow("outliers")` accepts it.
 
         Args:
             x: A tensor, an ndarray, a number, or containers of them. Messages call it "first".
@@ -221,7 +222,7 @@ class ValueAssertions(unittest.TestCase):
 
 
 def _precision(value: object, name: str) -> float | None:
-    """Check a p. NaN and infinity let everything pass in torch_npu.testing: here they do too, with a warning."""
+    """Check a p. NaN and infinity let everything pass in torch_npu.testing: here, all but a gross error."""
     if value is None or (type(value) is float and 0 <= value <= 1):
         return value
     if isinstance(value, numbers.Real) and not value < math.inf:

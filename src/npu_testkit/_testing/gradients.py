@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, overload
@@ -11,8 +10,10 @@ from typing import Any, overload
 import torch
 from torch import nn
 
-from npu_testkit._base.errors import WeakCheckWarning
 from npu_testkit._base.walker import leaves
+from npu_testkit._compare.api import assert_passes
+from npu_testkit._compare.result import Comparison
+from npu_testkit._verdict.weak_checks import weak_leaf
 
 _NEVER_FIRED = "no backward pass reached it while the hook was registered"
 
@@ -132,9 +133,7 @@ def capture_gradients(
     Raises:
         TypeError: `target` is none of the above.
         ValueError: A tensor does not require a gradient, or the dict is empty.
-
-    Warns:
-        WeakCheckWarning: The block ended, and no gradient at all had reached one of the targets.
+        MismatchError: The block ended, and no gradient at all had reached one of the targets.
     """
     if isinstance(target, torch.Tensor):
         targets: dict[str, Any] = {"tensor": target}
@@ -170,8 +169,8 @@ def _capture(targets: dict[str, nn.Module | torch.Tensor]) -> Iterator[CapturedG
         yield gradients
     reached = {owners[name] for name in gradients}
     if silent := [repr(name) if name else "the module" for name in targets if name not in reached]:
-        message = f"capture_gradients: the hooks on {', '.join(silent)} never fired: no backward pass reached them"
-        warnings.warn(message, WeakCheckWarning, stacklevel=3)
+        text = f"the hooks on {', '.join(silent)} never fired: no backward pass reached them"
+        assert_passes(Comparison((weak_leaf("", "left_out", text),), "capture_gradients"))
 
 
 class _Watcher:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_testkit._base import settings
+from npu_testkit._testing import hidden
 
 
 def in_ci() -> bool:
@@ -17,7 +18,7 @@ def in_ci() -> bool:
 
 
 def report_path() -> str:
-    return os.environ.get("TEST_REPORT_PATH") or "test-reports"
+    return os.path.expanduser(os.environ.get("TEST_REPORT_PATH") or "test-reports")  # noqa: PTH111
 
 
 def run_tests() -> None:
@@ -30,6 +31,7 @@ def run_tests() -> None:
         ImportError: XML was asked for, but the `xml` extra is not installed.
     """
     runner = _xml_runner(Path(sys._getframe(1).f_code.co_filename)) if in_ci() else None
+    hidden.revive(sys.modules["__main__"])
     unittest.main(argv=sys.argv, testRunner=runner)
 
 

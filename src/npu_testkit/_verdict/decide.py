@@ -51,7 +51,8 @@ def decide(evidence: Evidence, rules: Rules) -> Verdict:
     value = evidence.value
     standard = rules.standard._at(value.label)
     if not is_comparable(value, standard):
-        return Verdict(hold(value, stated_against(value, standard), standard).passed)
+        leaf = hold(value, stated_against(value, standard), standard)
+        return Verdict(leaf.passed, weaknesses=leaf.weaknesses)
     verdict = _by_values(evidence, standard, rules)
     if not verdict.passed:
         return verdict
@@ -61,15 +62,17 @@ def decide(evidence: Evidence, rules: Rules) -> Verdict:
             return Verdict(False, problem="it misses the standard against the test's own run on the CPU")
         verdict = dataclasses.replace(verdict, allowance="same_as_cpu" if differs else None)
     weaknesses = verdict.weaknesses
+    if not (verdict.allowance or is_default(value, standard)):  # the standard may have let a gross outlier pass
+        weaknesses += hold(value, value.truth, standard).weaknesses
     if evidence.overflow:
         text = f"the reference overflows fp16 in {evidence.overflow}, and has no run in higher precision to show it"
         weaknesses += (Weakness(CPU_IS_WRONG, text),)
     elif standard._needs_baseline and not value.is_gradient and (errors := Errors(evidence)).is_gross(errors.all):
-        text = f"it is {_how_far(errors, errors.all)} from the truth, and passed only because the baseline is too"
+        text = f"it is {_how_far(errors, errors.all)} from the truth, though the baseline is too"
         weaknesses += (Weakness(CPU_IS_WRONG, text),)
     if verdict.allowance not in (None, *PROOFS) and not (is_default(value, standard) or isinstance(standard, Exact)):
-        text = "it misses the given standard, and passed only because the CPU at the device's precision does too"
-        weaknesses += (Weakness("loose_tolerance", text),)
+        text = "it misses the given standard, though the CPU at the device's precision does too"
+        weaknesses += (Weakness("outlier", text),)
     return dataclasses.replace(verdict, weaknesses=weaknesses)
 
 

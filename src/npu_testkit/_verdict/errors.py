@@ -127,8 +127,9 @@ class Errors:
         scale = torch.where(around > 0, around.minimum(self._typical), self._typical)
         if self._value.is_gradient:  # whole rows of it cancel
             columns = measures.as_rows(self._sizes).square().mean(0).sqrt().view(self._sizes.shape[-1:])
-            scale = scale.maximum(thresholds.TERMS * columns).clamp(min=thresholds.WIDE_TERMS * self._value.usual)
-        return scale.clamp(min=self._value.usual) * min(thresholds.CANCELLING, rounding(self._dtype) or 1)
+            scale = scale.maximum(thresholds.TERMS * columns)
+        terms = thresholds.WIDE_TERMS if self._value.is_gradient or self.truth.any() else 1
+        return scale.clamp(min=terms * self._value.usual) * min(thresholds.CANCELLING, rounding(self._dtype) or 1)
 
     @cached_property
     def _stored(self) -> torch.Tensor:

@@ -16,7 +16,7 @@ from npu_testkit._execution.copying import storage_key
 from npu_testkit._execution.interception import Interceptor, Proceed
 from npu_testkit._execution.precision import AS_FP32, WIDEST, Dtypes, lacks_kernel, widenings
 from npu_testkit._execution.record import Record, Values
-from npu_testkit._execution.running import NEVER_CAUGHT, Run, watch
+from npu_testkit._execution.running import Run, let_through, watch
 from npu_testkit._execution.setting import Setting
 from npu_testkit._execution.upstream import upstream_gradient
 from npu_testkit._verdict.perturbation import in_backward
@@ -46,7 +46,8 @@ class Reference:
         try:
             native = self._forward({})
         except RuntimeError as error:
-            may_widen = lacks_kernel(error) and not (case.is_test or isinstance(error, NEVER_CAUGHT))
+            let_through(error)
+            may_widen = lacks_kernel(error) and not case.is_test
             wide, self.wide = find_truth(conversions if may_widen else (), self._forward)
             if wide is None:
                 raise

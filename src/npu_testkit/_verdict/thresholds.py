@@ -85,7 +85,7 @@ TERMS = 4.0
 """The terms that cancel in such a result may be so many times that size, as those of a dot product of 16 are."""
 
 WIDE_TERMS = 2.0**10
-"""The same for the terms that a backward pass keeps in fp32, such as a logarithm of a sum of large values."""
+"""The same for the terms that a kernel keeps in fp32, such as a logarithm of a sum of large values."""
 
 UNFUSED = 4.0
 """How much more one element may be off if it is right in fp32: a 16-bit softmax gathers a row's roundings in one."""

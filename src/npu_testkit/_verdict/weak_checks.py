@@ -82,8 +82,13 @@ def weak_leaf(path: str, kind: str, text: str) -> LeafComparison:
 def weaknesses(reference: Reference, outcome: Outcome) -> Iterator[LeafComparison]:
     """Yield a leaf for each reason why the pass of the plain input is weak."""
     assert outcome.record is not None
-    for path, text in _left_out(reference, outcome.record):
-        yield weak_leaf(path, "nothing_compared", text)
+    yield from (weak_leaf(path, "left_out", text) for path, text in _left_out(reference, outcome.record))
+    inputs = [tensor for tensor in reference.case.inputs.values() if not tensor.is_nested]
+    if not any(value.numel() for value in reference.expected.values()) and all(tensor.numel() for tensor in inputs):
+        yield weak_leaf("", "nothing_compared", "every result is empty, so no value was compared")
+    for label, mask in reference.native.undefined.items():
+        if mask.numel() and mask.all():
+            yield weak_leaf(label, "nothing_compared", "the reference marks all of it as undefined")
     for label, actual in outcome.values.items():
         standard, expected = reference.case.rules.standard._at(label), reference.expected.get(label)
         if text := lacks_numbers(actual):
@@ -96,12 +101,6 @@ def weaknesses(reference: Reference, outcome: Outcome) -> Iterator[LeafCompariso
 
 def _left_out(reference: Reference, record: Record) -> Iterator[tuple[str, str]]:
     case = reference.case
-    inputs = [tensor for tensor in case.inputs.values() if not tensor.is_nested]
-    if not any(value.numel() for value in reference.expected.values()) and all(tensor.numel() for tensor in inputs):
-        yield "", "every result is empty, so no value was compared"
-    for label, mask in reference.native.undefined.items():
-        if mask.numel() and mask.all():
-            yield label, "the reference marks all of it as undefined, so nothing was compared"
     # The count of allocations is cheap, but includes those of other threads.
     if reference.allocated and backend().device.type in _trace(case, on_device=False).devices - {"cpu"}:
         yield "", "it computes on the device on the CPU side too; follow the arguments' device, or give reference="

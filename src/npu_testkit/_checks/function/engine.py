@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import sys
@@ -24,7 +23,7 @@ from npu_testkit._device.selection import backend
 from npu_testkit._execution.case import Call, Case, align, describe_call
 from npu_testkit._execution.precision import lacks_kernel
 from npu_testkit._execution.randomness import preserved_random_state
-from npu_testkit._execution.running import NEVER_CAUGHT
+from npu_testkit._execution.running import catching, let_through
 from npu_testkit._execution.setting import Setting
 from npu_testkit._execution.staying import with_less_moved
 from npu_testkit._probes import roles
@@ -93,12 +92,11 @@ def _plain_reference(case: Case) -> Reference:
     __tracebackhide__ = True
     try:
         return Reference(case)
-    except NEVER_CAUGHT:
-        raise
     except Exception as error:
+        let_through(error)
         if case.reference.captured and not case.is_test:  # it may need what it captured to stay where it is
             bare = describe_call(case.reference.function, case.reference.args, case.reference.kwargs, captures=False)
-            with contextlib.suppress(Exception):
+            with catching(on_device=False):
                 return Reference(dataclasses.replace(case, reference=align(bare, case.subject)))
         note = "npu-testkit: this was raised on the CPU side of the check."
         if lacks_kernel(error) and case.is_same_code and not case.is_test:
@@ -138,7 +136,7 @@ def _search(case: Case, options: FunctionOptions, known_roles: roles.Roles) -> S
     with switches.watch() as search.subject.launches:
         plain = search.attempts.plain = try_on_device(reference, Setting())
     if plain.error and (less_moved := with_less_moved(reference.case)):
-        with contextlib.suppress(Exception):
+        with catching(on_device=False):
             if not (second := _search(less_moved, options, known_roles)).attempts.plain.error:
                 return second
     return search
@@ -185,4 +183,4 @@ def _idle_probes(search: Search) -> Iterator[LeafComparison]:
     for probe in () if selection.by_default or "all" in selection.wanted else selection.probes:
         if not summary.has_tried(search, probe):
             text = f"the probe {probe} tried nothing: {summary.why_idle(search, probe)}"
-            yield weak_checks.weak_leaf("", "nothing_compared", text)
+            yield weak_checks.weak_leaf("", "left_out", text)

@@ -15,7 +15,7 @@ from npu_testkit._checks.options import Arguments
 from npu_testkit._execution.case import Call, Case
 from npu_testkit._execution.copying import is_dense
 from npu_testkit._execution.randomness import preserved_random_state
-from npu_testkit._execution.running import NEVER_CAUGHT
+from npu_testkit._execution.running import let_through
 from npu_testkit._execution.setting import NotApplicableError
 from npu_testkit._probes.resizing import Dimension, refuse_huge_inputs
 from npu_testkit._probes.roles import parameters_of
@@ -95,11 +95,10 @@ class GivenSizes:
     def _make(self, sizes: dict[str, int]) -> Case:
         try:
             arguments = self._function(**sizes)
-        except NEVER_CAUGHT:
-            raise
-        except ValueError:
-            raise NotApplicableError("the inputs function rules it out") from None
         except Exception as error:
+            let_through(error)
+            if isinstance(error, ValueError):
+                raise NotApplicableError("the inputs function rules it out") from None
             raise NotApplicableError(f"the inputs function fails with {type(error).__name__}: {error}") from error
         case = self._rebuild(arguments)
         self._made[case.subject] = sizes, case.values

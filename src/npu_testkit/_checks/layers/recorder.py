@@ -38,8 +38,9 @@ class Recorder(Walker):
         trace = self.trace
         with self._stopping_in(run.function):
             trace.extras = self._stored(self._forward(run, dtype))
-            trace.other_buffers = self._stored(self._other_buffers(run.function))
             trace.record = run.finish()
+            written = {name.removeprefix("parameter ") for name in trace.record.after}
+            trace.other_buffers = self._stored(self._other_buffers(run.function, written))
             self._backward(run)
         trace.other_gradients = self._stored(self._other_gradients(run.function))
         trace.dtype, trace.turned_off = dtype, self.draws.turned_off

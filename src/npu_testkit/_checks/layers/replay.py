@@ -21,7 +21,7 @@ from npu_testkit._checks.layers.outline import Outliner
 from npu_testkit._checks.layers.trace import Call, Phase, Role, Source, Trace, Value, load
 from npu_testkit._checks.layers.walker import UNMATCHED, ModelRun, Tensors, Walker, first_paths
 from npu_testkit._execution.bits import on_host, overwrite, same_bits
-from npu_testkit._execution.running import NEVER_CAUGHT
+from npu_testkit._execution.running import let_through
 from npu_testkit._storage.shards import StorageError
 from npu_testkit._verdict.contract import raised
 
@@ -69,13 +69,15 @@ class Replay(Walker):
         self._outliner = Outliner() if read_back else None
         try:
             with self._stopping_in(run.function):
-                self._compare_extras(self._forward(run, dtype) | _as_buffers(self._other_buffers(run.function)))
+                extras = self._forward(run, dtype)
+                self._compare_extras(extras | _as_buffers(self._other_buffers(run.function, self.trace.other_buffers)))
                 self._outcome.record = run.finish() if read_back else None
                 if backward:
                     self._backward(run)
-        except (*NEVER_CAUGHT, StorageError):
+        except StorageError:
             raise
         except Exception as error:
+            let_through(error)
             self._charge(error)
         else:
             if backward:

@@ -26,6 +26,7 @@ __unittest = True
 
 _KIND = "layer report"
 _FORMAT_VERSION = 1
+_OURS = rb'\{\s*"format": "npu-testkit layer report"'
 _CELLS = ("output", "input_gradient", "parameter_gradients")
 _OTHERS_NAMED = 3
 
@@ -69,7 +70,7 @@ class LayerReport(RunReport):
     def save_json(self, path: str | os.PathLike[str]) -> None:
         """Write the report, without tensors, for `load_json` or for other tools."""
         header = {"format": f"npu-testkit {_KIND}", "format_version": _FORMAT_VERSION}
-        write_atomically(Path(path), json.dumps(header | self._record(), indent=1, allow_nan=False).encode())
+        write_atomically(path, json.dumps(header | self._record(), indent=1, allow_nan=False).encode(), _OURS)
 
     @classmethod
     def load_json(cls, path: str | os.PathLike[str]) -> LayerReport:
@@ -79,13 +80,13 @@ class LayerReport(RunReport):
             ValueError: The file is damaged, foreign or from a later version.
         """
         with files.naming(Path(path)):
-            record = json.loads(Path(path).read_bytes())
+            record = json.loads(Path(path).expanduser().read_bytes())
             files.check_format(record, _KIND, _FORMAT_VERSION)
             return cls(
                 tuple(_row_from(row) for row in record["rows"]),
                 tuple(Divergence(**divergence) for divergence in record["divergences"]),
                 tuple(record["notes"]),
-                tuple(Weakness(**weakness) for weakness in record["weaknesses"]),
+                tuple(Weakness(each["kind"], each["text"]) for each in record["weaknesses"]),
                 DeviceInfo(**record["device"]),
                 None if record["limit_used"] is None else float(record["limit_used"]),
                 record["failure"],
@@ -127,13 +128,13 @@ class LayerReport(RunReport):
         Raises:
             ValueError: The file is damaged, foreign or from a later version.
         """
-        return saved_inputs.load(Path(path))
+        return saved_inputs.load(Path(path).expanduser())
 
     def _headline(self) -> str:
         if first := self.first_divergence:
             return f"first divergence: {first}"
         count = sum(row.ran_on == "both" for row in self.rows)
-        return f"no divergence in {count} module call(s)" + f", but {STRICT_PROBLEM}" * (not self.passed)
+        return f"no divergence in {count} module call(s){self._but()}"
 
     def _verdict(self) -> list[str]:
         lines = ["The run differs from the recording:"] * bool(self.differences)
@@ -169,7 +170,8 @@ class LayerReport(RunReport):
 
 
 def _failure_from(record: dict[str, Any]) -> Comparison:
-    first = next(iter(record["divergences"]), {"quantity": "", "detail": STRICT_PROBLEM})
+    problem = record["failure"]["leaves"][0]["problem"] if record["failure"] else STRICT_PROBLEM
+    first = next(iter(record["divergences"]), {"quantity": "", "detail": problem})
     return Comparison((LeafComparison(first["quantity"], False, first["detail"]),))
 
 

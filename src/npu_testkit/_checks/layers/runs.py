@@ -82,7 +82,10 @@ class Check(Reruns, ABC):
         for measurement in () if outcome.altered else measurements:  # a run on its own values would be the same
             measurement.drift = 0.0
         same_operators = isinstance(self, LiveCheck) and ran_same_operators(self.case)
-        return Results(trace, outcome, measurements, notes, self._weaknesses(), same_operators)
+        weaknesses = self._weaknesses()
+        if lacking := [path for path in trace.extras if path in outcome.missing]:
+            weaknesses.append(Weakness("left_out", f"only the reference returns {some(lacking)}"))
+        return Results(trace, outcome, measurements, notes, weaknesses, same_operators)
 
     def _check_device(self) -> tuple[Seen, Outcome, list[str]]:
         seen = self._new_measurements()
@@ -118,7 +121,7 @@ class Check(Reruns, ABC):
             text = f"the reference has no parameter like {some(unpaired)}, so those gradients were not compared"
             weaknesses.append(Weakness("unpaired_parameters", text))
         if text := unrun_hooks(self.case.subject.tensors):
-            weaknesses.append(Weakness("nothing_compared", text))
+            weaknesses.append(Weakness("left_out", text))
         return weaknesses if self.case.gradients else []
 
 

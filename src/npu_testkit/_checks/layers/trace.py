@@ -105,10 +105,11 @@ class Trace:
         calls: In the order in which they began, by the caller's key, the module's name and the occurrence.
         values: By call and role, then by path.
         other_gradients: By parameter name, the part of its gradient that is in no call's `PARAMETER_GRADIENT`.
-        other_buffers: By name, after the forward pass, those of the modules that were never called.
+        other_buffers: By name, after the forward pass, those of modules that were never called, and changed weights.
         extras: What the model returned besides ordinary tensors in containers: numbers, the contents of caches.
         draws: Random tensors, by call, function and occurrence.
         turned_off: The functions whose drawing could only be turned off.
+        aliases: For a recording that tells it, whether each result shares memory with an input or a weight.
         dtype: That of most of the reference's weights.
         record: The forward pass of the model as a whole.
     """
@@ -120,6 +121,7 @@ class Trace:
     extras: dict[str, Source] = field(default_factory=dict)
     draws: dict[tuple[int, str, int], Source] = field(default_factory=dict)
     turned_off: set[str] = field(default_factory=set)
+    aliases: dict[str, bool] | None = None
     dtype: torch.dtype = torch.float32
     record: Record = field(default_factory=Record)
     event_count: int = 0

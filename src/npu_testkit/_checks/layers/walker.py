@@ -18,6 +18,7 @@ from npu_testkit._checks.layers import boundaries
 from npu_testkit._checks.layers.draws import SharedDraws
 from npu_testkit._checks.layers.trace import Call, Role, Source, Trace
 from npu_testkit._execution.bits import from_array, is_numeric_array, on_host
+from npu_testkit._execution.copying import storage_key
 from npu_testkit._execution.record import Record
 
 Tensors = dict[str, torch.Tensor]
@@ -140,13 +141,15 @@ class Walker(ABC):
         versions = {path: tensor._version for path, tensor in given.items()}
         if aliases:
             args, kwargs = boundaries.replace((args, kwargs), aliases)
+        stored = walker.stored_tensors(module)
         with self._inside(call), self._own_parameters(call, module), sharing:
             output = self._execute(call, module, args, kwargs)
 
         outputs = boundaries.find(output, "output")
         changed = {path: tensor for path, tensor in given.items() if tensor._version != versions[path]}
         results = self._cross(call, Role.OUTPUT, outputs, output)
-        buffers = {name: buffer for name, buffer in module._buffers.items() if boundaries.is_ordinary(buffer)}
+        new = {path: each for path, each in walker.stored_tensors(module).items() if each is not stored.get(path)}
+        buffers = {name: each for name, each in (module._buffers | new).items() if boundaries.is_ordinary(each)}
         self._after(call, changed, buffers)
         gated = self._gates(call, Role.UPSTREAM, results)
         if gated:
@@ -204,6 +207,8 @@ class Walker(ABC):
             for name, (parameter, leaf) in lent.items():
                 if table.get(name) is leaf:
                     table[name] = parameter
+                    if storage_key(leaf) != storage_key(parameter) and boundaries.is_ordinary(parameter):
+                        parameter.data = leaf.data  # the call has assigned to `.data`
 
     def _compares(self, call: Call, parameter: str) -> bool:
         return f"{call.name}.{parameter}".lstrip(".") in self._names
@@ -213,10 +218,11 @@ class Walker(ABC):
         if gradient is not None:
             self._arrive(call, Role.PARAMETER_GRADIENT, name, gradient)
 
-    def _other_buffers(self, model: nn.Module) -> Tensors:
-        """Return the buffers of the modules that the reference never calls: other code may update them."""
+    def _other_buffers(self, model: nn.Module, written: Collection[str]) -> Tensors:
+        """Return the parameters that are `written`, and the buffers of modules that the reference never calls."""
         called = {call.name for call in self.trace.calls.values()}
-        return {
+        weights = {name: on_host(each, copy=True) for name, each in model.named_parameters() if name in written}
+        return weights | {
             f"{name}.{key}": on_host(buffer, copy=True)
             for name, module in model.named_modules()
             if name in self._names and name not in called

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import tempfile
 from collections.abc import Iterable, Iterator
 
+from npu_testkit._base.errors import MismatchError
 from npu_testkit._base.probe_settings import reproducers_folder
 from npu_testkit._base.progress import Progress
 from npu_testkit._checks.operators.report import OperatorReport
@@ -44,11 +44,8 @@ def assert_operator_parity(
         The report, with `checked`, `skipped`, `first_wrong`, `save_reproducer` and `save_html`.
 
     Raises:
-        MismatchError: On leaving the block, if an operator was wrong or was handed to the CPU. It names
-            the first, its line and a reproducer.
-
-    Warns:
-        WeakCheckWarning: No operator ran on the device, or one had no reference.
+        MismatchError: On leaving the block, if an operator was wrong, was handed to the CPU or could not be checked,
+            or if none ran on the device. It names the first and its line.
     """
     options = read_options(locals())
     __tracebackhide__ = True
@@ -65,14 +62,19 @@ def assert_operator_parity(
     if fallbacks and report.passed and not allow_cpu_fallback:
         report._failure = Comparison((contract.failure(contract.fallback_problem(fallbacks)),), _notice=None)
     for name, reason in report.skipped.items():
-        report._tally.weaken("nothing_compared", f"{name} was not checked: {reason}", (name, reason))
+        report._tally.weaken("left_out", f"{name} was not checked: {reason}", (name, reason))
     if not report.checked:
-        report._tally.weaken("nothing_compared", f"no operator that can be checked ran on {backend().device}")
+        report._tally.weaken("left_out", f"no operator that can be checked ran on {backend().device}")
     _conclude(report)
 
 
 def _conclude(report: OperatorReport) -> None:
     __tracebackhide__ = True
     if report.first_wrong:
-        report._notes.append(report._write_reproducer(reproducers_folder() or tempfile.gettempdir()))
-    conclude(report).assert_passed()
+        folder, advice = reproducers_folder(), "For a reproducer, call save_reproducer on this error or on the report"
+        report._notes.append(report._write_reproducer(folder) if folder else advice)
+    try:
+        conclude(report).assert_passed()
+    except MismatchError as error:
+        error._reproducer = report.save_reproducer
+        raise

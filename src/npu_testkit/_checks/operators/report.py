@@ -15,6 +15,7 @@ from npu_testkit._compare.result import Comparison, Weakness
 from npu_testkit._reproducer.writer import Reproducer, in_new_folder
 
 NO_REFERENCE = "the CPU has no kernel or stand-in that takes these arguments"
+COLLECTIVE = "a collective cannot be run again on the CPU"
 NOT_DENSE = "an argument is sparse, nested or quantized"
 
 _CALLS_DRAWN = 2000
@@ -107,7 +108,7 @@ class OperatorReport(RunReport):
         if self.first_wrong:
             lines += self.first_wrong._lines()
         if self._failure is not None:
-            lines.append(textwrap.indent(str(self._failure), "  "))
+            lines.append(textwrap.indent(str(Comparison(self._failure.leaves, _notice=None)), "  "))
         return "\n".join([*lines, *self._notes, *self._remarks(())])
 
     def _skip(self, name: str, reason: str) -> None:

@@ -13,7 +13,7 @@ from typing_extensions import Self
 
 from npu_testkit._base.operands import tensors_in
 from npu_testkit._checks.operators.call import OperatorCall, Saved, name_of
-from npu_testkit._checks.operators.report import NO_REFERENCE, NOT_DENSE, OperatorReport, WrongOperator
+from npu_testkit._checks.operators.report import COLLECTIVE, NO_REFERENCE, NOT_DENSE, OperatorReport, WrongOperator
 from npu_testkit._checks.operators.source import Origin, Origins
 from npu_testkit._compare.result import Comparison
 from npu_testkit._device.selection import backend
@@ -23,8 +23,8 @@ from npu_testkit._execution.interception import Interceptor, base_name
 from npu_testkit._verdict.distance import relative_error
 
 _native: Any = torch._C
-_NO_ARITHMETIC = ("c10d", "_c10d", "profiler", "prim", "symm_mem")
-_BOOKKEEPING = ("record_stream", "_pin_memory", "is_pinned", "_local_scalar_dense", "get_npu_format", "_unsafe_view")
+_NO_ARITHMETIC = ("profiler", "prim", "symm_mem")
+_BOOKKEEPING = "record_stream _pin_memory is_pinned _local_scalar_dense get_npu_format _unsafe_view barrier wait_tensor"
 
 
 class OperatorWatch(Interceptor):
@@ -57,8 +57,8 @@ class OperatorWatch(Interceptor):
             places = [*(tensor.device for tensor in operands), kwargs.get("device")]
             if not (_computes(operator) and any(place and place.type == self._device.type for place in places)):
                 return operator(*args, **kwargs)
-            if not all(map(is_dense, operands)):
-                self.report._skip(name_of(operator), NOT_DENSE)
+            if (is_collective := "c10d" in operator.namespace) or not all(map(is_dense, operands)):
+                self.report._skip(name_of(operator), COLLECTIVE if is_collective else NOT_DENSE)
                 return operator(*args, **kwargs)
             with self._outside_dispatch():
                 call = OperatorCall(operator, args, kwargs, self._saved)
@@ -110,4 +110,5 @@ def _streams() -> tuple[torch.Tensor, torch.Tensor]:
 def _computes(operator: Any) -> bool:
     name = base_name(operator)
     is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
-    return not (is_view or "empty" in name or name in _BOOKKEEPING or operator.namespace.startswith(_NO_ARITHMETIC))
+    is_bookkeeping = "empty" in name or name in _BOOKKEEPING.split()
+    return not (is_view or is_bookkeeping or operator.namespace.startswith(_NO_ARITHMETIC))

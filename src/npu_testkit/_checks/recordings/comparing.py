@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -14,6 +14,7 @@ from torch import nn
 from npu_testkit._base.progress import Progress
 from npu_testkit._checks.layers.cases import model_case, with_input_gradient
 from npu_testkit._checks.layers.engine import report_on, running
+from npu_testkit._checks.layers.outcome import Outcome
 from npu_testkit._checks.layers.replay import Force, Look, Replay
 from npu_testkit._checks.layers.report import LayerReport
 from npu_testkit._checks.layers.runs import Check
@@ -27,12 +28,14 @@ from npu_testkit._checks.recordings.sharing import SharingRun
 from npu_testkit._checks.recordings.verdicts import Verdicts
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.bits import on_host
-from npu_testkit._execution.case import Case
+from npu_testkit._execution.case import Case, with_patches
 from npu_testkit._execution.copying import storage_key
 from npu_testkit._execution.randomness import restore_host_streams
+from npu_testkit._execution.record import Record
 from npu_testkit._execution.running import running_as
 from npu_testkit._execution.setting import Setting
 from npu_testkit._storage.shards import Scratch
+from npu_testkit._verdict import contract
 
 
 def against_recording(
@@ -58,7 +61,20 @@ class RecordedCheck(Check):
     def __init__(self, case: Case, recording: Recording, progress: Progress, scratch: Scratch) -> None:
         super().__init__(case, recording.trace, recording.names, progress)
         self._recording, self._scratch = recording, scratch
-        self._expected = recording.expected
+        self._expected, self._undo = recording.expected, contextlib.ExitStack()
+
+    def follow(self, *args: Any, **options: Any) -> Outcome:
+        with self._undo:
+            return super().follow(*args, **options)
+
+    def _effect_problems(self, got: Record) -> Iterator[contract.Problem]:
+        for name in got.after if self.trace.aliases is not None else ():  # older recordings do not tell
+            if name.removeprefix("parameter ") not in self.trace.other_buffers:
+                yield name, "the device changed (mutated) it in place, and the recorded run did not"
+        for path, is_shared in (self.trace.aliases or {}).items():
+            if path in got.tensors and bool(got.tensors[path].aliases) != is_shared:
+                side = "recorded one" if is_shared else "device's"
+                yield path, f"aliasing differs: only the {side} shares memory with an input"
 
     def _new_measurements(self) -> Verdicts:
         return Verdicts(self, self._recording, self._scratch.add)
@@ -79,7 +95,9 @@ class RecordedCheck(Check):
                 yield
             backend().synchronize()
 
-        run = SharingRun(self.case.subject, backend().device, start, context)
+        with self.case.port():  # it may patch the very objects that are copied
+            call = dataclasses.replace(self.case.subject, captured=with_patches(self.case.subject))
+            run = SharingRun(call, backend().device, start, context, self._undo)
         if any(each.device != backend().device for each in cast(nn.Module, self.case.subject.function).parameters()):
             backend().place_module(cast(nn.Module, run.function))
         return run

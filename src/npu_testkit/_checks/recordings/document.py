@@ -41,6 +41,7 @@ def encode(trace: Trace, number_of: Callable[[Source], int]) -> dict[str, Any]:
         "other_gradients": numbers(trace.other_gradients),
         "other_buffers": numbers(trace.other_buffers),
         "extras": numbers(trace.extras),
+        "aliases": {path: bool(each.aliases) for path, each in trace.record.tensors.items()},
         "event_count": trace.event_count,
         "turned_off": sorted(trace.turned_off),
         "dtype": dtype_name(trace.dtype),
@@ -59,7 +60,7 @@ def decode(
         gradients: Whether to keep the backward pass.
     """
     trace = Trace(event_count=document["event_count"], dtype=parse_dtype(document["dtype"]))
-    trace.turned_off = set(document["turned_off"])
+    trace.turned_off, trace.aliases = set(document["turned_off"]), document.get("aliases")
     kept: dict[int, Call] = {}
     places = {NO_CALLER: NO_CALLER}  # for each call, the key of the innermost one around it that is kept
     parents: dict[int, Call | None] = {NO_CALLER: None}
@@ -78,9 +79,10 @@ def decode(
         if key not in kept or (role.phase == "backward" and not gradients):
             continue
         if role in _NAMED_BY_MODULE:
-            if (name := join(document["calls"][key]["name"], path)) not in names:
+            if (name := join(document["calls"][key]["name"], path)) in names:
+                path = names[name].rpartition(".")[2]
+            elif role is not Role.BUFFER:  # which may be a plain attribute, and is compared if the model has it too
                 continue
-            path = names[name].rpartition(".")[2]
         trace.values.setdefault((kept[key], role), {})[path] = Value(kept[key], role, path, tensors[number], order)
     counts.clear()
     for key, kind, number in document["draws"]:

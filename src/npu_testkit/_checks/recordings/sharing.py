@@ -10,10 +10,12 @@ import torch
 from torch import nn
 
 from npu_testkit._base import walker
+from npu_testkit._base.operands import tensors_in
+from npu_testkit._execution.bits import on_host, overwrite
 from npu_testkit._execution.captured import holding
 from npu_testkit._execution.case import Call
 from npu_testkit._execution.copying import storage_key, substitute
-from npu_testkit._execution.interception import leaving_no_mode
+from npu_testkit._execution.interception import Interceptor, Proceed, leaving_no_mode
 from npu_testkit._execution.record import Output, Record
 from npu_testkit._execution.setting import Context
 
@@ -25,34 +27,55 @@ class SharingRun:
         device: Where to run; None leaves each tensor where it is.
         start: Called just before the forward pass.
         context: Entered around the forward pass and around the backward pass.
+        undo: Is given what restores each parameter that the forward pass writes to.
     """
 
-    def __init__(self, call: Call, device: torch.device | None, start: Callable[[], None], context: Context) -> None:
-        self._call, self._start, self._context = call, start, context
+    def __init__(
+        self,
+        call: Call,
+        device: torch.device | None,
+        start: Callable[[], None],
+        context: Context,
+        undo: contextlib.ExitStack,
+    ) -> None:
+        self._call, self._start, self._context, self._undo = call, start, context, undo
         self._record = Record()
-        self._resident: dict[object, str] = {}
+        self._names: dict[object, str] = {}
+        self._shared = {storage_key(each) for each in call.tensors.values() if isinstance(each, nn.Parameter)}
         copies: dict[int, object] = {}
         for name, tensor in call.tensors.items():
             home = tensor.device if device is None or name in call.resident else device
             copy = copies[id(tensor)] = _copy(tensor, home)
-            if name in call.resident:
-                self._resident[storage_key(copy)] = name
+            self._names.setdefault(storage_key(copy), name)
         parts = call.function, call.args, call.kwargs, tuple(slot.get() for slot in call.captured)
         own = *call.args, *call.kwargs.values()
         self.function, self._args, self._kwargs, self._held = substitute(parts, copies, own=own)
 
     def forward(self) -> Any:
         self._start()
-        with self.entered():
+        with self.entered(), Interceptor(self._spare_the_originals):
             result = self.function(*self._args, **self._kwargs)
         for path, leaf in walker.parts(result, "output").items():
             if isinstance(leaf, torch.Tensor):
-                aliases = tuple(filter(None, [self._resident.get(storage_key(leaf))]))
+                aliases = tuple(filter(None, [self._names.get(storage_key(leaf))]))
                 self._record.tensors[path] = Output(leaf.device, leaf.layout, leaf.requires_grad, aliases, None, 0)
         return result
 
+    def _spare_the_originals(self, operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Note what a shared parameter holds before an operator first writes to it."""
+        given = zip(operator._schema.arguments, [*args, *[None] * len(operator._schema.arguments)], strict=False)
+        written = (kwargs.get(each.name, value) for each, value in given if each.is_write)
+        for tensor in tensors_in(*written) if operator._schema.is_mutable else ():
+            if (key := storage_key(tensor)) in self._shared:
+                self._shared.remove(key)
+                originals = (each for each in self._call.tensors.values() if storage_key(each) == key)
+                for original in originals:
+                    self._undo.callback(overwrite, original, on_host(original, copy=True))
+                self._record.after[self._names[key]] = tensor
+        return proceed(*args, **kwargs)
+
     def finish(self) -> Record:
-        """Return a record that holds only where the results are."""
+        """Return a record that holds only where the results are, and which parameters were written to."""
         return self._record
 
     @contextlib.contextmanager

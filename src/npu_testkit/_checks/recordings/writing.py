@@ -50,7 +50,9 @@ def write(
 
             def run(recorder: Recorder) -> Trace:
                 torch.clear_autocast_cache()  # it holds casts of the last run's copies
-                return recorder.run(SharingRun(call, None, state.restore, contextlib.nullcontext), cases.dtype_of(call))
+                with contextlib.ExitStack() as undo:
+                    sharing = SharingRun(call, None, state.restore, contextlib.nullcontext, undo)
+                    return recorder.run(sharing, cases.dtype_of(call))
 
             with contextlib.closing(Progress("record_layers: estimating", len(list(model.modules())))) as progress:
                 estimate = _Estimate(names, progress.tick)

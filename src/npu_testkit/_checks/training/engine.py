@@ -68,14 +68,14 @@ class Training:
     def step(self, batch: Any) -> None:
         self._forced.take_weights(self._reference)
         wrong = self._check_layers(batch) if self._checks_layers and self._failure is None else None
-        loss, own_loss = self._losses(batch)
+        loss, own_loss, raised = self._losses(batch)
         self._start = start = self._reference.start()
         self._reference.step()
         cpu = self._reference.values()
         before = {UPDATE.format(name): weight for name, weight in start.weights.items()}
         actual, leaves = self._device_step(start)
         paired = {label: each for label, each in actual.items() if label in cpu and each.shape == cpu[label].shape}
-        leaves += self._judge(paired, cpu, before | state_values(start.state))
+        leaves += self._judge(paired, cpu, before | state_values(start.state)) + raised
         if actual and (unpaired := sorted((actual.keys() | cpu.keys()) - paired.keys())):
             text = f"the two optimizers keep different state, so {some(unpaired)} were not compared"
             self._tally.weaken("unpaired_state", text)
@@ -135,7 +135,7 @@ class Training:
         self._failure = report._failure, "\n".join(lines)
         return str(dataclasses.replace(first, name=name))
 
-    def _losses(self, batch: Any) -> tuple[float, float | None]:
+    def _losses(self, batch: Any) -> tuple[float, float | None, list[LeafComparison]]:
         """Run the reference forward and backward, and a whole step of the device alone, with the same draws."""
         before, draws = RandomState(), dict[Any, Any]()
         sharing = SharedDraws(draws, lambda: 0, torch.clone)
@@ -148,11 +148,9 @@ class Training:
             if not self._free_has_failed:
                 own_loss = self._free.backward(batch, SharedDraws(draws, lambda: 0))
                 self._free.step()
-        if errors:
-            self._free_has_failed = True
-            self._tally.weaken("nothing_compared", f"on its own at {self._name}, {contract.raised(errors[0])}")
+        self._free_has_failed |= bool(errors)
         after.restore()
-        return loss, own_loss
+        return loss, own_loss, [contract.failure(("training on its own", contract.raised(error))) for error in errors]
 
     def _device_step(self, start: Start) -> tuple[Values, list[LeafComparison]]:
         with catching(on_device=True) as errors, backend().cpu_fallbacks() as fallbacks:

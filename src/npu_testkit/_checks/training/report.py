@@ -10,7 +10,6 @@ from typing import Any
 from npu_testkit._base.current_run import DeviceInfo
 from npu_testkit._checks.layers.table import aligned, number
 from npu_testkit._checks.report import RunReport
-from npu_testkit._compare.report import STRICT_PROBLEM
 from npu_testkit._compare.result import Comparison, Weakness
 
 __unittest = True
@@ -73,7 +72,7 @@ class TrainingReport(RunReport):
     def _headline(self) -> str:
         if first := self.first_divergence:
             return f"first divergence: step {first.number}, {first.wrong}"
-        return f"no divergence in {len(self.steps)} step(s)" + f", but {STRICT_PROBLEM}" * (not self.passed)
+        return f"no divergence in {len(self.steps)} step(s){self._but()}"
 
     def _text(self, around: int | None, *, table: bool = True) -> str:
         lines = [f"compare_training: {self._headline()}", *textwrap.indent(self._detail, "  ").splitlines()]

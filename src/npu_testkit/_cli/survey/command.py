@@ -19,6 +19,7 @@ from npu_testkit._sim.limits import survey
 from npu_testkit._sim.limits.survey import Survey
 
 _INTERRUPTED = 130
+_OURS = rb'.{0,9}"format": "npu-testkit survey"'
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -29,14 +30,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     files_group = parser.add_mutually_exclusive_group()
     files_group.add_argument(
-        "-o", "--output", type=Path, default=Path("npu-survey.json"), metavar="FILE", help="default: %(default)s"
+        "-o", "--output", type=_path, default=Path("npu-survey.json"), metavar="FILE", help="default: %(default)s"
     )
-    files_group.add_argument("--read", type=Path, metavar="FILE", help="print the report of an earlier survey")
+    files_group.add_argument("--read", type=_path, metavar="FILE", help="print the report of an earlier survey")
     parser.add_argument("--only", nargs="+", default=[], metavar="NAME", help="try only these operators")
     parser.add_argument(
         "--timeout", type=float, default=300, metavar="SECONDS", help="for one trial; default: %(default)s"
     )
     return parser
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
 
 
 def _take(title: str, only: Collection[str], variables: Mapping[str, str], seconds: float, into: list[Survey]) -> None:
@@ -77,6 +82,7 @@ def _on_the_simulator(found: Survey, only: Collection[str], seconds: float) -> S
 
 def _require_writable(path: Path) -> None:
     """A survey on a card is long, so a bad path must show before it starts."""
+    files.require_ours(path, _OURS)
     if path.is_dir():
         raise ValueError(f"cannot write {path}: it is a folder")
     folder = next(parent for parent in path.absolute().parents if parent.exists())
@@ -85,17 +91,21 @@ def _require_writable(path: Path) -> None:
 
 
 def _survey_and_save(options: argparse.Namespace) -> Survey:
-    _require_writable(options.output)
     taken: list[Survey] = []
     path = options.output.with_name(f"{options.output.stem}.partial.json")  # an earlier, whole survey stays
+    _require_writable(options.output)
+    _require_writable(path)
     try:
         _take("survey", options.only, {}, options.timeout, taken)
         path = options.output
     finally:
         if taken:
-            files.write_atomically(path, taken[0].encode())
+            files.write_atomically(path, taken[0].encode(), _OURS)
             print(f"npu-testkit: wrote {path}", file=sys.stderr)
     return taken[0]
+
+
+_OURS = rb'.{0,9}"format": "npu-testkit survey"'
 
 
 def main(arguments: Sequence[str]) -> int:

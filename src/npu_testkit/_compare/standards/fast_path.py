@@ -43,6 +43,9 @@ def unclear_elements(
                 yield first[places], second[places]
 
 
+FEW = 100  # values are few if they are one in so many
+
+
 class SmallPair(NamedTuple):
     """The flat values of two small, distinct arrays of one shape, for checks that cost little more than reading."""
 
@@ -82,7 +85,7 @@ def plainly_sound(x: object, y: object, p: float, p16: float) -> bool:
     p = p16 if small.dtype.bits == 16 and small.dtype.inexact else p
     if p >= 1 or not small.is_within(p, p):
         return False
-    return has_more_above(small.first, p, 0 if small.dtype.name == "bfloat16" else int(small.first.size * p))
+    return has_more_above(small.first, p, int(small.first.size * max(p, 1 / FEW)))
 
 
 def has_more_above(values: Values, size: float, count: int) -> bool:

@@ -43,7 +43,5 @@ def gross_outliers(pair: Pair, smallest_scale: float = 0.0) -> tuple[Weakness, .
         errors = elements.distance(actual, expected, pair.dtype)
         gross = errors[errors > _GROSS * np.maximum(elements.magnitude(expected), typical)]
         if gross.size:
-            return (
-                Weakness("outlier", f"a grossly wrong element, off by {gross.max():.3g}, was allowed as an outlier"),
-            )
+            return (Weakness("outlier", f"an outlier is grossly wrong: it is off by {gross.max():.3g}"),)
     return ()

@@ -1,7 +1,7 @@
 """The rules of `assertRtolEqual` and `assertEqual`, which keep tolerances that were tuned with torch_npu.testing.
 
 An element passes if it is within its bound in exact arithmetic, or in the narrow arithmetic that torch_npu.testing
-uses. So finite floats that passed there pass here.
+uses. So finite floats that passed there pass here, unless one of them is grossly wrong.
 """
 
 from __future__ import annotations
@@ -27,6 +27,8 @@ PREC, PREC16 = 1e-4, 1e-3  # the defaults of torch_npu.testing
 _GROSS = 0.01, 0.5
 # Beside a side that is all zeros, this share of the absolute bound is noise: 2e-6 by default, 16 fp32 steps at 1.
 _NOISE = 0.02
+# Beside a few large values, this share of it is what rounding leaves of zeros: 2 fp32 steps at 1.
+_RESIDUE = 0.0025
 
 
 def _holds_integers(pair: Pair) -> bool:
@@ -42,7 +44,7 @@ def _example(pair: Pair, first: Values, second: Values, chosen: Values) -> str:
 
 
 def _unequal_integers(pair: Pair, first: Values, second: Values, let_through: Values) -> Weakness:
-    text = f"unequal integers were allowed by the relative bound ({_example(pair, first, second, let_through)})"
+    text = f"unequal integers are within the relative bound ({_example(pair, first, second, let_through)})"
     return Weakness("unequal_integers", text)
 
 
@@ -62,12 +64,17 @@ def _beyond_rounding(pair: Pair, first: Values, second: Values) -> str:
 
 def _zeros_would_pass(pair: Pair, atol: float, allowed: int) -> bool:
     """Tell whether either side, taken as the reference, would accept zeros. Most calls put the reference first."""
-    count = 0
-    enough = min(max(2 * allowed, arrays.CHUNK // 8), arrays.CHUNK)  # the first run nearly always settles it
+    count = small = 0
+    many = max(allowed, pair.size // fast_path.FEW)
+    enough = min(max(2 * many, arrays.CHUNK // 8), arrays.CHUNK)  # the first run nearly always settles it
     for (values,) in arrays.chunks(pair.actual, any_order=True, limit=enough):
-        count += values.size - int(np.count_nonzero(np.abs(widen(values)) <= atol))
-        if count > allowed:
+        sizes = np.abs(widen(values))
+        count += values.size - int(np.count_nonzero(sizes <= atol))
+        if count > many:
             return False
+        small += int(np.count_nonzero(sizes > _RESIDUE * atol))
+    if count > allowed:  # a few large values say nothing about the rest, unless that is zero
+        return small > fast_path.FEW * count
     if pair.actual.literal and pair.expected.literal and np.array_equal(pair.actual.data, pair.expected.data):
         return False
     if not is_all_zero(pair.actual):
@@ -85,7 +92,6 @@ class RtolRule(Standard):
     convert: bool = False
     rtol: float | None = None
     atol: float | None = None
-    _expects_numbers = False  # tests written for torch_npu.testing state with it that a result is NaN or infinite
 
     def _adapt(self, pair: Pair) -> str:
         first, second = pair.actual, pair.expected
@@ -139,35 +145,31 @@ class RtolRule(Standard):
         clearly = p if p < 1 else default
         one_step = bound.dtype.name == "bfloat16" or clearly >= bound.dtype.eps
         weaknesses: dict[str, Weakness] = {}
-        count, typical = 0, None
+        count, typical, usual = 0, None, EitherBound(default, bound.dtype, "")
         for first, second in fast_path.unclear_elements(pair, clearly, 0 if integers else clearly, one_step=one_step):
             off = bound.shares(first, second) > 1
             errors = elements.distance(first, second)
-            if p >= 1:
-                usual = EitherBound(default, bound.dtype, "")
-                let_through = errors > p if integers else usual.shares(first, second) > 1
-                if let_through.any():
-                    text = f"{bound.keyword}={p:g} lets every element be wrong by any amount, and some are off"
-                    text += f" ({_example(pair, first, second, let_through)})"
-                    weaknesses["loose"] = Weakness("loose_tolerance", text)
-            elif integers and (let_through := (errors > p) & ~off).any():
+            if integers and p < 1 and (let_through := (errors > p) & ~off).any():
                 weaknesses["integers"] = _unequal_integers(pair, first, second, let_through)
-            if not off.any():
-                continue
-            first, second, errors = first[off], second[off], errors[off]
-            count += first.size
-            reason = _beyond_rounding(pair, first, second)
-            if reason or count > allowed:
-                verdict.passed = False
-                verdict.notes += (f"{reason} is never allowed as an outlier",) if reason and allowed else ()
-                return
-            if p < 1 and "outlier" not in weaknesses:
+            if off.any():
+                count += int(off.sum())
+                reason = _beyond_rounding(pair, first[off], second[off])
+                if reason or count > allowed:
+                    verdict.passed = False
+                    verdict.notes += (f"{reason} is never allowed as an outlier",) if reason and allowed else ()
+                    return
+            if p >= 1:  # every element may be an outlier then
+                off = errors > (p if p < math.inf else 0) if integers else usual.shares(first, second) > 1
+            if off.any() and "outlier" not in weaknesses:
                 typical = scale.typical_magnitude(pair.actual) if typical is None else typical
                 sizes = np.maximum(np.maximum(elements.magnitude(first), elements.magnitude(second)), typical)
-                if (gross := (errors > np.clip(10 * p, *_GROSS) * sizes) | integers).any():
-                    text = f"a grossly wrong element was allowed as an outlier ({_example(pair, first, second, gross)})"
-                    text += f": {bound.keyword}={p:g} lets {allowed} of {pair.size} be off by any amount"
+                share = f"{bound.keyword}={p:g} lets {allowed} of {pair.size} elements be off by any amount"
+                if (gross := off & (~(errors < np.clip(10 * p, *_GROSS) * sizes) | integers)).any():
+                    text = f"an element is grossly wrong ({_example(pair, first, second, gross)}), though {share}"
                     weaknesses["outlier"] = Weakness("outlier", text)
+                elif p >= 1:
+                    text = f"{share}, and some are off ({_example(pair, first, second, off)})"
+                    weaknesses["loose"] = Weakness("loose_tolerance", text)
         verdict.weaknesses = tuple(weaknesses.values())
         verdict.limit_used = count / allowed if count else None
 
@@ -186,7 +188,6 @@ class EqualRule(Standard):
     prec: float
     rtol: float = 0.0
     exact_dtype: bool = False
-    _expects_numbers = False
 
     def _adapt(self, pair: Pair) -> str:
         first, second = pair.actual, pair.expected

@@ -17,8 +17,11 @@ class _InstallOnImport:
             return None
         others = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, others), None) or ModuleSpec(name, None)
-        spec.loader = self  # type: ignore[assignment]
+        self._loader, spec.loader = spec.loader, self  # type: ignore[assignment]
         return spec
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(vars(self).get("_loader"), name)  # for those who only read a package's files
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None

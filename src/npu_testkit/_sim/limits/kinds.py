@@ -18,6 +18,10 @@ BOOL = frozenset({torch.bool})
 ALL_DTYPES = frozenset(value for value in vars(torch).values() if isinstance(value, torch.dtype))
 FP8 = frozenset(dtype for dtype in ALL_DTYPES if dtype.is_floating_point and dtype.itemsize == 1)
 
+# Alone, these prove no refusal: the manual's lists are out of date in places, and CANN keeps adding casts of fp8.
+MANUAL = "torch_npu's manual of PyTorch 2.13 APIs"
+FP8_TESTS = "op-plugin's tests, which run fp8 only on the 950"
+
 A2_A3 = ("910B", "910_93")
 FIRST_GENERATION = ("910A", "310P", "310B")
 
@@ -28,7 +32,7 @@ class Limit:
 
     Attributes:
         falls_back: A card hands the call to the CPU. Otherwise it refuses the call.
-        raises: The simulator refuses the call even outside strict mode.
+        raises: Programs may rely on the error, so it is raised even in a script that is run for its list of findings.
     """
 
     text: str
@@ -36,6 +40,11 @@ class Limit:
     advice: str
     falls_back: bool = False
     raises: bool = False
+
+    @property
+    def is_refusal(self) -> bool:
+        """It is known that a card refuses the call."""
+        return self.raises or not (self.falls_back or self.source in (MANUAL, FP8_TESTS))
 
 
 @dataclass(frozen=True)

@@ -283,12 +283,6 @@ CONDITIONS = (
     # Moving elements, and detection
     *_rank(_SCATTER, "self", 2),
     *_not_empty(_SCATTER, "self indices updates"),
-    *_rule(
-        "npu_gather_sparse_index",
-        "input must be larger than 150 KiB, and index must have more than 960 elements",
-        lambda call: call["input"].nbytes <= 150 * 1024 or call["index"].numel() <= 960,
-        A2_A3,
-    ),
     *_size("npu_yolo_boxes_encode", "self", 0, most=20480),
     *_size("npu_rotated_iou", "query_boxes", 1, most=1600),
     *_size("npu_ciou", "self gtboxes", 1, multiple=1024, chips=("950",)),

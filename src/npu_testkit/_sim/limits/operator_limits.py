@@ -56,7 +56,7 @@ class OperatorLimits:
             self.on_internal_format if internal else None,
             *(c.limit for c in self.conditions if (internal or not c.on_internal_format) and _breaks(c, call)),
         ]
-        return min(filter(None, limits), key=lambda limit: (not limit.raises, limit.falls_back), default=None)
+        return max(filter(None, limits), key=lambda x: (x.raises, x.is_refusal, not x.falls_back), default=None)
 
     def _dtypes(self, call: Mapping[str, Any]) -> list[torch.dtype]:
         """Return the dtype in which the call computes, and that which it is asked to give."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from npu_testkit._base import current_run, settings, user_code
+from npu_testkit._base import allowing, current_run, settings, user_code
 from npu_testkit._base.current_run import Finding
 from npu_testkit._base.errors import PortabilityWarning, UnsupportedError
 from npu_testkit._sim.limits.kinds import Limit
@@ -65,18 +65,24 @@ def report(operator: str, limit: Limit, chip: str) -> None:
     if frame is None:
         return
     file, line = frame.f_code.co_filename, frame.f_lineno
-    finding = Finding(operator, limit.text, limit.source, limit.advice, f"{file}:{line}", limit.falls_back)
+    outcome = "falls back to the CPU" if limit.falls_back else "is refused" if limit.is_refusal else "may be refused"
+    is_allowed = limit.is_refusal and "refusals" in allowing.allowed()
+    facts = limit.text, limit.source, limit.advice, f"{file}:{line}", limit.falls_back
+    finding = Finding(operator, *facts, outcome + ', which allow("refusals") accepts' * is_allowed)
     if (collected := _collector()) is not None:
         if finding not in collected:
             collected.append(finding)
         return
     current_run.report_finding(finding)
-    outcome = "falls back to the CPU" if limit.falls_back else "is refused"
     message = (
         f"{operator} {outcome} on a card: {limit.text}. Advice: {limit.advice}. "
         f"Source: {limit.source}. Found on the simulated {chip}."
     )
-    if limit.raises or settings.strict() or (limit.falls_back and settings.read(_NO_FALL_BACK_VARIABLE) == "1"):
+    if limit.is_refusal and not is_allowed:
+        if limit.raises or settings.strict() or not current_run.lists_refusals:
+            raise UnsupportedError(f"{message}\n{allowing.advice(['refusals'])}")
+        current_run.has_hidden_a_refusal = True
+    elif not is_allowed and (settings.strict() or (limit.falls_back and settings.read(_NO_FALL_BACK_VARIABLE) == "1")):
         raise UnsupportedError(message)
     shown = frame.f_globals.setdefault("__warningregistry__", {})
     warnings.warn_explicit(message, PortabilityWarning, file, line, user_code.module_of(frame), shown)

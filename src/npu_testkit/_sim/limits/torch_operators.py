@@ -22,7 +22,9 @@ from npu_testkit._sim.limits.kinds import (
     DOUBLE,
     FIRST_GENERATION,
     FP8,
+    FP8_TESTS,
     INTEGERS,
+    MANUAL,
     Condition,
     Limit,
     RefusedDtypes,
@@ -30,7 +32,6 @@ from npu_testkit._sim.limits.kinds import (
 )
 from npu_testkit._sim.signature import Signature
 
-MANUAL = "torch_npu's manual of PyTorch 2.13 APIs"
 _SOURCE = "op-plugin's source"
 
 # No kernel runs for these, so no limit applies. Neither does one to an operator that returns a view.
@@ -118,7 +119,7 @@ def lacking_on(family: Family, *, raises: bool = True) -> dict[torch.dtype, Limi
         source = "github.com/hiyouga/LlamaFactory/issues/4165"
         limits[torch.bfloat16] = no_kernel_for(torch.bfloat16, source, raises=raises)
     if not family.fp8:
-        limits |= {dtype: no_kernel_for(dtype, "op-plugin's tests, which run fp8 only on the 950") for dtype in FP8}
+        limits |= {dtype: no_kernel_for(dtype, FP8_TESTS) for dtype in FP8}
     return limits
 
 

@@ -25,6 +25,7 @@ from npu_testkit._sim.operators.support import (
     running_to_sizes,
     same_dtype,
     times,
+    unwritten,
     wide,
 )
 
@@ -169,7 +170,7 @@ def npu_moe_init_routing_v2(
     row_idx = order if row_idx_type else torch.full_like(experts, -1).scatter(0, copies, slots)
 
     tokens = sources // max(expert_idx.shape[1], 1)
-    expanded, scales = _rows_or_zeros(x, tokens), torch.zeros(rows, dtype=torch.float32)
+    expanded, scales = _rows_or_zeros(x, tokens), unwritten(torch.empty(rows, dtype=torch.float32))
     if quant_mode == 0:
         shifted = plus(times(wide(expanded), given("scale", scale)), given("offset", offset))
         expanded = quantize(shifted * (sources >= 0).unsqueeze(1))
@@ -181,6 +182,8 @@ def npu_moe_init_routing_v2(
         scales = _rows_or_zeros(scale, tokens)
     if drop_pad_mode:
         expanded = expanded.unflatten(0, (-1, expert_capacity))
+    else:
+        expanded = torch.cat([expanded[: len(copies)], unwritten(expanded[len(copies) :])])
     return expanded, row_idx.int(), _token_counts(counts, expert_tokens_num_type, first, expert_num), scales
 
 

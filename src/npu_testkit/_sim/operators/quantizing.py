@@ -21,6 +21,7 @@ from npu_testkit._sim.operators.support import (
     rounded,
     running_to_sizes,
     times,
+    unwritten,
     wide,
 )
 
@@ -246,7 +247,7 @@ def npu_add_rms_norm_quant(
         return quantize(plus(y / wide(scales) if div_mode else y * wide(scales), zero_points), dtypes.decode(dst_type))
 
     y1 = by(scales1, zero_points1)
-    y2 = torch.zeros_like(y1) if scales2 is zero_points2 is None else by(given("scales2", scales2), zero_points2)
+    y2 = unwritten(y1) if scales2 is zero_points2 is None else by(given("scales2", scales2), zero_points2)
     return y1, y2, rounded(x, x1)
 
 
@@ -296,7 +297,7 @@ def npu_dequant_swiglu_quant(
     if quant_mode:
         return quantize_rows(times(values, factor), dtype)
     values = values if factor is None else values / wide(factor)
-    return quantize(plus(values, _per_row(quant_offset, x, ends)), dtype), torch.zeros(x.shape[:-1])
+    return quantize(plus(values, _per_row(quant_offset, x, ends)), dtype), unwritten(torch.empty(x.shape[:-1]))
 
 
 @operator()
@@ -316,6 +317,7 @@ def npu_swiglu_quant(
     ends = group_index.cumsum(0) if group_index is not None and group_list_type else group_index
     values = times(activations.swiglu(wide(x), activate_left=activate_left), _per_row(smooth_scales, x, ends))
     if quant_mode == 0:
-        return quantize(plus(values, _per_row(offsets, x, ends)), dtypes.decode(dst_type)), torch.zeros(x.shape[:-1])
+        quantized = quantize(plus(values, _per_row(offsets, x, ends)), dtypes.decode(dst_type))
+        return quantized, unwritten(torch.empty(x.shape[:-1]))
     quantized, scale = quantize_rows(values, dtypes.decode(dst_type))
     return quantized, 1 / scale  # this operator alone reports the factor that it applied

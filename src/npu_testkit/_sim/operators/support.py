@@ -16,6 +16,12 @@ def wide(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
+def unwritten(like: Tensor) -> Tensor:
+    """Return what stands for memory that a card leaves as it was. Zeros would let code pass that relies on it."""
+    is_float = like.is_floating_point() and like.itemsize > 1
+    return torch.full(like.shape, torch.nan if is_float else 85).to(like.dtype)
+
+
 def rounded(result: Tensor, like: Tensor) -> Tensor:
     """Round a result to its input's dtype."""
     require(like.is_floating_point(), f"expected a tensor of floats, but got {like.dtype}")

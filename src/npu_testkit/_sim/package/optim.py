@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, optim
 from torch.optim.optimizer import ParamsT
 
-from npu_testkit._sim import state
+from npu_testkit._base import allowing
+from npu_testkit._base.errors import PortabilityWarning, UnsupportedError
 
 __all__ = [
     "NpuFusedAdadelta",
@@ -53,10 +54,11 @@ class NpuFusedOptimizerBase(optim.Optimizer):
                 raise RuntimeError(f"Tensors to combine must be on NPU, got {each.device.type}.")
         self._joined = self._joined or [weakref.ref(each.grad) for each in trained]
         if [id(joined()) for joined in self._joined] != [id(each.grad) for each in trained]:
-            state.warn_once(
+            text = (
                 f"The gradients are not the tensors that {type(self).__name__} saw in its first step. On a card it "
                 "would go on reading those. Clear gradients with the optimizer's zero_grad(), never by setting None."
             )
+            allowing.raise_or_warn("refusals", text, UnsupportedError, PortabilityWarning)
 
     def zero_grad(self, set_to_none: bool = False) -> None:
         if set_to_none:

@@ -6,6 +6,8 @@ import torch
 
 from npu_testkit._base.operands import tensors_in
 from npu_testkit._sim import machine, memory, state
+from npu_testkit._sim.limits import reporting
+from npu_testkit._sim.limits.kinds import Limit
 from npu_testkit._sim.signature import Arguments, Signature
 
 _INDEXING = frozenset({"index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_index_put"})
@@ -62,10 +64,10 @@ def refuse_channels_last(signature: Signature, arguments: Arguments) -> None:
     if inherited or torch._C._current_graph_task_id() != -1:
         return
     problem = f"{signature.name} was asked for {wanted}. Only contiguous_format or preserve_format is supported."
-    if signature.name == "_to_copy" and arguments.get("dtype") and not arguments.get("device"):
-        state.warn_once(f"{problem} A card raises this; the simulator lets a change of dtype through.")
-    else:
+    if signature.name != "_to_copy" or not arguments.get("dtype") or arguments.get("device"):
         raise RuntimeError(problem)
+    limit = Limit(problem.rstrip("."), "torch_npu's source", "leave memory_format out")
+    reporting.report("aten::_to_copy", limit, state.chip.name)
 
 
 def refuse_complex_under_jit(results: list[torch.Tensor]) -> None:

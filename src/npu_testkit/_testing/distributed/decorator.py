@@ -17,10 +17,11 @@ from typing import Any, overload
 
 import torch
 
-from npu_testkit._base import current_run, settings
+from npu_testkit._base import allowing, current_run, settings
 from npu_testkit._device.backend import Backend
 from npu_testkit._device.selection import backend as device_under_test
 from npu_testkit._sim.distributed import loopback
+from npu_testkit._sim.machine import MOST_CARDS
 from npu_testkit._testing.distributed import launch, registry
 from npu_testkit._testing.distributed.messages import Source, Task
 from npu_testkit._testing.wrapping import Target, skip_when
@@ -55,7 +56,7 @@ def distributed_test(world_size: Any = 2, *, backend: str | None = None, timeout
 
     Raises:
         TypeError: An option has the wrong type, or the test is not a plain function or method.
-        ValueError: `world_size` or `timeout` is not positive.
+        ValueError: `world_size` or `timeout` is not positive, or `world_size` is above 64.
     """
     if callable(world_size):
         return distributed_test(2, backend=backend, timeout=timeout)(world_size)
@@ -64,6 +65,8 @@ def distributed_test(world_size: Any = 2, *, backend: str | None = None, timeout
             raise TypeError(f"{name} must be {'an int' if kind is int else 'a number'}, not {value!r}")
         if not 0 < value < float("inf"):
             raise ValueError(f"{name} must be positive and finite, not {value}")
+    if world_size > MOST_CARDS:
+        raise ValueError(f"world_size is {world_size}, and the limit is {MOST_CARDS}: each rank is a process here")
     if not isinstance(backend, str | None):
         raise TypeError(f"backend must be a name such as 'hccl', not {backend!r}")
 
@@ -151,6 +154,7 @@ def _environments(device: Backend, world_size: int) -> list[dict[str, str]]:
     shared |= os.environ
     shared |= {"MASTER_ADDR": loopback.ADDRESS, "MASTER_PORT": str(launch.free_port(loopback.ADDRESS))}
     shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world_size))
+    shared[allowing.VARIABLE] = ",".join(sorted(allowing.allowed()))
     kind = "sim" if device.info.kind == "simulated" else device.device.type
     if kind == "sim" and device.device_count() < world_size:
         shared.pop(settings.VISIBLE_CARDS_VARIABLE, None)

@@ -104,11 +104,12 @@ def _listen(ranks: Sequence[Rank]) -> list[Rank]:
 def _watch(ranks: Sequence[Rank], seconds: float) -> str:
     launched, begun = time.monotonic(), None
     while running := _listen(ranks):
-        if any(rank.outcome and rank.outcome.kind != "passed" for rank in ranks):
+        ended = {rank.outcome.kind for rank in ranks if rank.outcome}
+        if "failed" in ended:
             _let_the_others_report(running)
             return ""
         if all(rank.beats_in_one_wait >= _BEATS_OF_A_DEADLOCK for rank in running):
-            return "The ranks are in a deadlock."
+            return "" if ended - {"passed"} else "The ranks are in a deadlock."  # they may wait for one that skipped
         if begun is None and any(rank.heartbeat.stack or rank.outcome for rank in ranks):
             begun = time.monotonic()
         if begun is not None and time.monotonic() - begun > seconds:

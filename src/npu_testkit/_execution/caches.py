@@ -1,0 +1,60 @@
+"""Keeping the tensors that one run leaves in the user's caches from all other runs."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from npu_testkit._base import walker
+from npu_testkit._execution.reach import Reach
+
+_ABSENT = object()
+
+Entries = list[tuple[Any, Any, Any]]
+"""For each: where it lies, its key there, and its value."""
+
+
+def _contents(place: Any) -> dict[Any, Any]:
+    if isinstance(place, types.CellType):
+        return {"": place.cell_contents}
+    if isinstance(place, (dict, type)):
+        return dict(vars(place)) if isinstance(place, type) else dict.copy(place)
+    return {"": place.cache_info().misses} if hasattr(place, "cache_clear") else dict(enumerate(place))
+
+
+def _put(place: Any, key: Any, value: Any) -> None:
+    if isinstance(place, types.CellType):
+        place.cell_contents = value
+    elif isinstance(place, type):
+        delattr(place, key) if value is _ABSENT else setattr(place, key, value)
+    elif value is _ABSENT:
+        del place[key]
+    elif isinstance(place, dict) or key < len(place):
+        place[key] = value
+    else:
+        place.append(value)
+
+
+@contextlib.contextmanager
+def private(reach: Reach, own: Entries) -> Iterator[None]:
+    """Put in the entries that a run has made so far, and afterwards move them, and its new ones, back to `own`."""
+    before = [(name, place, _contents(place)) for name, place in reach.places.values()]
+    while own:
+        _put(*own.pop())
+    try:
+        yield
+    finally:
+        for name, place, earlier in before:
+            for key, value in reversed(_contents(place).items()):
+                if value is (old := earlier.get(key, _ABSENT)):
+                    continue
+                if hasattr(type(place), "cache_clear"):
+                    results = (each for each in gc.get_referents(place) if not callable(each))
+                    if value != old and any(map(walker.tensors, results)):
+                        place.cache_clear()
+                elif walker.tensors(value) and reach.reads(name or str(key)):
+                    own.append((place, key, value))
+                    _put(place, key, old)

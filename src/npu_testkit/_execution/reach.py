@@ -1,0 +1,122 @@
+"""The user's code and objects that a call can reach by the names in that code."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from npu_testkit._base import user_code
+from npu_testkit._base.source import nested_code, read_source
+from npu_testkit._execution.recorded import MARK
+
+_CALLED_BY_OTHERS = ("__call__", "__getitem__", "forward", "backward", "setup_context", "__wrapped__", "_init_fn", "fn")
+_LARGEST = 1000  # a container with more items holds data, and no code
+_PLAIN = (int, float, str, bytes, type(None), torch.Tensor)
+
+
+def is_users_class(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return user_code.is_users(kind.__module__, file or "")
+
+
+class Reach:
+    """Of a namespace, only the entries count whose names some of the code has.
+
+    Attributes:
+        names: Those of all variables and attributes in the code, and its strings.
+        places: What can hold a value, with the name that led to it: dicts, lists, cells, classes and `lru_cache`s.
+            The name of a namespace is empty.
+    """
+
+    def __init__(self, roots: Iterable[object]) -> None:
+        self.names = set(_CALLED_BY_OTHERS)
+        self.places: dict[int, tuple[str, Any]] = {}
+        self._code: list[tuple[types.CodeType, set[str]]] = []
+        self._seen: dict[int, object] = {}
+        self._namespaces: list[tuple[Mapping[str, Any], set[str]]] = []
+        self._waiting: list[tuple[str, Any]] = [("", root) for root in roots]
+        while self._waiting:
+            while self._waiting:
+                self._visit(*self._waiting.pop())
+            for namespace, taken in self._namespaces:
+                new = (namespace.keys() & self.names) - taken
+                taken |= new
+                self._waiting += [(name, namespace[name]) for name in new]
+
+    def reads(self, name: str) -> bool:
+        """Tell a cache from a log, which the code only adds to."""
+        having = (code for code, names in self._code if name in names)
+        return any(name in chain for code in having for chain in read_source(code).reads)
+
+    def _visit(self, name: str, value: Any) -> None:
+        kind = type(value)  # not isinstance, which would wake a lazy proxy
+        if issubclass(kind, _PLAIN) or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        if kind is types.FunctionType:
+            self._function(value)
+        elif kind in (types.MethodType, staticmethod, classmethod):
+            self._waiting += [("", value.__func__), ("", getattr(value, "__self__", None))]
+        elif kind in (property, functools.cached_property, functools.partial):
+            self._waiting += [(name, getattr(value, part, None)) for part in ("fget", "func", "args", "keywords")]
+        elif issubclass(kind, (dict, list, tuple, deque)):
+            self.places |= {} if issubclass(kind, tuple) else {id(value): (name, value)}
+            if len(value) <= _LARGEST:
+                self._waiting += [(name, item) for item in (value.values() if issubclass(kind, dict) else value)]
+        elif issubclass(kind, type):
+            for base in filter(is_users_class, value.__mro__):
+                self._namespace(base, vars(base))
+        elif issubclass(kind, torch.nn.Module):  # its own attributes are copied for each run
+            held = (each for each in vars(value).values() if callable(each))
+            self._waiting += [("", each) for each in (kind, *value.children(), *held)]
+        else:
+            self._object(name, value)
+
+    def _object(self, name: str, value: Any) -> None:
+        kind, attributes = type(value), None
+        with contextlib.suppress(AttributeError):
+            attributes = object.__getattribute__(value, "__dict__")
+        if not isinstance(attributes, dict):
+            return
+        if issubclass(kind, types.ModuleType):
+            if user_code.is_users(attributes.get("__name__", ""), attributes.get("__file__") or ""):
+                self._namespace(attributes, attributes)
+        elif kind is types.SimpleNamespace or is_users_class(kind):
+            self._namespace(attributes, attributes)
+            self._waiting.append(("", kind))
+        else:  # a library's wrapper of the user's function
+            self.places |= {id(value): (name, value)} if hasattr(kind, "cache_clear") else {}
+            self._waiting += [("", attributes.get(part)) for part in _CALLED_BY_OTHERS]
+
+    def _function(self, function: types.FunctionType) -> None:
+        code, namespace = function.__code__, function.__globals__
+        if getattr(function, MARK, False):
+            return
+        self._namespace(vars(function), vars(function))
+        if not user_code.is_users(str(namespace.get("__name__")), code.co_filename):
+            return
+        own = {name for inner in nested_code(code) for name in inner.co_names}
+        self._code.append((code, own | {*code.co_freevars, *code.co_varnames}))
+        self.names |= own | {each for inner in nested_code(code) for each in inner.co_consts if isinstance(each, str)}
+        self.places[id(namespace)] = "", namespace
+        self._waiting += [(name, namespace[name]) for name in own & namespace.keys()]
+        defaults = zip(
+            reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False
+        )
+        self._waiting += [*defaults, *(function.__kwdefaults__ or {}).items()]
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # not assigned yet
+                self._waiting.append((name, cell.cell_contents))
+                self.places[id(cell)] = name, cell
+
+    def _namespace(self, place: object, entries: Mapping[str, Any]) -> None:
+        if id(place) not in self.places:
+            self._namespaces.append((entries, set()))
+        self.places.setdefault(id(place), ("", place))
