@@ -13,4 +13,5 @@ def _seeded_device(monkeypatch):
     torch.manual_seed(0)
     # The maths is tested with small shapes and wide dtypes, which a card's kernels would refuse.
     warnings.simplefilter("ignore", nt.PortabilityWarning)
+    monkeypatch.setenv("NPU_TESTKIT_ALLOW", "refusals")
     monkeypatch.setattr(current_run, "findings", [])

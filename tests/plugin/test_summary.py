@@ -2,7 +2,7 @@ import pytest
 
 import npu_testkit as nt
 from npu_testkit._device.selection import backend
-from npu_testkit._plugin.hidden import hidden_tests
+from npu_testkit._testing.hidden import hidden_tests
 from tests.device.like_a_card import QUEUED_ERROR, failing_queue
 from tests.plugin.sessions import run_pytest, write
 

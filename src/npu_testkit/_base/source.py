@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from types import CodeType
 
 # `calls.append(1)` as a statement writes to a list and takes nothing from it. Other objects may: see `receivers`.
-_WRITERS = {"append", "add", "extend", "update", "insert", "clear", "write", "put"}
+WRITERS = {"append", "add", "extend", "update", "insert", "clear", "write", "put"}
 _Function = ast.FunctionDef | ast.Lambda
 
 
@@ -42,9 +42,9 @@ def _read_source(code: CodeType, filename: str) -> Source:
         stored = {step.argval for step in steps if step.opname in ("STORE_DEREF", "STORE_GLOBAL")}
         pairs = itertools.pairwise(steps)
         loads = {(a.argval, str(b.argval)) for a, b in pairs if a.opname in ("LOAD_DEREF", "LOAD_GLOBAL")}
-        names = {name for name, following in loads if following not in _WRITERS} - stored
+        names = {name for name, following in loads if following not in WRITERS} - stored
         names |= {"self", "cls"} & set(code.co_varnames)
-        writers = tuple(sorted(load for load in loads if load[1] in _WRITERS))
+        writers = tuple(sorted(load for load in loads if load[1] in WRITERS))
         return Source(_bytecode(code), tuple((name,) for name in sorted(names)), global_names, writers, None)
     body: list[ast.AST] = [node.body] if isinstance(node, ast.Lambda) else list(node.body)
     if isinstance(node, ast.FunctionDef) and ast.get_docstring(node) is not None:
@@ -131,7 +131,7 @@ def names_read(node: ast.AST) -> Iterator[tuple[str, ...]]:
 
 def _receiver(node: ast.AST) -> tuple[str, ...]:
     chain = _chain(node.value.func) if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) else ()
-    return chain if len(chain) > 1 and chain[-1] in _WRITERS else ()
+    return chain if len(chain) > 1 and chain[-1] in WRITERS else ()
 
 
 def _chain(node: ast.AST) -> tuple[str, ...]:

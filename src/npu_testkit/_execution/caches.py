@@ -1,4 +1,4 @@
-"""Keeping the tensors that one run leaves in the user's caches from all other runs."""
+"""Keeping the tensors that one run leaves in the user's caches from the other side, and from runs in other dtypes."""
 
 from __future__ import annotations
 

@@ -16,6 +16,7 @@ from npu_testkit._compare.standard import Standard
 from npu_testkit._compare.standards.linear import Default
 from npu_testkit._device.backend import OperandBits
 from npu_testkit._execution.bits import same_bits
+from npu_testkit._execution.caches import Entries
 from npu_testkit._execution.captured import Slot, find_slots
 from npu_testkit._execution.randomness import RandomState
 from npu_testkit._execution.reach import Reach
@@ -148,6 +149,7 @@ class Case:
         scratch: The inputs that may hold anything after the call.
         port: Entered around the device's runs alone.
         reach: What the code of each side can reach, by whether that is the device; filled in by its first run.
+        cached: What the device's runs have put in caches. They share that, as the calls of a program do.
     """
 
     subject: Call
@@ -165,6 +167,7 @@ class Case:
     scratch: frozenset[str] = frozenset()
     port: Context = contextlib.nullcontext
     reach: dict[bool, Reach] = field(default_factory=dict)
+    cached: Entries = field(default_factory=list)
 
     @cached_property
     def inputs(self) -> dict[str, torch.Tensor]:

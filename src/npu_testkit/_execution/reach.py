@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from npu_testkit._base import user_code
-from npu_testkit._base.source import nested_code, read_source
+from npu_testkit._base.source import WRITERS, nested_code, read_source
 from npu_testkit._execution.recorded import MARK
 
 _CALLED_BY_OTHERS = ("__call__", "__getitem__", "forward", "backward", "setup_context", "__wrapped__", "_init_fn", "fn")
@@ -53,7 +53,8 @@ class Reach:
     def reads(self, name: str) -> bool:
         """Tell a cache from a log, which the code only adds to."""
         having = (code for code, names in self._code if name in names)
-        return any(name in chain for code in having for chain in read_source(code).reads)
+        chains = (chain for code in having for chain in read_source(code).reads)
+        return any(name in chain and chain[-1] not in WRITERS for chain in chains)
 
     def _visit(self, name: str, value: Any) -> None:
         kind = type(value)  # not isinstance, which would wake a lazy proxy

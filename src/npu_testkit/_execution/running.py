@@ -119,7 +119,7 @@ class Run:
             name: leaf if self._call.tensors[name].is_leaf or not leaf.requires_grad else graph.alias(leaf, leaf)
             for name, leaf in self._leaves.items()
         }
-        self._cached: caches.Entries = []
+        self._cached = case.cached if on_device else []
         with case.port() if on_device else contextlib.nullcontext():  # it may patch the very objects that are copied
             self._captured = self._call.captured if case.port is contextlib.nullcontext else with_patches(self._call)
             self.function, self._args, self._kwargs, self._held = self._bind()
