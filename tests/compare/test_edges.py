@@ -8,6 +8,7 @@ import npu_testkit as nt
 from npu_testkit import standards
 from npu_testkit._compare.arrays import CHUNK, as_array
 from npu_testkit._compare.scale import typical_magnitude
+from tests.allowed import accepted
 from tests.compare.test_default_standard import passes
 
 
@@ -290,7 +291,7 @@ def test_tuned_tolerances_keep_their_rounding():
 def test_one_of_several_integers_allowed_by_the_relative_bound_is_enough():
     first, second = ones_but_first(50_000, 10_000, torch.int64), ones_but_first(50_001, 10_000, torch.int64)
     second[1] = 2
-    with pytest.warns(nt.WeakCheckWarning, match="(?s)unequal integers.*first 50000, second 50001"):
+    with accepted("outliers", "(?s)unequal integers.*first 50000, second 50001"):
         nt.TestCase().assertRtolEqual(first, second)
 
 

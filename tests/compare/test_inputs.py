@@ -206,7 +206,7 @@ def test_misuse(arguments, options, error, text):
 
 def test_weak_checks_warn_at_the_callers_line_and_fail_under_strict(monkeypatch):
     values = torch.full((1000,), 1e-6)
-    for expected, options in ((values.view(1000), {}), (values.clone(), {"rtol": 0, "atol": 1e-5})):
+    for expected, options in ((values.clone(), {"rtol": 0, "atol": atol}) for atol in (1e-6, 1e-5)):
         with pytest.warns(nt.WeakCheckWarning) as caught:
             nt.assert_close(values, expected, **options)
         assert [found.filename for found in caught] == [__file__]

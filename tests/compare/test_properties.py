@@ -111,6 +111,7 @@ def replaced_rule(first, second, p):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@nt.allow("outliers")
 def test_assert_rtol_equal(dtype):
     rng, verdicts = np.random.default_rng(3), set()
     rounding = 4 * torch.finfo(dtype).eps + 1e-6
@@ -154,6 +155,7 @@ def test_neighbouring_bits_that_are_no_neighbouring_numbers(dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.int64, np.uint64])
+@nt.allow("outliers")
 def test_integers(dtype):
     info = np.iinfo(dtype)
     values = [info.min, info.min + 1, 0, 1, 2, info.max // 2, info.max - 1, info.max]

@@ -124,6 +124,7 @@ def test_a_pass_tells_its_headroom():
     assert nt.compare("a", "a").limit_used is None
 
 
+@nt.allow("unchecked")
 def test_many_weaknesses_are_cut_short():
     comparison = nt.compare([NOISE] * 9, [NOISE] * 9)
     assert "and 3 more" in str(comparison)

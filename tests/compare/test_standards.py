@@ -119,6 +119,7 @@ def test_both_sides_of_a_limit(standard, limit, options):
     assert not passes(standard, limit * 1.01, **options)
 
 
+@nt.allow("outliers")
 def test_outliers_without_a_cap():
     assert passes(standards.dual_thousandth(), 1e9, 1)
     assert passes(standards.ulp(outliers=0.01), 1e9, 10)
@@ -126,11 +127,11 @@ def test_outliers_without_a_cap():
 
 @pytest.mark.parametrize("standard", [standards.dual_thousandth(), standards.ulp(outliers=0.01), standards.three_way()])
 @pytest.mark.parametrize(("error", "kinds"), [(0.49, []), (0.51, ["outlier"])])
-def test_a_gross_outlier_that_a_published_rule_allows_is_a_weak_check(standard, error, kinds):
+def test_a_gross_outlier_that_a_published_rule_allows_fails(standard, error, kinds):
     actual, expected = torch.ones(1000), torch.ones(1000)
     actual[0], expected[0] = error, 0
     comparison = nt.compare(actual, expected, standard=standard, baseline=expected)
-    assert comparison.passed
+    assert comparison.passed == (not kinds)
     assert [weakness.kind for weakness in comparison.weaknesses] == kinds
 
 

@@ -113,6 +113,7 @@ def test_a_gross_outlier_of_a_published_rule(error, weak):
     assert bool(nt.compare(*one_off(error), standard=nt.standards.dual_thousandth()).weaknesses) == weak
 
 
+@nt.allow("outliers")
 def warns(*arguments):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -204,6 +205,8 @@ def test_a_long_list_is_an_array(length, leaves):
         lambda value: walker.map_leaves(lambda _, leaf: leaf, value),
     ],
 )
+@nt.allow("unchecked")
+@pytest.mark.filterwarnings("ignore::npu_testkit.WeakCheckWarning")
 def test_the_deepest_nesting(walk):
     value = torch.ones(1)
     for _ in range(DEEPEST):

@@ -50,5 +50,5 @@ with pytest.raises(nt.MismatchError):
     nt.assert_parity(lambda t: t * (3 if t.is_cuda else 2), (torch.randn(8),))
 with pytest.raises(ValueError, match="CPU side"):
     nt.assert_parity(lambda t: t.cuda() * 2, (torch.randn(8),))
-with pytest.warns(nt.WeakCheckWarning):
+with pytest.raises(nt.MismatchError, match="on the CPU side too"):
     nt.assert_parity(lambda t: (t.cuda() * 2).to(t.device), (torch.randn(8),))

@@ -122,7 +122,7 @@ class TestOptimizers:
         assert weight.grad.tolist() == [[0, 0]]
         copy.deepcopy(optimizer).step()
         weight.grad = torch.ones_like(weight)
-        with pytest.warns(UserWarning, match="would go on reading those"):
+        with pytest.raises(nt.UnsupportedError, match="would go on reading those"):
             optimizer.step()
         for other, error in ((weight.detach().bfloat16(), TypeError), (weight.detach().cpu(), RuntimeError)):
             other.grad = other.clone()

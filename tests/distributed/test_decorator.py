@@ -92,7 +92,11 @@ class TestEndings:
 
     def test_a_skip(self, play):
         with pytest.raises(unittest.SkipTest, match="not today"):
-            play("itertools.repeat(Heartbeat('here'))", "[Outcome('skipped', 'not today')]")
+            play("itertools.repeat(Heartbeat('here', 'recv', 7))", "[Outcome('skipped', 'not today')]")
+
+    def test_a_skip_hides_no_later_failure(self, play):
+        with pytest.raises(AssertionError, match="wrong sum"):
+            play("[*[Heartbeat('here')] * 30, Outcome('failed', 'wrong sum')]", "[Outcome('skipped', 'not today')]")
 
     def test_warnings_reach_the_test_once(self, play):
         with pytest.warns(FutureWarning, match="soon") as caught:
@@ -136,3 +140,8 @@ class TestMisuse:
         monkeypatch.setattr(decorator, "device_under_test", lambda: card)
         with pytest.raises(unittest.SkipTest, match="needs 2 devices, and sees 1"):
             distributed_test(lambda: None)()
+
+
+def test_more_ranks_than_the_limit_are_refused_at_once():
+    with pytest.raises(ValueError, match="the limit is 64"):
+        nt.distributed_test(world_size=65)

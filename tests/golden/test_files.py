@@ -10,6 +10,7 @@ import torch
 import npu_testkit as nt
 from npu_testkit._base.walker import DEEPEST
 from npu_testkit._storage import trees
+from tests.allowed import accepted
 from tests.processes import run_python
 
 SHIFT = 0.5
@@ -42,14 +43,16 @@ def kept_in_part(x):
     return Tripled.apply(x)
 
 
-def test_an_entry_of_the_first_release_says_what_it_does_not_cover(tmp_path, set_mode, monkeypatch):
+def test_an_entry_of_the_first_release_is_stale_if_it_does_not_cover_all(tmp_path, set_mode, monkeypatch):
     reference = nt.golden(shutil.copytree(Path(__file__).parent / "recorded", tmp_path / "copy"))(kept_in_part)
-    for mode in ("auto", "replay"):
-        set_mode(mode)
-        with pytest.warns(nt.WeakCheckWarning, match=r"Tripled\.apply.*not covered by the release"):
-            assert reference(torch.ones(1)) == 3
-    set_mode("record")
-    reference(torch.ones(1))
+    set_mode("replay")
+    with pytest.raises(ValueError, match=r"is stale.*Tripled\.apply.*not covered by the release"):
+        reference(torch.ones(1))
+    with accepted("unchecked", r"Tripled\.apply"):
+        assert reference(torch.ones(1)) == 3
+    set_mode("auto")
+    with pytest.warns(UserWarning, match="again, since its golden was stale"):
+        assert reference(torch.ones(1)) == 3
     set_mode("replay")
     monkeypatch.setattr(Tripled, "forward", staticmethod(lambda context, x: x))
     with pytest.raises(ValueError, match="is stale"):

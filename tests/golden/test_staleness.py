@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import npu_testkit as nt
+from tests.allowed import accepted
 from tests.golden.edits import EDITS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*torch.jit.*", "ignore:The .grad attribute")
@@ -123,7 +124,7 @@ def test_an_operator_in_another_module(checkout):
     assert checkout(source, "replay", edited_ops=ops.format(2, 1)).recorded(x) == 2
     with pytest.raises(ValueError, match=r"stale: edited_ops\.FACTOR"):
         checkout(source, "replay", edited_ops=ops.format(3, 0)).recorded(x)
-    with pytest.warns(nt.WeakCheckWarning, match="not imported"):
+    with accepted("unchecked", "not imported"):
         checkout(source.partition("\n")[2], "replay", edited_ops=ops.format(3, 0)).recorded(x)
 
 
@@ -148,15 +149,23 @@ UNKNOWN = {
         register(2)
         def reference(x): return torch.ops.edits.closed(x)""",
     "os.environ": "def reference(x): return x * ('PATH' in dict(os.environ))",
+    "subprocess": "import subprocess\ndef reference(x): return x + subprocess.call(['true'])",
+    "random": "def reference(x): return x + torch.rand(1).item()",
+    "HUB_TOKEN": "def reference(x): return x + len(os.getenv('HUB_TOKEN', ''))",
 }
 
 
 @pytest.mark.parametrize("name", UNKNOWN)
-def test_what_cannot_be_described_is_warned_of_at_every_call(checkout, name):
+def test_what_cannot_be_described_is_refused(checkout, name):
+    cause = r"even after a change to (self\.steps|" + name + ")"
+    with pytest.raises(ValueError, match=f"was not recorded.*{cause}"):
+        checkout(UNKNOWN[name], "auto").recorded(1)
     for mode in ("auto", "replay"):
-        with pytest.warns(nt.WeakCheckWarning, match=r"even after a change to (self\.steps|" + name + ")") as caught:
+        with accepted("unchecked", cause) as caught:
             checkout(UNKNOWN[name], mode).recorded(1)
         assert caught[0].filename == __file__
+    with pytest.raises(ValueError, match=f"is stale.*{cause}"):
+        checkout(UNKNOWN[name], "replay").recorded(1)
     named = str(caught[0].message).partition("a change to ")[2].split()[0]
     checkout(UNKNOWN[name], "record", [named]).recorded(1)
     checkout(UNKNOWN[name], "replay", [named]).recorded(1)
@@ -172,7 +181,7 @@ def test_a_cache_that_fills_hides_nothing_else(checkout):
     """
     for mode in ("auto", "replay"):
         module = checkout(source.format(2), mode)
-        with pytest.warns(nt.WeakCheckWarning, match="CACHE"):
+        with accepted("unchecked", "CACHE"):
             assert [module.recorded(torch.tensor(x)) for x in (1, 2)] == [2, 4]
     with pytest.raises(ValueError, match="stale"):
         checkout(source.format(3), "replay").recorded(torch.tensor(1))

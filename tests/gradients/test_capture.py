@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import npu_testkit as nt
+from tests.allowed import accepted
 
 
 def leaf(*shape):
@@ -128,7 +129,7 @@ def test_nested_outputs_and_hooks_that_never_fire():
 
 
 def test_warns_at_the_callers_line_when_nothing_arrives():
-    with pytest.warns(nt.WeakCheckWarning, match="'x' never fired") as caught, nt.capture_gradients({"x": leaf(1)}):
+    with accepted("unchecked", "'x' never fired") as caught, nt.capture_gradients({"x": leaf(1)}):
         pass
     assert caught[0].filename == __file__
 

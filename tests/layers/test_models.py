@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import npu_testkit as nt
 from npu_testkit._device.selection import backend
+from tests.allowed import accepted
 from tests.layers.models import Function, blamed, convnet, mlp, plant, spoil
 
 
@@ -189,7 +190,7 @@ def test_another_implementation_as_the_reference():
 
 
 def test_passes_that_prove_less_than_they_seem(monkeypatch):
-    with pytest.warns(nt.WeakCheckWarning, match="no parameter like bias") as caught:
+    with accepted("unchecked", "no parameter like bias") as caught:
         model = Function(lambda self, x: x + self.bias, bias=nn.Parameter(torch.zeros(2)))
         nt.compare_layers(model, torch.ones(2), reference=Function(lambda self, x: x + 0))
     assert caught[0].filename == __file__

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import npu_testkit as nt
 from npu_testkit._checks.operators import report as reports
+from tests.allowed import accepted
 from tests.layers.models import convnet, language_model
 from tests.layers.wrong_operator import ten_operators, wrong_line
 from tests.processes import run_python
@@ -137,15 +138,14 @@ def test_an_error_after_a_wrong_operator_gives_way_to_it_and_others_pass_through
     assert not torch._C._len_torch_dispatch_stack()
 
 
-def test_a_check_of_nothing_is_weak(monkeypatch):
-    with pytest.warns(nt.WeakCheckWarning, match="no operator that can be checked"), nt.assert_operator_parity():
+def test_a_check_of_nothing_fails():
+    with accepted("unchecked", "no operator that can be checked"), nt.assert_operator_parity():
         torch.ones(3) + 1
-    monkeypatch.setenv("NPU_TESTKIT_STRICT", "1")
-    with pytest.raises(nt.MismatchError, match="strict"), nt.assert_operator_parity():
+    with pytest.raises(nt.MismatchError, match="no operator"), nt.assert_operator_parity():
         pass
 
 
-def test_an_operator_without_a_cpu_kernel_is_weak():
+def test_an_operator_without_a_cpu_kernel_is_not_checked():
     only = torch.library.custom_op(
         "testkit_tests::only",
         lambda x: x + 1,
@@ -153,7 +153,7 @@ def test_an_operator_without_a_cpu_kernel_is_weak():
         schema="(Tensor x) -> Tensor",
         device_types=nt.device().type,
     )
-    with pytest.warns(nt.WeakCheckWarning, match="testkit_tests.only was not checked"), nt.assert_operator_parity():
+    with accepted("unchecked", "testkit_tests.only was not checked"), nt.assert_operator_parity():
         only(on_device(4).exp())
 
 

@@ -226,6 +226,7 @@ def test_inputs_in_an_internal_format():
 def test_the_limits_of_the_chip_apply(monkeypatch):
     from npu_testkit._sim import state
 
+    monkeypatch.delenv("NPU_TESTKIT_ALLOW")
     x = torch.full((1, 2), 1000.0)
     assert ops.npu_swiglu(x.half()).item() == torch.inf
     with pytest.raises(RuntimeError, match="float8_e5m2"):

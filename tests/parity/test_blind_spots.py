@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import npu_testkit as nt
+from tests.allowed import accepted
 
 
 def scaled_gradient(x, factor):
@@ -34,7 +35,7 @@ def test_hooks_on_tensors_are_reported(check, register):
     model, x = nn.Linear(4, 4), torch.randn(2, 4, requires_grad=True)
     for tensor, name in ((model.weight, "weight"), (x, "argument 0")):
         with getattr(tensor, register)(lambda _: pytest.fail("it ran")):
-            with pytest.warns(nt.WeakCheckWarning, match=f"hooks on .*{name} were not run"):
+            with accepted("unchecked", f"hooks on .*{name} were not run"):
                 check(model, (x,))
             check(model, (x,), gradients=False)
     with x.register_hook(nt.GradientRecorder()):

@@ -12,6 +12,7 @@ from torch import nn
 
 import npu_testkit as nt
 from npu_testkit._device.selection import backend
+from tests.allowed import accepted
 
 
 def double(x):
@@ -179,7 +180,7 @@ def test_a_variant_that_a_card_would_refuse_is_skipped(capsys):
 @pytest.mark.ascend
 def test_plain_formats_do_not_count_as_tried(monkeypatch):
     monkeypatch.setattr(backend(), "has_internal_formats", lambda: False)
-    with pytest.warns(nt.WeakCheckWarning, match="formats tried nothing.*switched off"):
+    with accepted("unchecked", "formats tried nothing.*switched off"):
         nt.assert_parity(double, (torch.randn(2, 2, 2, 2),), probes="formats")
 
 

@@ -11,6 +11,7 @@ from npu_testkit._device.selection import backend
 from npu_testkit._execution.interception import Interceptor
 from npu_testkit._execution.setting import NotApplicableError
 from npu_testkit._probes.safety import refuse_crashing_on_nan
+from tests.allowed import accepted
 from tests.parity.test_derived_inputs import double, failure
 
 
@@ -26,7 +27,7 @@ def test_a_small_error_in_one_variant_counts():
 @pytest.mark.ascend
 def test_a_host_scalar_may_be_refused_by_torchs_functions_but_not_by_the_kernel():
     args = torch.randn(3), torch.tensor(2.0)
-    with pytest.warns(nt.WeakCheckWarning, match="meshgrid does not take it"):
+    with accepted("unchecked", "meshgrid does not take it"):
         nt.assert_parity(lambda a, b: torch.meshgrid(a, b, indexing="ij"), args, probes="values: scalars")
 
     def kernel(a, b):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import npu_testkit as nt
+from tests.allowed import accepted
 
 
 def weak(pattern):
@@ -72,11 +73,11 @@ def test_results_that_are_all_nan_or_empty(monkeypatch):
 def test_parts_that_were_left_out():
     x, layer = torch.randn(2, 4, requires_grad=True), nn.Linear(4, 3, bias=False)
     rows = layer.weight.tolist()
-    with weak("no counterpart of parameter weight"):
+    with accepted("unchecked", "no counterpart of parameter weight"):
         nt.assert_parity(layer, (x,), reference=lambda x: x @ x.new_tensor(rows).t())
-    with weak("requires grad only on the device"):
+    with accepted("unchecked", "requires grad only on the device"):
         nt.assert_parity(lambda x: (x * 2, x * 3), (x,), reference=lambda x: (x * 2, x.detach() * 3))
-    with weak("object cannot be compared"):
+    with accepted("unchecked", "object cannot be compared"):
         nt.assert_parity(lambda x: (x * 2, object()), (x,))
 
 
@@ -86,7 +87,7 @@ def test_a_standard_that_zeros_would_meet():
 
 
 def test_a_named_probe_that_tried_nothing():
-    with weak("the probe values tried nothing"):
+    with accepted("unchecked", "the probe values tried nothing"):
         nt.assert_parity(torch.logical_not, (torch.ones(3, dtype=torch.bool),), probes=["values"])
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import npu_testkit as nt
+from tests.allowed import accepted
 
 
 def on_device(x, factor):
@@ -49,7 +50,7 @@ def test_a_golden_cannot_vouch_for_an_assigned_buffer(tmp_path):
     def run(module, x):
         return module(x)
 
-    with pytest.warns(nt.WeakCheckWarning, match="a golden does not record"):
+    with accepted("unchecked", "a golden does not record"):
         nt.assert_parity(run, (Average(2, torch.ones(4)), torch.ones(3, 4)), reference=nt.golden(tmp_path)(run))
 
 
@@ -147,7 +148,7 @@ def test_a_reference_may_call_the_function_that_it_stands_for():
 
 def test_a_weight_that_cannot_be_copied_is_reported():
     held = {"weight": torch.randn(4, requires_grad=True)}
-    with pytest.warns(nt.WeakCheckWarning, match=r"shape \(4,\) that requires grad"):
+    with accepted("unchecked", r"shape \(4,\) that requires grad"):
         nt.assert_parity(lambda x: x * held["weight"].to(x.device), torch.randn(4, requires_grad=True))
 
 

@@ -10,6 +10,7 @@ from torch import nn
 import npu_testkit as nt
 from npu_testkit._device.selection import backend
 from npu_testkit._sim import state
+from tests.allowed import accepted
 from tests.parity.kernels import read_as_contiguous
 from tests.verdict.verdicts import in_fp32
 
@@ -77,7 +78,7 @@ def test_a_format_that_did_not_take_effect_is_listed(capsys, monkeypatch):
         return tensor
 
     monkeypatch.setattr(backend(), "cast_format", cast_format)
-    with pytest.warns(nt.WeakCheckWarning, match="formats tried nothing.*allow_internal_format"):
+    with accepted("unchecked", "formats tried nothing.*allow_internal_format"):
         nt.assert_parity(double, (torch.randn(4, 8, requires_grad=True),), probes=["formats"])
     listed = capsys.readouterr().err
     assert "argument 0 in format FRACTAL_NZ" in listed and "cannot make the format: unsupported cast" in listed

@@ -46,7 +46,7 @@ WEAK = """
         @pytest.mark.filterwarnings("ignore")
         def test_weak(self):
             for _ in range(2):
-                self.assertRtolEqual(torch.ones(3), torch.zeros(3), prec=2)
+                self.assertRtolEqual(torch.ones(3), torch.ones(3), prec=2)
 
         def test_sound(self):
             self.fail()
@@ -115,7 +115,7 @@ def test_an_asynchronous_error_is_charged_to_its_test(tmp_path, monkeypatch, pha
 
 
 @pytest.mark.parametrize(
-    ("arguments", "result"), [([], "1 failed, 3 passed"), (["--npu-strict"], "2 failed, 2 passed")]
+    ("arguments", "result"), [([], "2 failed, 3 passed"), (["--npu-strict"], "3 failed, 2 passed")]
 )
 def test_the_audit_is_one_table(tmp_path, arguments, result):
     output = run_pytest(tmp_path, "--npu-audit", *arguments, test_it=WEAK).output
@@ -237,8 +237,46 @@ def test_what_counts_as_hidden(tmp_path):
         class Extended(Extended): ...
     """
     write(tmp_path, sample=source, unreadable="def (")
-    assert [name for name, _ in hidden_tests(tmp_path / "sample.py")] == ["test_twice", "test_twice", "Replaced"]
+    assert [each.name for each in hidden_tests(tmp_path / "sample.py")] == ["test_twice", "test_twice", "Replaced"]
     assert hidden_tests(tmp_path / "unreadable.py") == []
+
+
+def test_a_hidden_test_runs(tmp_path):
+    source = """
+        import npu_testkit as nt
+
+        def test_twice(): raise KeyError
+        def test_twice(): ...
+
+        class TestIt(nt.TestCase):
+            @nt.cases(n=[1, 2])
+            def test_method(self, n): super().assertEqual(n, 1)
+            def test_method(self): ...
+
+        class TestOther:
+            def test_lost(self): ...
+        class TestOther: ...
+    """
+    output = run_pytest(tmp_path, "-rf", test_it=source, test_foreign="def test_a(): 1 / 0\ndef test_a(): ...").output
+    assert "2 failed, 5 passed" in output
+    assert "test_twice_at_line_4 - KeyError" in output
+
+
+@pytest.mark.simulator
+def test_a_caught_error_does_not_hide_that_the_device_stopped(tmp_path, monkeypatch):
+    source = """
+        import pytest, torch
+        from npu_testkit._device.selection import backend
+
+        def test_catches(npu_device):
+            backend().fail()
+            with pytest.raises(RuntimeError):
+                torch.ones(1).to(npu_device).cpu()
+    """
+    with failing_queue() as fail:
+        monkeypatch.setattr(backend(), "fail", fail, raising=False)
+        output = run_pytest(tmp_path, test_it=source).output
+    assert "1 failed" in output and "stopped computing in test_it.py::test_catches" in output
 
 
 class TestReport:

@@ -34,7 +34,7 @@ def test_each_worker_takes_its_own_card_and_their_findings_merge(tmp_path):
             assert torch_npu.calls == [int(worker_id[2:])], "the card must be selected before the first test"
             assert os.environ["ASCEND_RT_VISIBLE_DEVICES"] == "4,6"
             torch_npu.allocations += 1
-            nt.TestCase().assertRtolEqual(torch.ones(3), torch.zeros(3), prec=2)
+            nt.TestCase().assertRtolEqual(torch.ones(3), torch.ones(3), prec=2)
             current_run.report_finding(current_run.Finding("sort", "no float64", "", "", f"{worker_id}.py:1"))
             current_run.tally("kernels run", worker_id), current_run.tally("kernels run", "shared")
             leaf = LeafComparison(worker_id, True, allowance="ties", limit_used=3.0)
@@ -51,7 +51,7 @@ def test_each_worker_takes_its_own_card_and_their_findings_merge(tmp_path):
         "1 with a weak check, 1 hidden",
         "Ascend hardware npu:0",
         "Ascend hardware npu:1",
-        "2 ran on hardware, 0 simulated, 0 skipped, 2 did not use the device; 3 kernels run",
+        "2 ran on hardware, 0 simulated, 0 skipped, 4 did not use the device; 3 kernels run",
         "at: gw0.py:1, gw1.py:1",
         "gw0: 3 times the limit; passed by 'ties'",
         "gw1: 3 times the limit; passed by 'ties'",

@@ -88,8 +88,8 @@ def test_names_and_messages_stay_text(tmp_path):
 
 def test_the_closest_passes_come_first_and_only_twenty(tmp_path):
     checks = [(f"test_{percent}_", using(percent / 100)) for percent in range(1, 31)]
-    same = torch.ones(2)
-    text = written(tmp_path, [*checks, ("test_weak", nt.compare(same, same))]).read_text("utf-8")
+    same = torch.full((2,), torch.nan)
+    text = written(tmp_path, [*checks, ("test_weak", nt.compare(same, same.clone()))]).read_text("utf-8")
     assert text.index("test_weak") < text.index("test_30_") < text.index("test_29_") < text.index("test_11_")
     assert "test_10_" not in text
     assert "31 passed, 1 of them weak" in text

@@ -117,7 +117,7 @@ def test_the_950_takes_nz_only_and_not_elementwise(torch_npu, use_chip):
         torch.npu.config.allow_internal_format = True
     weight = torch_npu.npu_format_cast(torch.ones(2, 2).npu(), 50)
     assert (torch_npu.get_npu_format(weight), (weight @ weight).tolist()) == (29, [[2, 2]] * 2)
-    with pytest.raises(RuntimeError, match="do not support internal format"):
+    with pytest.raises(RuntimeError, match="not support internal format"):
         weight + 1
 
 

@@ -113,7 +113,7 @@ def test_channels_last_is_refused_but_permuted_input_works(npu):
     ):
         with pytest.raises(RuntimeError, match="Only contiguous_format or preserve_format"):
             call()
-    with pytest.warns(UserWarning, match="A card raises this"):
+    with pytest.raises(RuntimeError, match="is refused on a card"):
         tensor.npu().half(memory_format=torch.channels_last)
     permuted = tensor.contiguous(memory_format=torch.channels_last)
     torch.testing.assert_close(nn.functional.group_norm(permuted.npu(), 2).cpu(), nn.functional.group_norm(tensor, 2))

@@ -49,7 +49,7 @@ ROWS = {
     "unequal beside an infinity": (FAIL, tensor(INF, 1.0), tensor(INF, 2.0)),
     "Python infinities": (PASS, INF, INF),
     "Python NaNs": (PASS, NAN, NAN),
-    "NaNs in ndarrays": (PASS, np.array([NAN]), np.array([NAN])),
+    "NaNs in ndarrays": (WARN, np.array([NAN]), np.array([NAN])),
     "frozensets": (PASS, frozenset([0, 8]), frozenset([8, 0])),
     "unequal sets": (FAIL, {1, 2}, {1, 3}),
     **{str(t): (PASS, *twice(lambda t=t: tensor(3.0).to(t))) for t in (torch.uint16, torch.uint32, torch.float8_e5m2)},

@@ -160,16 +160,16 @@ def test_a_traceback_ends_at_the_line_of_the_test():
 
 
 def test_strict_holds_for_every_check_of_a_test_and_no_longer():
-    values = torch.ones(2)
+    values = torch.full((2,), torch.nan)
 
     class Case(nt.TestCase):
         strict = True
 
         def test_it(self):
-            nt.assert_close(values, values)
+            nt.assert_close(values, values.clone())
 
     assert "the check is weak" in problems(run(Case))["test_it"]
-    assert nt.compare(values, values)
+    assert nt.compare(values, values.clone())
 
 
 def test_timing_is_declined_aloud(monkeypatch):

@@ -6,8 +6,10 @@ import torch
 
 import npu_testkit as nt
 from npu_testkit._base import current_run
+from tests.allowed import accepted
 from tests.testcase.outcomes import FAIL, INF, NAN, PASS, WARN, bf16, half, ones_but, outcome, tensor, twice
 
+OUTLIER, UNCHECKED = "outliers", "unchecked"  # it fails, unless that is allowed
 ONES = torch.ones(10_000)
 SOFTMAX = torch.linspace(-1, 1, 32_000).softmax(0).half()
 SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
@@ -37,11 +39,11 @@ CONVERT = {"auto_trans_dtype": True}
 WRONG_DATA = {
     "a shorter list": (FAIL, (tensor(1.0), tensor(2.0)), (tensor(1.0),)),
     "an empty list": (FAIL, [], (tensor(1.0),)),
-    "one huge outlier": (WARN, ONES, ones_but(10_000, 1e30)),
+    "one huge outlier": (OUTLIER, ONES, ones_but(10_000, 1e30)),
     "one huge value too early": (FAIL, ONES[1:], ones_but(9_999, 1e30)),
     "two outliers where one may be": (FAIL, ONES, ones_but(10_000, 1.001, 1.001)),
     "a mild outlier": (PASS, ONES, ones_but(10_000, 1.005)),
-    "a barely gross outlier": (WARN, ONES, ones_but(10_000, 1.02)),
+    "a barely gross outlier": (OUTLIER, ONES, ones_but(10_000, 1.02)),
     "an outlier where terms cancel": (PASS, ones_but(10_000, 1e-5) * 100, ones_but(10_000, -1e-5) * 100),
     "one infinity": (FAIL, ONES, ones_but(10_000, INF)),
     "opposite infinities": (FAIL, ones_but(10_000, INF), ones_but(10_000, -INF)),
@@ -50,30 +52,30 @@ WRONG_DATA = {
     "saturated the other way": (FAIL, *(ones_but(1000, last, dtype=torch.half) for last in (65504, -INF))),
     "nearly saturated": (FAIL, *(ones_but(1000, last, dtype=torch.half) for last in (65472, INF))),
     "saturated with no outlier to spare": (FAIL, half(INF), half(65504)),
-    "a zeroed fp16 row": (WARN, *zeroed_tail(1024, torch.float16)),
-    "a zeroed fp32 tail": (WARN, *zeroed_tail(64, torch.float32)),
-    "an integer outlier": (WARN, ONES.long(), ones_but(10_000, 7, dtype=torch.long)),
-    "a slight integer outlier": (WARN, ONES.long() * 1000, ones_but(10_000, 0, dtype=torch.long) + 999),
+    "a zeroed fp16 row": (OUTLIER, *zeroed_tail(1024, torch.float16)),
+    "a zeroed fp32 tail": (OUTLIER, *zeroed_tail(64, torch.float32)),
+    "an integer outlier": (OUTLIER, ONES.long(), ones_but(10_000, 7, dtype=torch.long)),
+    "a slight integer outlier": (OUTLIER, ONES.long() * 1000, ones_but(10_000, 0, dtype=torch.long) + 999),
     **{f"an infinity at p={p}": (FAIL, tensor(1.0), tensor(-INF), {"prec": p}) for p in (1, INF, NAN)},
-    **{f"anything at p={p}": (WARN, tensor(5.0), tensor(-1e9), {"prec": p}) for p in (1, 1.01, INF, NAN)},
+    **{f"anything at p={p}": (OUTLIER, tensor(5.0), tensor(-1e9), {"prec": p}) for p in (1, 1.01, INF, NAN)},
     "a small error at p=1": (WARN, tensor(10.0), tensor(10.5), {"prec": 1}),
     "rounding at p=1": (PASS, tensor(1000.0), tensor(1000.01), {"prec": 1}),
     "integers one apart at p=1": (PASS, *ints(torch.int8, 50, 51), {"prec": 1}),
-    "integers two apart at p=1": (WARN, *ints(torch.int8, 50, 52), {"prec": 1}),
-    "a tenth of garbage": (WARN, torch.ones(100), ones_but(100, *[1e9] * 10), {"prec": 0.1}),
+    "integers two apart at p=1": (OUTLIER, *ints(torch.int8, 50, 52), {"prec": 1}),
+    "a tenth of garbage": (OUTLIER, torch.ones(100), ones_but(100, *[1e9] * 10), {"prec": 0.1}),
     "more than a tenth": (FAIL, torch.ones(100), ones_but(100, *[1e9] * 11), {"prec": 0.1}),
     "prec does not tighten fp16": (PASS, half(1), half(1.001), {"prec": 1e-6}),
     "prec does not tighten bf16": (PASS, bf16(0.1), bf16(0.1005), {"prec": 0}),
     "a wrapped int8": (FAIL, *ints(torch.int8, 100, -28)),
     "a wrapped outlier": (FAIL, *(ones_but(10_000, last, dtype=torch.int8) for last in (100, -28))),
-    "an outlier that does not wrap": (WARN, *(ones_but(10_000, last, dtype=torch.int8) for last in (100, -27))),
+    "an outlier that does not wrap": (OUTLIER, *(ones_but(10_000, last, dtype=torch.int8) for last in (100, -27))),
     **{f"the minimum of {t}": (FAIL, minimum(t), tensor(0, dtype=t)) for t in SIGNED},
     "both ends of int32": (FAIL, *ints(torch.int32, -(2**31), 2**31 - 1)),
     "both ends of uint16": (FAIL, *ints(torch.uint16, 65535, 0)),
-    "neighbouring integers": (WARN, tensor(10_000), tensor(10_001)),
-    "integers that fp64 cannot tell apart": (WARN, tensor(2**60), tensor(2**60 + 1)),
-    "large integers": (WARN, tensor(2**40), tensor(2**40 + 10**8)),
-    "Python integers": (WARN, 1_000_000, 1_000_099),
+    "neighbouring integers": (OUTLIER, tensor(10_000), tensor(10_001)),
+    "integers that fp64 cannot tell apart": (OUTLIER, tensor(2**60), tensor(2**60 + 1)),
+    "large integers": (OUTLIER, tensor(2**40), tensor(2**40 + 10**8)),
+    "Python integers": (OUTLIER, 1_000_000, 1_000_099),
     "a softmax against zeros": (WARN, SOFTMAX, torch.zeros_like(SOFTMAX)),
     "zeros against a softmax": (WARN, torch.zeros_like(SOFTMAX), SOFTMAX),
     "small values against zeros": (WARN, torch.full((8,), 9e-5), torch.zeros(8)),
@@ -85,7 +87,7 @@ WRONG_DATA = {
     "zeros against zeros": (PASS, *twice(lambda: torch.zeros(8))),
     "fp64 keeps its tuned tolerance": (PASS, tensor(1.0).double(), tensor(1.00009).double()),
     "a list that would be truncated": (FAIL, tensor(1, 2), [1.9, 2.9]),
-    "a fraction beside a large integer": (WARN, tensor(10_000), [10_000.9]),
+    "a fraction beside a large integer": (OUTLIER, tensor(10_000), [10_000.9]),
     "a list that would become True": (FAIL, tensor(True), [7]),
     "a fraction lost in conversion": (FAIL, tensor(1.9), tensor(1), CONVERT),
     "a wrap in conversion": (FAIL, tensor(256.0), tensor(0, dtype=torch.uint8), CONVERT),
@@ -96,15 +98,15 @@ WRONG_DATA = {
     "one wrong bool": (FAIL, ONES.bool(), ones_but(10_000, 0).bool(), {"prec": 0.5}),
     "one wrong bf16": (FAIL, ONES.bfloat16(), ones_but(10_000, 1.02, dtype=torch.bfloat16)),
     "one wrong float in a long list": (FAIL, [1.0] * 10_000, [1.0] * 9_999 + [2.0]),
-    "itself": (WARN, ONES, ONES),
-    "a small tensor itself": (WARN, ONES[:3], ONES[:3].detach()),
-    "its own ndarray": (WARN, ONES, ONES.numpy()),
-    "two views of one ndarray": (WARN, ONES.numpy(), ONES.numpy()),
+    "itself": (UNCHECKED, ONES, ONES),
+    "a small tensor itself": (UNCHECKED, ONES[:3], ONES[:3].detach()),
+    "its own ndarray": (UNCHECKED, ONES, ONES.numpy()),
+    "two views of one ndarray": (UNCHECKED, ONES.numpy(), ONES.numpy()),
 }
 RIGHT_DATA = {
-    **{f"inf in {t}": (PASS, *twice(lambda t=t: tensor(INF, -INF, dtype=t))) for t in (torch.half, torch.float)},
+    **{f"inf in {t}": (WARN, *twice(lambda t=t: tensor(INF, -INF, dtype=t))) for t in (torch.half, torch.float)},
     "Python inf": (PASS, INF, INF),
-    "bf16 NaN": (PASS, bf16(NAN), bf16(NAN)),
+    "bf16 NaN": (WARN, bf16(NAN), bf16(NAN)),
     "one element for each bound": (PASS, tensor(1000, 1e-6), tensor(1000.01, 2e-6)),
     "one bf16 step": (PASS, bf16(1, 2, 1e30), bf16(1.0078125, 1.9921875, 1.004e30)),
     "two bf16 steps": (FAIL, bf16(2), bf16(1.984375)),
@@ -119,8 +121,8 @@ RIGHT_DATA = {
         for t in (torch.complex64, torch.complex128, torch.complex32, torch.uint32, torch.uint64)
     },
     "a tensor and an ndarray": (PASS, tensor(1.0), np.ones(1, np.float32)),
-    "uint8 downwards": (WARN, *ints(torch.uint8, 5, 4), {"prec": 0.5}),
-    "uint8 upwards": (WARN, *ints(torch.uint8, 4, 5), {"prec": 0.5}),
+    "uint8 downwards": (OUTLIER, *ints(torch.uint8, 5, 4), {"prec": 0.5}),
+    "uint8 upwards": (OUTLIER, *ints(torch.uint8, 4, 5), {"prec": 0.5}),
     "a numpy scalar": (PASS, np.float32(1), 1.0),
     "an int and a float": (PASS, 1, 1.0),
     "converted ndarrays": (PASS, np.ones(2, np.float32), np.ones(2), CONVERT),
@@ -143,7 +145,7 @@ RIGHT_DATA = {
     "the same in ndarrays": (FAIL, np.ones((2, 1)), np.ones(2)),
 }
 CRASHES = {
-    "a scalar NaN": (PASS, *twice(lambda: torch.tensor(NAN))),
+    "a scalar NaN": (WARN, *twice(lambda: torch.tensor(NAN))),
     "a Python NaN": (PASS, NAN, NAN),
     "a scalar tensor and a number": (PASS, torch.tensor(2.0), 2.0),
     "a scalar ndarray and a number": (PASS, np.array(2.0), 2),
@@ -179,7 +181,7 @@ CRASHES = {
     "rtol and atol add up": (PASS, tensor(10.0), tensor(11.0), {"rtol": 0.05, "atol": 0.5}),
     "no outliers beside atol": (FAIL, ONES, ones_but(10_000, 1.1), {"atol": 0.01}),
     "atol on integers": (PASS, tensor(5), tensor(6), {"atol": 1}),
-    "rtol on integers": (WARN, tensor(50), tensor(51), {"rtol": 0.1}),
+    "rtol on integers": (OUTLIER, tensor(50), tensor(51), {"rtol": 0.1}),
     "an atol that zeros meet": (WARN, tensor(0.4), tensor(0.4), {"atol": 0.5}),
     "prec=None": (PASS, tensor(1.0), tensor(1.00005), {"prec": None}),
     "prec as a tensor": (PASS, tensor(1.0), tensor(1.005), {"prec": torch.tensor(0.01)}),
@@ -195,12 +197,12 @@ EDGES = {
     "a NaN beside another outlier": (FAIL, torch.ones(20_000), ones_but(20_000, NAN, 1.001)),
     "an infinity beside another outlier": (FAIL, torch.ones(20_000), ones_but(20_000, INF, 1.001)),
     "an infinity beside integers": (FAIL, ones_but(10_000, INF), ONES.long(), CONVERT),
-    "a gross outlier beside a mild one": (WARN, torch.ones(20_000), ones_but(20_000, 5, 1.001)),
+    "a gross outlier beside a mild one": (OUTLIER, torch.ones(20_000), ones_but(20_000, 5, 1.001)),
     "outliers in two chunks add up": (FAIL, torch.ones(40_000), ones_but(40_000, *[1.001] * 5).roll(2)),
-    "one of two integers allowed at p=1": (WARN, tensor(50, 60), tensor(51, 70), {"prec": 1}),
-    "one of two integers allowed by rtol": (WARN, tensor(50, 60), tensor(51, 62), {"atol": 1, "rtol": 0.1}),
+    "one of two integers allowed at p=1": (OUTLIER, tensor(50, 60), tensor(51, 70), {"prec": 1}),
+    "one of two integers allowed by rtol": (OUTLIER, tensor(50, 60), tensor(51, 62), {"atol": 1, "rtol": 0.1}),
     "a Python integer beside a float": (PASS, 1_000_000, 1_000_001.0),
-    "a list at p=1": (WARN, [5.0] * 40, [-5.0] * 40, {"prec": 1}),
+    "a list at p=1": (OUTLIER, [5.0] * 40, [-5.0] * 40, {"prec": 1}),
     "an outlier in a list": (PASS, ONES, [1.0] * 9_999 + [1.001]),
     "a number takes the tolerance of fp16": (PASS, torch.tensor(1.0).half(), 1.0009),
     "zeros against one value above noise": (WARN, torch.zeros(40_000), ones_but(40_000, 0) * -3e-6 + 3e-6),
@@ -213,6 +215,10 @@ ROWS = {**WRONG_DATA, **RIGHT_DATA, **CRASHES, **EDGES}
 @pytest.mark.parametrize("name", ROWS)
 def test_outcome(name, monkeypatch):
     wanted, first, second, options = (*ROWS[name], {})[:4]
+    if wanted in (OUTLIER, UNCHECKED):
+        with nt.allow(wanted):
+            assert outcome("assertRtolEqual", first, second, **options) == WARN
+        wanted = FAIL
     assert outcome("assertRtolEqual", first, second, **options) == wanted
     heard = []
     monkeypatch.setattr(current_run, "observers", [heard.append])  # which turns the shortcuts off
@@ -239,7 +245,7 @@ def test_tensors_on_the_device(dtype):
     assert outcome("assertRtolEqual", values, values.clone().to(nt.device())) == PASS
     assert outcome("assertRtolEqual", values, values.flip(0).to(nt.device())) == FAIL
     there = values.to(nt.device())
-    assert outcome("assertRtolEqual", there, there.detach()) == WARN
+    assert outcome("assertRtolEqual", there, there.detach()) == FAIL
 
 
 def test_meta_tensors_have_no_data():
@@ -299,7 +305,7 @@ def test_the_suggested_tolerance_passes(dtype, options):
     ("name", "kinds"),
     [
         ("one huge outlier", ["outlier"]),
-        ("anything at p=1", ["loose_tolerance"]),
+        ("a small error at p=1", ["loose_tolerance"]),
         ("neighbouring integers", ["unequal_integers"]),
         ("small values against zeros", ["zeros_would_pass"]),
         ("itself", ["self_comparison"]),
@@ -313,7 +319,7 @@ def test_strict_refuses_a_weak_check(name, kinds, by_variable, monkeypatch):
         monkeypatch.setenv("NPU_TESTKIT_STRICT", "1")
     else:
         case.strict = True
-    with pytest.raises(nt.MismatchError, match="strict") as raised:
+    with pytest.raises(nt.MismatchError, match=r"strict|To accept this") as raised:
         case.assertRtolEqual([first, 1], [second, 1], **options)
     comparison = raised.value.comparison
     assert [weakness.kind for weakness in comparison.weaknesses] == kinds
@@ -322,7 +328,7 @@ def test_strict_refuses_a_weak_check(name, kinds, by_variable, monkeypatch):
 
 
 def test_the_warning_is_at_the_callers_line():
-    with pytest.warns(nt.WeakCheckWarning, match=r"^CTX: .*first 1, second 1e\+30") as caught:
+    with accepted("outliers", r"^CTX: .*first 1, second 1e\+30") as caught:
         nt.TestCase().assertRtolEqual(ONES, ones_but(10_000, 1e30), msg="CTX")
     assert [found.filename for found in caught] == [__file__]
 
@@ -334,3 +340,11 @@ def test_observers_hear_how_much_of_the_limit_was_used(monkeypatch):
     nt.TestCase().assertRtolEqual(torch.ones(40), ones_but(40, 1.2), 0.1)
     assert [comparison.limit_used for comparison in heard] == pytest.approx([0.5, 0.25], rel=1e-5)
     assert heard[0].location.startswith(__file__)
+
+
+@pytest.mark.parametrize("size", [1000, 100_000])
+def test_a_few_large_values_do_not_vouch_for_the_rest(size):
+    small = ones_but(size, 1e5, 1e5) * 2e-5
+    assert outcome("assertRtolEqual", small, small.clone()) == WARN
+    assert outcome("assertEqual", small, small.clone(), 1e-4) == WARN
+    assert outcome("assertEqual", small.floor(), small.floor(), 1e-4) == PASS

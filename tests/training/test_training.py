@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import SGD, AdamW
 
 import npu_testkit as nt
+from tests.allowed import accepted
 from tests.layers.models import Function, mlp, plant
 
 
@@ -93,8 +94,8 @@ def test_another_optimizer_is_held_to_the_reference(dtype):
     assert not compare(functools.partial(OneRounding, beta2=0.99), dtype, reference_optimizer=AdamW)
 
 
-def test_state_without_a_counterpart_is_weak():
-    with pytest.warns(nt.WeakCheckWarning, match="keep different state"):
+def test_state_without_a_counterpart_is_not_checked():
+    with accepted("unchecked", "keep different state"):
         compare(functools.partial(OneRounding, prefix="own_"), reference_optimizer=AdamW)
 
 
@@ -215,3 +216,16 @@ def test_gradients_that_the_device_never_clears():
 def test_a_setting_whose_effect_is_a_few_steps_of_the_weights(kind, dtype, right, wrong):
     assert compare(wrong_on_device(kind, right, {}), dtype)
     assert compare(wrong_on_device(kind, right, wrong), dtype).first_divergence.number == 1
+
+
+def test_an_error_of_the_device_on_its_own_values_fails():
+    class Stumbling(torch.optim.SGD):
+        def step(self):
+            if len(stepped) == 1 and not self.param_groups[0]["params"][0].is_cpu:
+                stepped.append(self)
+                raise RuntimeError("a stale workspace")
+            super().step()
+
+    stepped = [None]
+    report = compare(lambda parameters: Stumbling(parameters, lr=0.1))
+    assert not report and "training on its own" in str(report)

@@ -112,7 +112,7 @@ def test_dual_execution_checks_the_call_whose_result_it_returns():
 
     @nt.dual_execution(reference=torch.sin)
     def warms_up(x):
-        calls.append(x)
+        calls.append(None)
         return x.sin() * (1 if len(calls) == 1 else 1.5)
 
     with pytest.raises(nt.MismatchError, match="keeps state"):

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 import npu_testkit as nt
+from tests.allowed import accepted
 from tests.verdict.verdicts import Ported, draw, in_fp32, parity, verdict
 
 CHECKS = pytest.mark.parametrize("check", [nt.assert_parity, nt.compare_layers])
@@ -46,15 +47,13 @@ def test_one_value_of_a_vector_that_overflows():
     ids=["casts to fp16", "reads bits", "draws"],
 )
 def test_an_overflow_that_no_wider_run_can_show(reference):
-    with pytest.warns(nt.WeakCheckWarning, match="overflows fp16 in pow"):
+    with accepted("outliers", "overflows fp16 in pow"):
         nt.assert_parity(torch.zeros_like, overflowing(), reference=reference)
 
 
-@pytest.mark.parametrize(("standard", "expected"), [("exact", "fails"), ("no_worse_than_baseline", "warns")])
-def test_a_stated_standard_does_not_make_a_ruined_run_the_truth(standard, expected):
-    assert (
-        parity(torch.zeros_like, overflowing(), reference=unit, standard=getattr(nt.standards, standard)()) == expected
-    )
+@pytest.mark.parametrize("standard", [nt.standards.exact(), nt.standards.no_worse_than_baseline()], ids=repr)
+def test_a_stated_standard_does_not_make_a_ruined_run_the_truth(standard):
+    assert parity(torch.zeros_like, overflowing(), reference=unit, standard=standard) == "fails"
 
 
 def test_a_dual_test_of_an_ill_conditioned_formula():

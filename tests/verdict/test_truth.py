@@ -151,7 +151,7 @@ def test_a_report_is_told_when_no_kernel_was_tested():
 
 
 def test_a_function_that_uses_the_device_on_the_cpu_side_too():
-    assert parity(lambda x: (x.to(nt.device()) * 2).to(x.device), draw(8)) == "warns"
+    assert parity(lambda x: (x.to(nt.device()) * 2).to(x.device), draw(8)) == "fails"
 
 
 @HALVES

@@ -94,6 +94,12 @@ class Replay(Walker):
     def _shares_draws(self) -> bool:
         return bool(self.trace.draws or self.trace.turned_off)
 
+    def _given(self, call: Call, path: str) -> Value | None:
+        own = self._paths[call].get(path, "")
+        if own in self.trace.of(call, Role.CHANGED) or (self._outliner and self._force):
+            return super()._given(call, own)
+        return None
+
     @contextlib.contextmanager
     def _inside(self, call: Call | None) -> Iterator[None]:
         with super()._inside(call):

@@ -12,12 +12,13 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from npu_testkit._base import walker
 from npu_testkit._checks.layers import boundaries
 from npu_testkit._checks.layers.draws import SharedDraws
-from npu_testkit._checks.layers.trace import Call, Role, Source, Trace
-from npu_testkit._execution.bits import from_array, is_numeric_array, on_host
+from npu_testkit._checks.layers.trace import Call, Role, Source, Trace, Value
+from npu_testkit._execution.bits import differs, from_array, is_numeric_array, on_host
 from npu_testkit._execution.copying import storage_key
 from npu_testkit._execution.record import Record
 
@@ -109,6 +110,10 @@ class Walker(ABC):
             for _, module in modules:
                 del vars(module)["_compiled_call_impl"]
 
+    def _given(self, call: Call, path: str) -> Value | None:
+        """Return the values that an input had when the call began, if they are known."""
+        return self.trace.of(call, Role.INPUT).get(path)
+
     def _shares_draws(self) -> bool:
         return True
 
@@ -146,7 +151,11 @@ class Walker(ABC):
             output = self._execute(call, module, args, kwargs)
 
         outputs = boundaries.find(output, "output")
-        changed = {path: tensor for path, tensor in given.items() if tensor._version != versions[path]}
+        changed = {
+            path: tensor
+            for path, tensor in given.items()
+            if tensor._version != versions[path] or _differs(tensor, self._given(call, path))
+        }
         results = self._cross(call, Role.OUTPUT, outputs, output)
         new = {path: each for path, each in walker.stored_tensors(module).items() if each is not stored.get(path)}
         buffers = {name: each for name, each in (module._buffers | new).items() if boundaries.is_ordinary(each)}
@@ -247,6 +256,13 @@ def _extras(output: object, dtype: torch.dtype) -> Tensors:
         elif isinstance(leaf, int | float):
             found[path] = torch.tensor(leaf, dtype=dtype if isinstance(leaf, float) else None, device="cpu")
     return found
+
+
+def _differs(tensor: torch.Tensor, given: Value | None) -> bool:
+    """Find a write that torch does not count, as through `.data`. A recording is not read again for it."""
+    known = given.source if given else None
+    with _disable_current_modes():
+        return isinstance(known, torch.Tensor) and known.shape == tensor.shape and differs(tensor, known)
 
 
 def first_paths(tensors: Tensors) -> dict[str, str]:

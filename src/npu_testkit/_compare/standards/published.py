@@ -160,7 +160,8 @@ class ShareRule(Standard):
     def is_met(self, pair: Pair) -> bool:
         """Give the verdict alone, which for most failures is much faster."""
         bound, share = self._bound(pair)
-        return not bound.is_missed_by_more(pair, allowed_count(pair.size, share)) and self._judge(pair).passed
+        verdict = not bound.is_missed_by_more(pair, allowed_count(pair.size, share)) and self._judge(pair)
+        return bool(verdict and verdict.passed and not verdict.weaknesses)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from npu_testkit._sim.operators.support import (
     running_to_sizes,
     same_dtype,
     times,
+    unwritten,
     wide,
 )
 
@@ -260,7 +261,7 @@ def npu_grouped_matmul(
     if group_type == 2:
         return [torch.stack(results)]
     rows = torch.cat(results)
-    return [functional.pad(rows, (0, 0, 0, sum(map(len, x)) - len(rows)))]
+    return [torch.cat([rows, unwritten(rows.new_empty(sum(map(len, x)) - len(rows), rows.shape[1]))])]
 
 
 @operator(
