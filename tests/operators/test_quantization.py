@@ -175,10 +175,9 @@ def test_grouped_matmul_by_rows(groups, stacked):
     x, weight, bias = torch.randn(6, 4), torch.randn(3, 4, 2), torch.randn(3, 2)
     weights, biases = ([weight], [bias]) if stacked else (list(weight), list(bias))
     expected = torch.einsum("mk,mkn->mn", x[:5], weight[OWNERS]) + bias[OWNERS]
-    close(
-        ops.npu_grouped_matmul([x], weights, bias=biases, split_item=2, **groups),
-        [functional.pad(expected, (0, 0, 0, 1))],
-    )
+    (result,) = ops.npu_grouped_matmul([x], weights, bias=biases, split_item=2, **groups)
+    close(result[:5], expected)
+    assert result[5:].isnan().tolist() == [[True, True]]  # no group has this row
 
 
 def test_grouped_matmul_of_separate_inputs_and_by_depth():

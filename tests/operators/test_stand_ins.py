@@ -230,12 +230,12 @@ def test_the_limits_of_the_chip_apply(monkeypatch):
     x = torch.full((1, 2), 1000.0)
     assert ops.npu_swiglu(x.half()).item() == torch.inf
     with pytest.raises(RuntimeError, match="float8_e5m2"):
-        ops.npu_dynamic_quant(x, dst_type=torch.float8_e5m2)
+        ops.npu_dynamic_quant(x.half(), dst_type=torch.float8_e5m2)
     family = dataclasses.replace(state.chip.family, bf16=False, fp8=True)
     monkeypatch.setattr(state, "chip", dataclasses.replace(state.chip, family=family))
     monkeypatch.setattr(state, "switches", dataclasses.replace(state.switches, saturate=True))
     assert ops.npu_swiglu(x.half()).item() == 65504
-    assert ops.npu_dynamic_quant(x, dst_type=torch.float8_e4m3fn)[0].float().tolist() == [[448, 448]]
+    assert ops.npu_dynamic_quant(x.half(), dst_type=torch.float8_e4m3fn)[0].float().tolist() == [[448, 448]]
     with pytest.raises(RuntimeError, match="bfloat16"):
         ops.npu_swiglu(x.bfloat16())
 

@@ -191,3 +191,10 @@ def test_a_0_dim_ndarray_stands_for_an_ndarray_of_one_element():
     for other in (np.array([11]), np.array([10, 10]), np.zeros(0), torch.tensor([10])):
         with pytest.raises(nt.MismatchError):
             case.assertEqual(np.array(10), other)
+
+
+@pytest.mark.ascend
+def test_a_result_that_is_its_input_only_warns():
+    values = torch.ones(3).to(nt.device())
+    assert outcome("assertEqual", torch.nn.functional.dropout(values, 0), values) == WARN
+    assert outcome("assertEqual", values := values.cpu(), values) == FAIL

@@ -28,7 +28,7 @@ SCRIPTED: Any = getattr(torch.jit, "ScriptModule", ())  # torch is removing Torc
 
 _PLAIN = (int, float, complex, np.ndarray, np.generic)
 _SHARED = (type, types.ModuleType, types.FunctionType, unittest.TestCase)
-_MACHINERY = ("_pytest", "pytest", "logging", "threading", "npu_testkit")
+MACHINERY = ("_pytest", "pytest", "logging", "threading", "npu_testkit")
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
@@ -122,7 +122,7 @@ def _shares_state(original: object, duplicate: object) -> bool:
 def attributes(value: object) -> dict[str, Any]:
     """Return the instance attributes of an object that may hold tensors. Classes and test machinery hold none."""
     kind = type(value)
-    if issubclass(kind, _SHARED) or kind.__module__.partition(".")[0] in _MACHINERY:
+    if issubclass(kind, _SHARED) or kind.__module__.partition(".")[0] in MACHINERY:
         return {}
     slots = (
         name

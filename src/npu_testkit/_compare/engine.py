@@ -76,7 +76,8 @@ class Engine:
 def _weaknesses(pair: Pair, standard: Standard) -> tuple[Weakness, ...]:
     if arrays.same_memory(*pair.sources):
         text = f"a value is compared with itself: {' and '.join(pair.names)} are the same memory"
-        return (Weakness("self_comparison", text),)
+        is_stated = standard._states_identity and not getattr(pair.sources[0], "is_cpu", True)
+        return (Weakness("nothing_compared" if is_stated else "self_comparison", text),)
     if _holds_no_number(pair):
         return (Weakness("nothing_compared", "every value is NaN or infinite, so no number was compared"),)
     if standard._zeros_would_pass(pair):

@@ -71,6 +71,7 @@ class Standard(ABC):
     """An accuracy rule, made by a function of `npu_testkit.standards`. It is not meant to be subclassed."""
 
     __module__ = "npu_testkit.standards"
+    _states_identity = False  # tests say with it that an operator has returned its very input, or its `out`
     _needs_baseline = False
     _same_dtype = False  # whether a parity check takes the CPU's run at the device's dtype as the truth
 

@@ -8,12 +8,13 @@ import sys
 import types
 from collections import deque
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from npu_testkit._base import user_code
 from npu_testkit._base.source import WRITERS, nested_code, read_source
+from npu_testkit._base.walker import MACHINERY
 from npu_testkit._execution.recorded import MARK
 
 _CALLED_BY_OTHERS = ("__call__", "__getitem__", "forward", "backward", "setup_context", "__wrapped__", "_init_fn", "fn")
@@ -21,9 +22,21 @@ _LARGEST = 1000  # a container with more items holds data, and no code
 _PLAIN = (int, float, str, bytes, type(None), torch.Tensor)
 
 
+def _is_followed(module: str, file: str) -> bool:
+    return user_code.is_users(module, file) and module.partition(".")[0] not in MACHINERY
+
+
 def is_users_class(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return user_code.is_users(kind.__module__, file or "")
+    return _is_followed(kind.__module__, file or "")
+
+
+class _Function(NamedTuple):
+    """`variables` are those that outlive a call."""
+
+    code: types.CodeType
+    variables: set[str]
+    attributes: set[str]
 
 
 class Reach:
@@ -38,7 +51,7 @@ class Reach:
     def __init__(self, roots: Iterable[object]) -> None:
         self.names = set(_CALLED_BY_OTHERS)
         self.places: dict[int, tuple[str, Any]] = {}
-        self._code: list[tuple[types.CodeType, set[str]]] = []
+        self._code: list[_Function] = []
         self._seen: dict[int, object] = {}
         self._namespaces: list[tuple[Mapping[str, Any], set[str]]] = []
         self._waiting: list[tuple[str, Any]] = [("", root) for root in roots]
@@ -52,9 +65,12 @@ class Reach:
 
     def reads(self, name: str) -> bool:
         """Tell a cache from a log, which the code only adds to."""
-        having = (code for code, names in self._code if name in names)
-        chains = (chain for code in having for chain in read_source(code).reads)
-        return any(name in chain and chain[-1] not in WRITERS for chain in chains)
+        reading = (each for each in self._code if name in each.variables or name in each.attributes)
+        return any(
+            chain[-1] not in WRITERS and (name in chain[1:] or (chain[0] == name and name in each.variables))
+            for each in reading
+            for chain in read_source(each.code).reads
+        )
 
     def _visit(self, name: str, value: Any) -> None:
         kind = type(value)  # not isinstance, which would wake a lazy proxy
@@ -87,7 +103,7 @@ class Reach:
         if not isinstance(attributes, dict):
             return
         if issubclass(kind, types.ModuleType):
-            if user_code.is_users(attributes.get("__name__", ""), attributes.get("__file__") or ""):
+            if _is_followed(attributes.get("__name__", ""), attributes.get("__file__") or ""):
                 self._namespace(attributes, attributes)
         elif kind is types.SimpleNamespace or is_users_class(kind):
             self._namespace(attributes, attributes)
@@ -101,17 +117,16 @@ class Reach:
         if getattr(function, MARK, False):
             return
         self._namespace(vars(function), vars(function))
-        if not user_code.is_users(str(namespace.get("__name__")), code.co_filename):
+        if not _is_followed(str(namespace.get("__name__")), code.co_filename):
             return
         own = {name for inner in nested_code(code) for name in inner.co_names}
-        self._code.append((code, own | {*code.co_freevars, *code.co_varnames}))
         self.names |= own | {each for inner in nested_code(code) for each in inner.co_consts if isinstance(each, str)}
         self.places[id(namespace)] = "", namespace
         self._waiting += [(name, namespace[name]) for name in own & namespace.keys()]
-        defaults = zip(
-            reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False
-        )
-        self._waiting += [*defaults, *(function.__kwdefaults__ or {}).items()]
+        parameters, given = code.co_varnames[: code.co_argcount], function.__defaults__ or ()
+        defaults = dict(zip(parameters[::-1], given[::-1], strict=False)) | (function.__kwdefaults__ or {})
+        self._waiting += defaults.items()
+        self._code.append(_Function(code, {*code.co_freevars, *defaults, *own & namespace.keys()}, own))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # not assigned yet
                 self._waiting.append((name, cell.cell_contents))

@@ -180,7 +180,9 @@ class Dependencies:
     def _files_read(self) -> Iterator[Path]:
         """Outside the project, libraries read files of their own. There only those count that the user's code names."""
         trace = self._trace
-        for name in trace.read_files | trace.named_files:
+        names = trace.read_files | (set() if trace.lists_variables else trace.named_files)
+        on_the_way = {parent for name in names | trace.written_files for parent in Path(name).parents}
+        for name in (name for name in names if Path(name) not in on_the_way):
             with contextlib.suppress(OSError, ValueError):  # a string that is no path
                 file = Path(name).resolve()
                 is_output = str(file) in trace.written_files - trace.read_files

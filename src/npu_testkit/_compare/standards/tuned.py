@@ -164,10 +164,11 @@ class RtolRule(Standard):
                 typical = scale.typical_magnitude(pair.actual) if typical is None else typical
                 sizes = np.maximum(np.maximum(elements.magnitude(first), elements.magnitude(second)), typical)
                 share = f"{bound.keyword}={p:g} lets {allowed} of {pair.size} elements be off by any amount"
-                if (gross := off & ((errors > np.clip(10 * p, *_GROSS) * sizes) | integers)).any():
+                saturated = np.isinf(widen(first)) | np.isinf(widen(second))
+                if (gross := off & ~saturated & ((errors > np.clip(10 * p, *_GROSS) * sizes) | integers)).any():
                     text = f"an element is grossly wrong ({_example(pair, first, second, gross)}), though {share}"
                     weaknesses["outlier"] = Weakness("outlier", text)
-                elif p >= 1 or np.isinf(errors[off]).any():  # a chip that saturates
+                elif p >= 1 or (off & saturated).any():
                     text = f"{share}, and some are off ({_example(pair, first, second, off)})"
                     weaknesses["loose"] = Weakness("loose_tolerance", text)
         verdict.weaknesses = tuple(weaknesses.values())
@@ -188,6 +189,7 @@ class EqualRule(Standard):
     prec: float
     rtol: float = 0.0
     exact_dtype: bool = False
+    _states_identity = True
 
     def _adapt(self, pair: Pair) -> str:
         first, second = pair.actual, pair.expected
