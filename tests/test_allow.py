@@ -153,3 +153,13 @@ def test_a_script_runs_to_its_end_and_then_fails(tmp_path, allowed, status):
     (tmp_path / "script.py").write_text("\n".join(lines))
     done = run_python("-m", "npu_testkit", "script.py", cwd=tmp_path, NPU_TESTKIT_ALLOW=allowed)
     assert (done.returncode, "2 portability finding(s)" in done.stderr) == (status, True)
+
+
+@nt.allow("outliers")
+class TestAClassAllowsForItsFixtures:
+    @pytest.fixture
+    def kinds(self):
+        yield allowing.allowed()
+
+    def test_it(self, kinds):
+        assert kinds == {"outliers"}

@@ -175,7 +175,8 @@ def test_no_shortcut_hides_a_weak_check(values, p):
 
 
 def test_empty_and_meta_arrays_get_past_the_shortcut():
-    nt.TestCase().assertRtolEqual(np.ones(0), np.ones(0))
+    with pytest.warns(nt.WeakCheckWarning, match="empty"):
+        nt.TestCase().assertRtolEqual(np.ones(0), np.ones(0))
     for sides in ((torch.ones(1, device="meta"), torch.ones(1)), (torch.ones(1), torch.ones(1, device="meta"))):
         with pytest.raises(ValueError, match="no data"):
             nt.TestCase().assertRtolEqual(*sides)

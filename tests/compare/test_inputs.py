@@ -90,7 +90,7 @@ AGREE = {
     "a named tuple": (Pair(1, "a"), (1, "a")),
     "a tensor and a list": (torch.tensor([[0.1, 0.2]]), [[0.1, 0.2]]),
     "a list and a tensor": ([0.1, 0.2], torch.tensor([0.1, 0.2]).half()),
-    "an empty list": (torch.ones(0), []),
+    "an empty list": ((torch.ones(0), 1), ([], 1)),
     "integers and whole floats": (torch.tensor([1, 2]), [1.0, 2.0]),
     "huge integers": ([2**70, 1], np.array([2**70, 1], object)),
     "other numbers": ([Fraction(1, 4), Decimal("0.5"), 1j], torch.tensor([0.25, 0.5, 1j])),
@@ -224,7 +224,7 @@ def test_sound_passes_are_silent():
     nt.assert_close(torch.ones(1).cfloat().conj(), torch.ones(1).cfloat())
     nt.assert_close(lone, lone.clone(), rtol=0, atol=0.1)
     nt.assert_close(lone * 0, lone * 0, rtol=0, atol=0.1)
-    nt.assert_close(lone[:0], lone[:0])
+    nt.assert_close((lone[:0], lone), (lone[:0], lone.clone()))
 
 
 def test_observers_hear_each_verdict_once_and_no_inner_one(monkeypatch):

@@ -1,5 +1,7 @@
 """A file counts by its content, however the reference comes by its path and reads it."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -28,6 +30,9 @@ READERS = {
     "outside the project": ("../far/w.bin", "FILE = HERE.parent / 'far/w.bin'", "int(np.fromfile(FILE, 'u1')[0])"),
     "a computed name": ("nib.w", "", "byte(HERE / 'w.bin'[::-1])"),
     "a variable": ("../w.bin", "os.environ['W_FILE'] = str(HERE.parent / 'w.bin')", "byte(os.getenv('W_FILE'))"),
+    "a built name without a folder": ("part3.bin", "", "byte(f'part{1 + 2}.bin')"),
+    "an index": ("w.bin", "Path('i.json').write_text('\"w.bin\"')", "byte(Path('i.json').read_text()[1:-1])"),
+    "an open file": ("w", "FILE = open('w', 'rb', 0)", "os.pread(FILE.fileno(), 1, 0)[0]"),
     "a thread": ("nib.w", IN_A_THREAD, "by_thread()"),
 }
 
@@ -103,3 +108,38 @@ def test_no_secret_is_stored(project):
     module = load("@nt.golden\ndef fetch(api_key): return 3", "0").__wrapped__.__globals__
     assert module["fetch"]("made-up-key") == 3
     assert b"made-up-key" not in next((root / "goldens").iterdir()).read_bytes()
+
+
+VARIABLES = {
+    "a warm cache": ("read = functools.cache(lambda: os.getenv('W_FILE'))\nread()", "read()"),
+    "a text": ("", "os.path.expandvars('$W_FILE')"),
+    "bytes": ("", "os.environb[b'W_FILE'].decode()"),
+    "an import": ("def read():\n import w_settings\n return w_settings.TEXT", "read()"),
+}
+
+
+@pytest.mark.parametrize("name", VARIABLES)
+def test_a_changed_variable_makes_it_stale(project, set_mode, monkeypatch, name):
+    root, load = project
+    (root / "w_settings.py").write_text("import os\nTEXT = os.environ['W_FILE']")
+    monkeypatch.syspath_prepend(root)
+    monkeypatch.setenv("W_FILE", "2")
+    try:
+        assert load(*VARIABLES[name])() == "2"
+        set_mode("replay")
+        monkeypatch.setenv("W_FILE", "3")
+        with pytest.raises(ValueError, match="is stale: the environment variable W_FILE"):
+            load(*VARIABLES[name])()
+    finally:
+        sys.modules.pop("w_settings", None)
+
+
+def test_an_optional_module_counts_once_it_is_there(project, set_mode, monkeypatch):
+    root, load = project
+    source = "def read():\n try: from w_optional import N\n except ImportError: N = 2\n return N", "read()"
+    assert load(*source)() == 2
+    (root / "w_optional.py").write_text("N = 3")
+    monkeypatch.syspath_prepend(root)
+    set_mode("replay")
+    with pytest.raises(ValueError, match="is stale: the module w_optional"):
+        load(*source)()

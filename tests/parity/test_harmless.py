@@ -1,6 +1,9 @@
 """A reproducer takes no more than it needs, and no output harms a file of the user's."""
 
+import argparse
 import types
+import typing
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +15,11 @@ from tests.processes import run_code
 
 SECRET = "made-up-secret"
 X = torch.linspace(-1, 1, 32).view(4, 8)
+
+
+class Settings(typing.NamedTuple):
+    scale: int
+    key: str
 
 
 class Client(nn.Module):
@@ -41,6 +49,8 @@ def test_it_holds_no_text_that_the_kernel_does_not_use(tmp_path):
     config = {"scale": 3, "hub": {"token": SECRET}}
     nested = types.SimpleNamespace(model=types.SimpleNamespace(scale=3, key=SECRET))
     calls = (lambda x: x * config["scale"],), (lambda x, c: x * c.model.scale, nested), (Client(SECRET),)
+    for kind, secret in ((argparse.Namespace, SECRET), (Settings, SECRET), (types.SimpleNamespace, Path(SECRET))):
+        calls += ((lambda x, c: x * c.scale, kind(scale=3, key=secret)),)
     for number, call in enumerate(calls):
         script = mismatch(*call).save_reproducer(tmp_path / str(number))
         assert not any(SECRET.encode() in file.read_bytes() for file in script.parent.iterdir())

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import signal
+import threading
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -72,11 +74,93 @@ def in_a_default(error):
     return kernel
 
 
-@pytest.mark.parametrize("make", [in_a_global, in_an_lru_cache, in_a_class, in_an_object, in_a_default])
+def beside_its_length(error):
+    def kernel(x):
+        nonlocal length, cosines
+        if length < x.shape[-1]:
+            length, cosines = x.shape[-1], table(x, error)
+        return x * cosines.to(x)
+
+    length, cosines = 0, None
+    return kernel
+
+
+def as_an_array_of_one_thread(error):
+    def kernel(x):
+        if not hasattr(own, "array"):
+            own.array = table(x, error).cpu().numpy()
+        return x * torch.from_numpy(own.array).to(x)
+
+    own = threading.local()
+    return kernel
+
+
+def as_a_choice_of_function(error):
+    def kernel(x):
+        return chosen.setdefault("function", torch.cos if error and not x.is_cpu else torch.sin)(x)
+
+    chosen = {}
+    return kernel
+
+
+def in_a_buffer(error):
+    class Buffer:
+        values, filled = torch.zeros(32), 0
+
+    def kernel(x):
+        if not Buffer.filled:
+            Buffer.values.copy_(table(x, error))
+            Buffer.filled = 1
+        return x * Buffer.values.to(x)
+
+    return kernel
+
+
+CACHES = in_a_global, in_an_lru_cache, in_a_class, in_an_object, in_a_default, beside_its_length, in_a_buffer
+
+
+@pytest.mark.parametrize("make", [*CACHES, as_an_array_of_one_thread, as_a_choice_of_function])
 def test_a_cache_hides_no_fault(make):
     assert heard(nt.assert_parity, make(0), draw(4, 32)).passed
     assert not heard(nt.assert_parity, make(1), draw(4, 32)).passed
     assert TABLE is None
+
+
+def test_a_cache_still_works_after_a_check():
+    nt.assert_parity(kernel := beside_its_length(0), x := draw(4, 32))
+    assert kernel(x).equal(x * table(x, 0))
+
+
+@pytest.mark.parametrize("error", [0, 1])
+def test_a_recording_leaves_nothing_in_a_cache(tmp_path, error):
+    nt.record_layers(model := in_a_class(error), draw(4, 32), path=tmp_path)
+    assert nt.compare_layers(model, reference=tmp_path).passed == (not error)
+
+
+def train(model, optimizer=torch.optim.SGD, batch=None, **options):
+    batches = [draw(4, 8) if batch is None else batch] * 2
+    return nt.compare_training(model, optimizer, batches, loss=lambda model, x: model(x).square().mean(), **options)
+
+
+@pytest.mark.parametrize("gain", [1, 5])
+def test_an_optimizers_cache_hides_no_fault(gain):
+    class Descent(torch.optim.SGD):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.data -= weight.grad * rates.setdefault("rate", 0.1 * (1 if weight.is_cpu else gain))
+
+    rates = {}
+    assert train(nn.Linear(8, 8), Descent).passed == (gain == 1)
+
+
+@pytest.mark.parametrize("function", [torch.tanh, torch.sin])
+def test_training_runs_a_port_of_an_instance(function):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+    assert train(model, port=mock.patch.object(model[1], "forward", function)).passed == (function is torch.tanh)
+
+
+def test_training_follows_a_forward_pass_that_changes_weights():
+    assert train(nn.Embedding(8, 8, max_norm=1), batch=torch.arange(8))
 
 
 def test_the_devices_runs_share_their_cache():
@@ -121,6 +205,7 @@ class Leaving(nn.Linear):
 
 LEFT = {
     "a list of losses": lambda self, x, k: setattr(self, "losses", [x.square().mean() * k]),
+    "an object of statistics": lambda self, x, k: setattr(self, "seen", types.SimpleNamespace(mean=x.abs().mean() * k)),
     "a write through data": lambda self, x, k: self.bias.data.mul_(0.5 * k),
     "an assignment to data": lambda self, x, k: setattr(self.bias, "data", self.bias.data * 0.5 * k),
     "a write to the input through data": lambda self, x, k: x.data.mul_(0.5 * k),
@@ -147,6 +232,22 @@ def test_a_recording_holds_that_too_and_changes_no_weight(tmp_path, name):
     for model[0].factor in (1, 1.5):
         assert nt.compare_layers(model.to(nt.device()), reference=tmp_path).passed == (model[0].factor == 1)
         assert model[0].bias.tolist() == [1] * 8
+
+
+def test_a_recording_changes_no_weight_through_numpy_and_misses_no_write_on_the_device(tmp_path):
+    nt.record_layers(model := Leaving(lambda self, x, k: self.bias.detach().numpy().fill(0)), draw(4, 8), path=tmp_path)
+    assert model.bias.tolist() == [1] * 8
+    nt.record_layers(
+        model := Leaving(lambda self, x, k: k == 1 or self.bias.data.zero_(), 2), draw(4, 8), path=tmp_path
+    )
+    assert "changed (mutated)" in str(nt.compare_layers(model, reference=tmp_path))
+
+
+def test_a_recording_keeps_a_file_that_has_the_name_of_its_index(tmp_path):
+    (own := tmp_path / "npu-testkit.json").write_text("{}")
+    with pytest.raises(FileExistsError):
+        nt.record_layers(nn.Identity(), draw(4, 8), path=tmp_path)
+    assert own.read_text() == "{}"
 
 
 def test_a_recording_tells_whether_a_result_is_a_view(tmp_path):

@@ -126,7 +126,7 @@ def test_the_audit_is_one_table(tmp_path, arguments, result):
         ["hidden", "test_it.py::TestIt::test_sound"],
     ]
     assert "test_it.py:9: " in rows[0]
-    assert rows[0].endswith(" more)")
+    assert rows[0].endswith(" more)") == (not arguments)  # strict mode stops at the first
     assert "line 11 is hidden by line 14" in rows[2]
     assert "2 with a weak check, 1 hidden" in output
     assert result in output

@@ -134,7 +134,8 @@ RIGHT_DATA = {
     "big-endian fp16": (PASS, np.ones(3, ">f2"), np.ones(3, "<f2")),
     "requires_grad": (PASS, torch.ones(2, requires_grad=True), torch.ones(2)),
     "strided": (PASS, torch.arange(6.0).view(2, 3).T, torch.arange(6.0).view(2, 3).T.contiguous()),
-    "empty": (PASS, *twice(lambda: torch.ones(0, 3))),
+    "None": (WARN, None, None),
+    "empty": (WARN, *twice(lambda: torch.ones(0, 3))),
     "the two zeros": (PASS, torch.tensor(0.0), torch.tensor(-0.0)),
     "sizes": (PASS, torch.Size([2, 3]), (2, 3)),
     "bools": (PASS, True, np.True_),
@@ -152,7 +153,7 @@ CRASHES = {
     "an ndarray and a list": (PASS, np.array([[1.0, 2.0]]), [[1, 2]]),
     "dicts": (PASS, *twice(lambda: {"a": tensor(1.0), "b": (None, 1)})),
     "unequal dicts": (FAIL, {"a": tensor(1.0)}, {"a": tensor(2.0)}),
-    **{repr(value): (PASS, value, value) for value in (None, "a", torch.float16, frozenset({1}))},
+    **{repr(value): (PASS, value, value) for value in ("a", torch.float16, frozenset({1}))},
     "unequal strings": (FAIL, "a", "b"),
     **{
         f"{name} {last}": (

@@ -16,6 +16,7 @@ T = TypeVar("T")
 VARIABLE = "NPU_TESTKIT_ALLOW"
 KINDS = ("outliers", "unchecked", "refusals", "races")
 
+ALLOWED_BY_CLASS = "__npu_testkit_allow__"  # the pytest plugin reads it, for fixtures
 _TEST_METHODS = ("test", "setup", "teardown")
 _entered: list[str] = []  # for all threads, since autograd and data loaders have their own
 
@@ -81,6 +82,7 @@ class allow:
         if isinstance(target, staticmethod | classmethod):
             return type(target)(self._wrap(target.__func__))
         if isinstance(target, type):
+            setattr(target, ALLOWED_BY_CLASS, (*getattr(target, ALLOWED_BY_CLASS, ()), *self._kinds))
             for name in dir(target):
                 member = inspect.getattr_static(target, name)
                 is_own = name in vars(target) and not name.startswith("__")
@@ -88,7 +90,7 @@ class allow:
                     setattr(target, name, self._wrap(member))
             return target
         if not _runs_at_once(target):
-            raise TypeError(f"allow decorates a function or a class, not {target!r}; use it in a with block")
+            raise TypeError(f"allow decorates a class, or a function without yield, not {target!r}; use a with block")
 
         def calling(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True

@@ -166,8 +166,9 @@ def registered(module: torch.nn.Module, prefix: str) -> dict[str, torch.Tensor]:
 def stored_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Return the tensors in a module's plain attributes, such as an auxiliary loss. Private ones are left out."""
     public = ((name, held) for name, held in vars(module).items() if name[0] != "_")
-    boxes = ((name, held) for name, held in public if isinstance(held, (torch.Tensor, list, tuple, dict)))
-    found = (pair for name, held in boxes for pair in walk(held, name, into_modules=False))
+    boxes = torch.Tensor, list, tuple, dict, types.SimpleNamespace
+    filled = ((name, held) for name, held in public if isinstance(held, boxes) or dataclasses.is_dataclass(held))
+    found = (pair for name, held in filled for pair in walk(held, name, into_modules=False))
     return {path: each for path, each in found if isinstance(each, torch.Tensor)}
 
 

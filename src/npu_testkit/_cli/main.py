@@ -54,11 +54,15 @@ def main(arguments: Sequence[str]) -> int:
         sys.path[0] = str(path.resolve().parent)  # as `python FILE` would have it
     atexit.register(_print_findings, os.getpid())  # so that the list comes last, after a traceback too
     current_run.lists_refusals = True
+    if hasattr(os, "register_at_fork"):  # nobody would print a child's list
+        os.register_at_fork(after_in_child=lambda: setattr(current_run, "lists_refusals", False))
     try:
         runpy.run_path(str(path.absolute()), run_name="__main__")
     except SystemExit as request:
         if request.code:
             raise
+    finally:
+        current_run.lists_refusals = False  # a thread that outlives the script gets the error itself
     return int(current_run.has_hidden_a_refusal)
 
 

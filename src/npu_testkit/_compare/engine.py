@@ -41,6 +41,10 @@ class Engine:
         # Where the structures differ, the failure says more than that an entry has no output.
         if self.audit and all(leaf.passed or leaf.rule for leaf in leaves):
             self.standard._check_paths([leaf.path for leaf in leaves])
+        is_empty = leaves and all(leaf.passed and (leaf.size == 0 or first is second is None) for leaf in leaves)
+        if self.audit and is_empty and not self.standard._states_identity:
+            weakness = Weakness("nothing_compared", "both are empty or None, so no number was compared")
+            return (dataclasses.replace(leaves[0], weaknesses=(weakness,)), *leaves[1:])
         return leaves
 
     def _judge(self, pair: Pair) -> LeafComparison:

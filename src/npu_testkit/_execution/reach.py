@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import threading
 import types
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -17,7 +18,7 @@ from npu_testkit._base.source import WRITERS, nested_code, read_source
 from npu_testkit._base.walker import MACHINERY
 from npu_testkit._execution.recorded import MARK
 
-_CALLED_BY_OTHERS = ("__call__", "__getitem__", "forward", "backward", "setup_context", "__wrapped__", "_init_fn", "fn")
+_CALLED_BY_OTHERS = "__call__ __getitem__ forward backward setup_context step __wrapped__ _init_fn fn".split()
 _LARGEST = 1000  # a container with more items holds data, and no code
 _PLAIN = (int, float, str, bytes, type(None), torch.Tensor)
 
@@ -99,13 +100,13 @@ class Reach:
     def _object(self, name: str, value: Any) -> None:
         kind, attributes = type(value), None
         with contextlib.suppress(AttributeError):
-            attributes = object.__getattribute__(value, "__dict__")
+            attributes = vars(value) if kind is threading.local else object.__getattribute__(value, "__dict__")
         if not isinstance(attributes, dict):
             return
         if issubclass(kind, types.ModuleType):
             if _is_followed(attributes.get("__name__", ""), attributes.get("__file__") or ""):
                 self._namespace(attributes, attributes)
-        elif kind is types.SimpleNamespace or is_users_class(kind):
+        elif kind in (types.SimpleNamespace, threading.local) or is_users_class(kind):
             self._namespace(attributes, attributes)
             self._waiting.append(("", kind))
         else:  # a library's wrapper of the user's function
@@ -123,6 +124,7 @@ class Reach:
         self.names |= own | {each for inner in nested_code(code) for each in inner.co_consts if isinstance(each, str)}
         self.places[id(namespace)] = "", namespace
         self._waiting += [(name, namespace[name]) for name in own & namespace.keys()]
+        self._waiting += [("", sys.modules[name]) for name in own & sys.modules.keys()]  # imported in the body
         parameters, given = code.co_varnames[: code.co_argcount], function.__defaults__ or ()
         defaults = dict(zip(parameters[::-1], given[::-1], strict=False)) | (function.__kwdefaults__ or {})
         self._waiting += defaults.items()

@@ -114,13 +114,13 @@ class Run:
         self._placed: dict[str, Placed] = {}
         self._sent: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         self.record, self.outputs = Record(), dict[str, torch.Tensor]()
-        self._leaves = self._copy_inputs()
-        self._inputs = {
-            name: leaf if self._call.tensors[name].is_leaf or not leaf.requires_grad else graph.alias(leaf, leaf)
-            for name, leaf in self._leaves.items()
-        }
         self._cached = case.cached if on_device else []
         with case.port() if on_device else contextlib.nullcontext():  # it may patch the very objects that are copied
+            self._leaves = self._copy_inputs()
+            self._inputs = {
+                name: leaf if self._call.tensors[name].is_leaf or not leaf.requires_grad else graph.alias(leaf, leaf)
+                for name, leaf in self._leaves.items()
+            }
             self._captured = self._call.captured if case.port is contextlib.nullcontext else with_patches(self._call)
             self.function, self._args, self._kwargs, self._held = self._bind()
             if on_device not in case.reach:
@@ -177,12 +177,15 @@ class Run:
         }
         return record
 
+    def holding(self) -> contextlib.AbstractContextManager[None]:
+        return holding(self._captured, self._held)
+
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         """Put in place what the copy needs while its code runs."""
         with leaving_no_mode(), contextlib.ExitStack() as stack:
             stack.enter_context(running_as(on_device=self._on_device))
-            stack.enter_context(holding(self._captured, self._held))
+            stack.enter_context(self.holding())
             if self._on_device:
                 stack.enter_context(self._case.port())
             else:

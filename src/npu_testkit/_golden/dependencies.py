@@ -6,6 +6,7 @@ it run is stored as a `Fact`, which says where to look again.
 
 from __future__ import annotations
 
+import ast
 import collections
 import contextlib
 import os
@@ -34,6 +35,7 @@ NOT_COVERED = "not covered by the release that recorded this entry"
 _Place = tuple[str, str, int]
 _INDIRECT = {("globals",), ("open",), ("os", "environ"), ("os", "getenv"), ("torch", "ops")}
 _UNWATCHED = {"ctypes", "socket", "subprocess"}
+_VARIABLE_READ = re.compile(r"(?:environ\[|environ\.get\(|getenv\()'(\w+)'")
 _SECRET = re.compile(r"(?i)(?<![a-z])(token|secret|passw(or)?d|credentials?|(api|access|private)_?key)(?![a-z])")
 
 
@@ -117,7 +119,8 @@ class Dependencies:
         secrets = set(filter(is_secret, variables))
         unknown |= dict.fromkeys(secrets, "it may be a secret, of which not even a digest is stored")
         unknown |= dict.fromkeys(trace.unwatched, "what it reads cannot be watched")
-        facts = {*self._found, *self._imported(state), *(Fact("variable", name) for name in variables - secrets)}
+        facts = {*self._found, *self._imported(state)}
+        facts |= {Fact("variable", name) for name in variables | self._variables_named(facts) if not is_secret(name)}
         outputs = {self._relative(file) or Path(file).name for file in trace.written_files - trace.read_files}
         changed_files = self._rewritten - outputs
         for file in self._files_read():
@@ -143,6 +146,8 @@ class Dependencies:
                 changed.append(str(fact))
             elif not found and fact.kind == "global" and fact.module not in modules and self._file(fact):
                 unknown[str(fact)] = "in a module that is not imported"
+        appeared = (fact for fact in self._imported(self._state(record.changing)) if fact.kind == "module")
+        changed += [str(fact) for fact in appeared if record.paths is not None and fact.module not in modules]
         paths = self._paths()
         there = paths.digests(self._key.ignore, unknown)
         if record.paths is None:
@@ -176,6 +181,13 @@ class Dependencies:
         constants += [each for several in constants if isinstance(several, tuple | frozenset) for each in several]
         texts = {*self._key.texts, *self._state(()).texts, *(each for each in constants if isinstance(each, str))}
         return Paths(texts, self._names(), self._folder)
+
+    def _variables_named(self, facts: Collection[Fact]) -> set[str]:
+        """Find the variables that an import or a cache may have read before the recording began."""
+        files = (self._file(fact) or "" for fact in facts if fact.kind == "module")
+        trees: list[ast.AST | None] = [parse_file(file)[0] for file in files if file.endswith(".py")]
+        trees += [read_source(code).node for code in self._code() if {"environ", "getenv"} & set(code.co_names)]
+        return {name for tree in trees if tree for name in _VARIABLE_READ.findall(ast.unparse(tree))}
 
     def _files_read(self) -> Iterator[Path]:
         """Outside the project, libraries read files of their own. There only those count that the user's code names."""
@@ -244,6 +256,8 @@ class Dependencies:
         pending = list(self._trace.modules)
         for met in _functions([self._key, state]):
             source, package = read_source(met.value.__code__), met.value.__globals__.get("__package__")
+            if any(chain[:2] == ("sys", "modules") for chain in source.reads):
+                pending += [each for each in met.value.__code__.co_consts if each in sys.modules]
             for bound, module, taken in project.imports(source.node, package) if source.node else ():
                 pending.append(module)
                 if file := self._users_module(module):

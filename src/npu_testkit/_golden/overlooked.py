@@ -8,13 +8,14 @@ import dataclasses
 import enum
 import functools
 import inspect
+import io
 import re
 import sys
 import types
 import unittest
 import weakref
 from collections.abc import Iterator, Mapping
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch
@@ -141,6 +142,8 @@ class Overlooked:
         if self._key.is_users(value):  # passed whole, as to getattr
             yield from ((name, item) for name, item in _public(vars(value)).items() if not inspect.ismodule(item))
             return
+        if value is sys and "argv" in met.attributes:
+            yield "argv", sys.argv[1:]
         for name in met.attributes:  # a library's function may have been replaced by the user's
             value = vars(value).get(name) if inspect.ismodule(value) else None
             if inspect.isfunction(value) and self._key.is_users(value):
@@ -198,6 +201,8 @@ class Overlooked:
             yield from self._of_wrapper(value)
         elif kind.__name__ in ("ScriptFunction", "ScriptMethod"):
             yield "graph", _graph(value)
+        elif isinstance(value, io.IOBase) and "r" in str(getattr(value, "mode", "")):
+            yield from [("file", Path(name))] if isinstance(name := getattr(value, "name", None), str) else ()
         elif kind is object or _NO_BEARING.match(kind.__module__) or re.search("Script|Concrete", kind.__name__):
             return
         elif isinstance(value, contextvars.ContextVar | weakref.ref):

@@ -9,16 +9,20 @@ import contextlib
 import fnmatch
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PurePath
 
 from npu_testkit._golden import project
 from npu_testkit._golden.fingerprint import digest
 
 _LISTING = {"iterdir", "listdir", "scandir", "walk"}
-_ASKING = {"exists", "is_file", "isfile", "is_dir", "isdir", "FileNotFoundError", "OSError"}
+_ASKING = {"exists", "is_file", "isfile", "is_dir", "isdir", "FileNotFoundError", "OSError", "ConfigParser"}
 _CLIMBING = {"parent", "parents", "dirname", "with_name", "with_suffix", "with_stem"}
 _FILE_LIKE = re.compile(r"\S*\.\w{1,12}")
+_ENDING = re.compile(r"\.[a-z]\w+")
+_FILE_NAME = re.compile(r"(?<![\w./-])[\w./-]+\.[a-z]\w+")
+_NAMING_OTHERS = {".cfg", ".ini", ".json", ".toml", ".yaml", ".yml"}
+_LARGEST_INDEX = 2**24
 
 
 class Paths:
@@ -39,6 +43,8 @@ class Paths:
         for each in usable:
             with contextlib.suppress(OSError, RuntimeError):  # too long for a name, or no such user's home
                 self._start_at(Path(each).expanduser(), is_certain=isinstance(each, PurePath))
+        # The code may build a name that has no folder.
+        self._patterns_in(Path.cwd(), [f"*{each}" for each in map(str, usable) if _ENDING.fullmatch(each)])
 
     @property
     def asks_what_exists(self) -> bool:
@@ -78,17 +84,30 @@ class Paths:
         if not project.may_be_data(path) or (path.suffix == ".py" and "__file__" in self._names):
             return
         if is_whole and not holds_code:
-            self._groups.setdefault(path, set()).add(path)
+            if path not in self._groups:
+                self._groups[path] = {path}
+                self._follow_names_in(path)
         elif path.is_dir() and path not in self._seen:
             self._seen.add(path)
             children = [each for each in path.iterdir() if each.suffix != ".py" or each.name in self._pieces]
             for child in (each for each in children if each.name in self._pieces):
                 self._follow(child, is_whole=True)
-            for pattern in self._patterns(is_whole=is_whole):
-                matches = {each for each in children if fnmatch.fnmatchcase(each.name, pattern)}
-                self._groups[path / pattern] = {each for each in matches if project.may_be_data(each)}
+            self._patterns_in(path, self._patterns(is_whole=is_whole))
             for child in children if {"rglob", "**"} & (self._names | self._pieces) else ():
                 self._follow(child, is_whole=False) if child.is_dir() else None
+
+    def _follow_names_in(self, file: Path) -> None:
+        """An index or a settings file names other files, as that of a sharded checkpoint does."""
+        if file.suffix in _NAMING_OTHERS and file.is_file() and file.stat().st_size < _LARGEST_INDEX:
+            for name in set(_FILE_NAME.findall(file.read_text(encoding="utf-8", errors="replace"))):
+                for named in filter(os.path.isfile, {file.parent / name, Path(name).absolute()}):
+                    self._follow(named, is_whole=True)
+
+    def _patterns_in(self, folder: Path, patterns: Iterable[str]) -> None:
+        for pattern in patterns:
+            matches = (each for each in folder.iterdir() if fnmatch.fnmatchcase(each.name, pattern))
+            data = (each for each in matches if each.suffix != ".py" or each.name in self._pieces)
+            self._groups[folder / pattern] = set(filter(project.may_be_data, data))
 
     def _patterns(self, *, is_whole: bool) -> Iterator[str]:
         """Yield patterns for the names that the code may build, as from the parts of an f-string."""

@@ -18,7 +18,7 @@ from npu_testkit._base import user_code
 _READ_VARIABLE = type(os.environ).__getitem__.__code__
 _LIST_VARIABLES = type(os.environ).__iter__.__code__
 _IMPORT = importlib.import_module.__code__
-_GO_BETWEENS = ("os", "collections.abc", "_collections_abc")
+_GO_BETWEENS = ("os", "posixpath", "ntpath", "collections.abc", "_collections_abc")
 
 _UNWATCHED = {"ctypes.dlopen": "ctypes", "socket.connect": "socket"}
 _UNWATCHED |= dict.fromkeys(("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.fork"), "subprocess")
@@ -93,7 +93,7 @@ class Trace:
                 caller = caller.f_back
             if caller and self._runs_users_code(caller) and not self._is_importing(caller):
                 if code is _READ_VARIABLE:
-                    self.variables.add(frame.f_locals["key"])
+                    self.variables.add(os.fsdecode(frame.f_locals["key"]))
                 elif code is _IMPORT:
                     name, package = frame.f_locals["name"], frame.f_locals["package"]
                     with contextlib.suppress(ImportError):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from npu_testkit._base import current_run, settings
+from npu_testkit._base import allowing, current_run, settings
 from npu_testkit._base.errors import DeviceError
 from npu_testkit._device import loading
 from npu_testkit._plugin.options import Options
@@ -76,7 +76,9 @@ class Watcher:
             with contextlib.suppress(DeviceError):  # a test that needs the device will meet the error itself
                 claim_card()
         self._allocations = _allocations()
-        return (yield from _synchronized())
+        kinds = getattr(getattr(item, "cls", None), allowing.ALLOWED_BY_CLASS, ())
+        with allowing.allow(*kinds) if kinds else contextlib.nullcontext():
+            return (yield from _synchronized())
 
     @pytest.hookimpl(specname="pytest_runtest_setup")
     def pytest_try_conditions(self, item: pytest.Item) -> None:
@@ -191,16 +193,7 @@ def _requests() -> int:
 
 def _allocations() -> int | None:
     """Return how many allocations the device has made so far, or None if it does not say."""
-    device = _started_backend()
-    if device is None:
-        return None
-    import torch
-
-    try:
-        statistics = torch.get_device_module(device.device.type).memory_stats()
-    except (AttributeError, RuntimeError):
-        return None
-    return int(statistics.get("allocation.all.allocated", 0))
+    return device.allocations() if (device := _started_backend()) else None
 
 
 def _synchronized() -> Generator[None, object, object]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import ast
 import contextlib
 import functools
@@ -25,6 +26,7 @@ from npu_testkit._execution.reach import is_users_class
 
 _LIBRARY = "npu_testkit"
 _USUAL_HOMES = ("torch_npu", "torch", "torch.nn.functional", "torch.linalg", "torch.special", "torch.fft")
+_PLAIN_BASES = {types.SimpleNamespace, *argparse.Namespace.__mro__, torch.nn.Module}
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
 
@@ -48,7 +50,7 @@ def _is_importable(module: types.ModuleType) -> bool:
 
 def _is_text(value: object) -> bool:
     leaves = [leaf for _, leaf in walker.leaves(value)]
-    return any(isinstance(leaf, str | bytes) for leaf in leaves) and not walker.tensors(value)
+    return any(isinstance(leaf, str | bytes | Path) for leaf in leaves) and not walker.tensors(value)
 
 
 def _body(value: Any) -> Any:
@@ -240,8 +242,11 @@ class Speller:
             return len(parts) - 1
 
         def without_secrets(item: Any) -> Any:
+            if isinstance(item, tuple) and hasattr(item, "_asdict"):
+                needed = self._needed(fields := item._asdict())
+                return type(item), tuple(map(needed.get, fields))
             # Only of the user's own classes is all the code known.
-            bases = set(type(item).__mro__) - {object, types.SimpleNamespace, torch.nn.Module}
+            bases = set(type(item).__mro__) - _PLAIN_BASES
             if isinstance(item, type) or not hasattr(item, "__dict__") or not all(map(is_users_class, bases)):
                 return NotImplemented
             reduced: Any = item.__reduce_ex__(pickle.DEFAULT_PROTOCOL)

@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from npu_testkit._base.files import write_atomically
+from npu_testkit._base.files import require_ours, write_atomically
 from npu_testkit._storage import shards
 from npu_testkit._storage.files import check_format, naming
 from npu_testkit._storage.shards import ShardWriter, StoredTensor
@@ -74,6 +74,8 @@ def writing(path: Path) -> Iterator[FolderWriter]:
     """
     if path.exists() and not path.is_dir():
         raise NotADirectoryError(f"Cannot write to {path}: it is a file, and a folder is needed")
+    if not (path.is_dir() and _shard_names(path)):  # beside our files, it is a damaged index of ours
+        require_ours(path / INDEX, rb'\{"format":"npu-testkit ')
     path.mkdir(parents=True, exist_ok=True)
     with _locked(path):
         _remove_unlisted(path)

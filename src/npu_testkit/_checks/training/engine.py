@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Collection, Mapping
@@ -69,6 +70,7 @@ class Training:
         self._forced.take_weights(self._reference)
         wrong = self._check_layers(batch) if self._checks_layers and self._failure is None else None
         loss, own_loss, raised = self._losses(batch)
+        self._forced.take_weights(self._reference)  # a forward pass may change them, as max_norm does
         self._start = start = self._reference.start()
         self._reference.step()
         cpu = self._reference.values()
@@ -122,8 +124,10 @@ class Training:
     def _check_layers(self, batch: Any) -> str | None:
         """Judge the forward and backward passes at this step's weights, and return what is wrong."""
         reference = self._reference.objective
-        model = reference if self._case.is_same_code else self._forced.objective
-        report = layers.against_model(model, ((batch,), {}), reference, self._options, quiet=True)
+        is_ported = self._case.port is not contextlib.nullcontext  # only the device's copy has an instance's patches
+        model = reference if self._case.is_same_code and not is_ported else self._forced.objective
+        with self._forced.holding() if is_ported else contextlib.nullcontext():
+            report = layers.against_model(model, ((batch,), {}), reference, self._options, quiet=True)
         for weakness in report.weaknesses:
             self._tally.weaken(*weakness)
         for entry in report._allowances:

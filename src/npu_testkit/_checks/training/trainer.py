@@ -15,9 +15,11 @@ from npu_testkit._base import walker
 from npu_testkit._base.walker import leaves, map_leaves
 from npu_testkit._checks.operators.stand_ins import StandIns
 from npu_testkit._device.selection import backend
+from npu_testkit._execution import caches
 from npu_testkit._execution.bits import on_host, overwrite
 from npu_testkit._execution.case import Case
 from npu_testkit._execution.copying import CPU, substitute
+from npu_testkit._execution.reach import Reach
 from npu_testkit._execution.record import Values
 from npu_testkit._execution.running import Run
 from npu_testkit._execution.setting import Perturbation, Setting
@@ -77,6 +79,8 @@ class Trainer:
         self._device = backend().device if on_device else CPU
         self.objective: Any = self._run.function
         self.parameters: dict[str, nn.Parameter] = dict(self.objective.model.named_parameters())
+        self._cached: caches.Entries = []
+        self.holding = self._run.holding
         self.objective.zero_grad()
         if isinstance(optimizer, Optimizer):
             self._optimizer = self._copied(optimizer, names)
@@ -100,7 +104,7 @@ class Trainer:
         return float(loss.detach())
 
     def step(self) -> None:
-        with self._stepping():
+        with self._stepping(), caches.private(Reach([type(self._optimizer)]), self._cached):
             self._optimizer.step()
             self._optimizer.zero_grad()
         torch.clear_autocast_cache()  # it holds casts of the weights as they were
