@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-DeviceKind = Literal["hardware", "simulated", "other"]
-"""An Ascend card, the simulator, or another torch device."""
+DeviceKind = Literal["hardware", "no card", "simulated", "other"]
+"""An Ascend card, the real torch_npu without one, the simulator, or another torch device."""
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,18 @@ class DeviceInfo:
     name: str
     reason: str
 
+    @property
+    def is_torch_npu(self) -> bool:
+        """The vendor's own package runs."""
+        return self.kind in ("hardware", "no card")
+
+    @property
+    def imitates_a_card(self) -> bool:
+        return self.kind in ("simulated", "no card")
+
     def describe(self) -> str:
+        if self.kind == "no card":
+            return f"NO CARD: {self.device} ({self.name}) is torch_npu without a driver; says nothing about its kernels"
         if self.kind == "simulated":
             return f"SIMULATED {self.device} ({self.name}): computed on the CPU; says nothing about Ascend's kernels"
         if self.kind == "hardware":
@@ -41,8 +52,8 @@ def notify(result: object) -> None:
 
 
 def simulation_notice() -> str | None:
-    """Return the line that every failure carries in a simulated run."""
-    return device_info.describe() if device_info and device_info.kind == "simulated" else None
+    """Return the line that every failure carries in a run that only imitates a card."""
+    return device_info.describe() if device_info and device_info.imitates_a_card else None
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ def describe_device() -> list[tuple[str, str]]:
         "fp32 matmul operands": lambda: _precision(device.operand_bits().matmul),
         "fp16 overflow": lambda: "saturates" if device.saturates() else "gives infinity",
     }
-    if isinstance(device, AscendBackend) and device.info.kind == "hardware":
+    if isinstance(device, AscendBackend) and device.info.is_torch_npu:
         questions["CANN"] = device.cann_version
     return facts + [(name, _answer(question)) for name, question in questions.items()]
 

@@ -13,6 +13,8 @@ from importlib.metadata import DistributionFinder
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from npu_testkit._compat import children, metadata
 from npu_testkit._device import ascend, loading
 from npu_testkit._device.selection import backend
@@ -72,6 +74,12 @@ def _bare_torch_npu() -> ModuleType:
     return module
 
 
+def _run_vendors(spec: Any, module: ModuleType) -> None:
+    """The vendor's test modules import torch's, which would forbid setting the flags of torch.backends from then on."""
+    with torch.backends.__allow_nonbracketed_mutation():
+        spec.loader.exec_module(module)
+
+
 def _is_a_probe() -> bool:
     """Tell whether a finder was called by `importlib.util.find_spec`, and not by an import."""
     frame: Any = sys._getframe()
@@ -90,7 +98,10 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         if name in _REPLACED:
             return ModuleSpec(name, self, loader_state=PathFinder.find_spec(name, path))
         if name == _TESTING:
-            return None if PathFinder.find_spec(name, path) else ModuleSpec(name, self, is_package=True)
+            real = PathFinder.find_spec(name, path)
+            spec = ModuleSpec(name, self, loader_state=real, is_package=True)
+            spec.submodule_search_locations = real.submodule_search_locations if real else []
+            return spec
         # Code that probes with importlib.util.find_spec expects None; only an import gets the explanation.
         if self._beside_real or _is_a_probe():
             return None
@@ -101,15 +112,18 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         )
 
     def exec_module(self, module: ModuleType) -> None:
+        real_spec: Any = getattr(module.__spec__, "loader_state", None)
         if module.__name__ not in _REPLACED:
+            if real_spec:
+                module.__file__ = real_spec.origin
+                _run_vendors(real_spec, module)
             return
         ours = importlib.import_module(_REPLACED[module.__name__])
-        real_spec: Any = getattr(module.__spec__, "loader_state", None)
 
         @functools.cache
         def load_real() -> ModuleType:
             real = importlib.util.module_from_spec(real_spec)
-            real_spec.loader.exec_module(real)
+            _run_vendors(real_spec, real)
             return real
 
         def from_real(name: str) -> object:

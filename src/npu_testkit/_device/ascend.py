@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -87,9 +88,8 @@ class AscendBackend(Backend):
 
     @contextlib.contextmanager
     def cpu_fallbacks(self) -> Iterator[list[str]]:
-        if self.info.kind == "hardware":
-            fallbacks.observe_self_copying_kernels()
-        with fallbacks.watch() as operators:
+        copies = fallbacks.observing_copies() if self.info.is_torch_npu else contextlib.nullcontext()
+        with fallbacks.watch() as operators, copies:
             yield operators
 
 
@@ -116,11 +116,18 @@ def load_torch_npu(reason: str) -> ModuleType:
     return sys.modules["torch_npu"]
 
 
+def real_kind() -> DeviceKind:
+    """CANN's runtime reaches a card through the driver's library. Without that, something imitates the card."""
+    maps = Path("/proc/self/maps")
+    loaded = maps.read_bytes() if maps.exists() else b""
+    return "no card" if b"/libascendcl.so" in loaded and b"/libascend_hal.so" not in loaded else "hardware"
+
+
 def start_hardware(index: int | None, reason: str) -> AscendBackend:
     torch_npu = load_torch_npu(reason)
     try:
         if torch_npu.npu.is_available():
-            return AscendBackend(torch_npu, "hardware", index, reason)
+            return AscendBackend(torch_npu, real_kind(), index, reason)
     except DeviceError:
         raise
     except RuntimeError as error:

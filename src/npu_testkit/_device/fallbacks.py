@@ -1,7 +1,7 @@
 """Noticing that torch_npu handed an operator to the CPU, so that a test would compare the CPU with itself.
 
-There are two ways. torch's own fall-back moves the operands through `aten::_to_cpu`, which nothing else calls. And some
-of torch_npu's kernels copy their operands to the host, and call the same operator there.
+Whether torch's fall-back does it or a kernel of torch_npu, the same thing happens: inside one call of an operator,
+a tensor is copied to the host and another is copied back.
 """
 
 from __future__ import annotations
@@ -12,8 +12,9 @@ import linecache
 import os
 import re
 import stat
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,12 +25,8 @@ from npu_testkit._base import user_code
 
 # torch_npu writes this to the process's stderr, not to Python's warnings, and only once for each operator.
 WARNING = re.compile(r"The operator '([\w:.]+)' is not currently supported on the NPU backend and will fall back")
-# The kernels in op-plugin that may go to the host by themselves: for some dtypes or options, or with an old CANN.
-SELF_COPYING = """_embedding_bag_per_sample_weights_backward _masked_softmax _transform_bias_rescale_qkv
-    _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward _upsample_bilinear2d_aa _upsample_bilinear2d_aa_backward
-    _upsample_nearest_exact1d _upsample_nearest_exact1d_backward _upsample_nearest_exact2d
-    _upsample_nearest_exact2d_backward _upsample_nearest_exact3d _upsample_nearest_exact3d_backward adaptive_max_pool3d
-    adaptive_max_pool3d_backward logit logit_backward scatter_reduce.two scatter_reduce_.two unfold_backward""".split()
+# A key that is above autograd and that nothing else uses. Only a thread that includes it pays for the observer.
+_KEY = "TESTING_ONLY_GenericMode"
 _STDERR = 2
 _RECENT_BYTES = 4096
 
@@ -52,7 +49,7 @@ class _Watch:
 
 _watches: list[_Watch] = []
 _name_by_place: dict[str, str] = {}
-_device_calls = threading.local()
+_copies = threading.local()
 
 
 def _concerned() -> list[_Watch]:
@@ -98,71 +95,58 @@ def _just_named(watching: _Watch) -> str | None:
     return names[-1] if names else None
 
 
-def _wrapped(number: complex) -> torch.Tensor:
-    """Return a number as torch passes it to a kernel: a tensor that takes part in type promotion as a number does.
-
-    Python gets the plain number from the dispatcher. Only autograd's saved operands hand out such a tensor.
-    """
-    nothing = torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined)
-    tracking = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView).add(torch._C.DispatchKey.BackendSelect)
-    with (
-        torch._C.DisableTorchFunction(),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch._C._ForceDispatchKeyGuard(tracking, nothing),
-    ):
-        product: Any = torch.ones((), device="cpu", requires_grad=True) * number
-        return product.grad_fn._saved_other  # type: ignore[no-any-return]
-
-
-def _to_cpu(operands: list[Any]) -> list[torch.Tensor]:
-    if watches := _concerned():
+def _on_copy(source: object, target: torch.device | None) -> None:
+    # Only inside a kernel has autograd been passed. The frame and the node tell one call from the next.
+    is_inside = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
+    if not (is_inside and isinstance(source, torch.Tensor) and target is not None):
+        return
+    frame = sys._getframe(1).f_back
+    call, way = (frame, frame and frame.f_lasti, _backward_node()), (source.device.type, target.type)
+    if way == ("npu", "cpu"):
+        _copies.fetching = call
+    elif way == ("cpu", "npu") and vars(_copies).pop("fetching", None) == call and (watches := _concerned()):
         place = _place()
         if name := [*map(_just_named, watches)][-1]:
             _name_by_place[place] = name
         note(_name_by_place.get(place, place))
-    return [operand.cpu() if isinstance(operand, torch.Tensor) else _wrapped(operand) for operand in operands]
 
 
 @functools.cache
-def _observe_torch_s_fall_back() -> torch.library.Library:
-    """Return the registration, which lasts as long as the cache keeps it. Removing it could crash another thread."""
-    library = torch.library.Library("aten", "IMPL")
-    library.impl("_to_cpu", _to_cpu, "PrivateUse1")
-    return library
+def _observers() -> list[torch.library.Library]:
+    """Return the registrations, which last as long as the cache keeps them."""
+    own = torch._C.DispatchKeySet(torch._C._parse_dispatch_key(_KEY))
+
+    def copy(keys: torch._C.DispatchKeySet, target: torch.Tensor, source: Any, *options: Any) -> Any:
+        _on_copy(source, target.device)
+        with torch._C._ExcludeDispatchKeyGuard(own):
+            return torch.ops.aten.copy_.default.redispatch(keys - own, target, source, *options)
+
+    def convert(keys: torch._C.DispatchKeySet, source: Any, **options: Any) -> Any:
+        _on_copy(source, options.get("device"))
+        with torch._C._ExcludeDispatchKeyGuard(own):
+            return torch.ops.aten._to_copy.default.redispatch(keys - own, source, **options)
+
+    others, copies = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    others.fallback(torch.library.fallthrough_kernel, _KEY)
+    copies.impl("copy_", copy, _KEY, with_keyset=True)
+    copies.impl("_to_copy", convert, _KEY, with_keyset=True)
+    return [others, copies]
 
 
-def _observer(operator: Any) -> Callable[..., Any]:
-    name = operator.name()
-
-    def observe(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-        outer = getattr(_device_calls, "operator", None)
-        if outer is operator and args[0].is_cpu:
-            note(name)
-        try:
-            _device_calls.operator = operator if args[0].device.type == "npu" else None
-            return operator.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args, **kwargs)
-        finally:
-            _device_calls.operator = outer
-
-    return observe
-
-
-@functools.cache
-def observe_self_copying_kernels() -> torch.library.Library:
-    """Notice a call on the host inside the same operator's call on a card. The simulator always makes one."""
-    library = torch.library.Library("aten", "IMPL")
-    for name in SELF_COPYING:
-        packet, _, overload = name.partition(".")
-        operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-        library.impl(operator, _observer(operator), "BackendSelect", with_keyset=True)
-    return library
+@contextlib.contextmanager
+def observing_copies() -> Iterator[None]:
+    """Tell the watches of each fall-back of the real torch_npu, in this thread and in its backward passes."""
+    _observers()
+    try:
+        with torch._C._IncludeDispatchKeyGuard(torch._C._parse_dispatch_key(_KEY)):
+            yield
+    finally:
+        vars(_copies).clear()
 
 
 @contextlib.contextmanager
 def watch() -> Iterator[list[str]]:
     """Yield a list that gets the operators which fall back in the block: by name where known, or else by place."""
-    _observe_torch_s_fall_back()
     watching = _Watch()
     try:
         _watches.append(watching)

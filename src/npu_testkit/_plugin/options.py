@@ -95,6 +95,10 @@ class Options:
     report: Path | None
 
 
+def _has_simulator() -> bool:
+    return current_run.device_info is not None and current_run.device_info.kind == "simulated"
+
+
 def declare(parser: pytest.Parser) -> None:
     group = parser.getgroup("npu-testkit", "checking PyTorch code for Ascend NPUs")
     for name, (metavar, text) in _VALUES.items():
@@ -132,7 +136,7 @@ def apply(config: pytest.Config, arguments: argparse.Namespace) -> Options:
         value = parse(text, source)
         if source.startswith("--") or not settings.read(variable):
             text = str(int(value)) if isinstance(value, int) else value if isinstance(value, str) else text
-            if name in _SIMULATOR_SETTINGS and current_run.simulation_notice() and text != os.environ.get(variable):
+            if name in _SIMULATOR_SETTINGS and _has_simulator() and text != os.environ.get(variable):
                 raise ValueError(f"{source} comes too late: this process has already started the simulator")
             environment.setenv(variable, text)
     # SEED and the card variables may belong to another tool, so they are checked only if this one is asked for.

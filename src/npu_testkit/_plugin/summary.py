@@ -121,6 +121,7 @@ class Summary:
             return []
         counts = self._counts
         parts = [f"{counts['hardware']} ran on hardware", f"{counts['simulated']} simulated"]
+        parts += [f"{counts['no card']} on torch_npu with no card"] * bool(counts["no card"])
         parts.append(f"{counts['skipped']} skipped")
         if counts["other"]:
             parts.append(f"{counts['other']} on another device")

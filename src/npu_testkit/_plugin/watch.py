@@ -111,7 +111,7 @@ class Watcher:
             allocations = _allocations()
             asked = _requests() != requests or "npu_device" in getattr(item, "fixturenames", ())
             # Asking for a card is not running on it, so on hardware only the allocator's count is believed.
-            on_hardware = current_run.device_info is not None and current_run.device_info.kind == "hardware"
+            on_hardware = current_run.device_info is not None and current_run.device_info.is_torch_npu
             allocated = allocations is not None and allocations != (self._allocations or 0)
             self._facts.used_device = allocated or (asked and (allocations is None or not on_hardware))
 

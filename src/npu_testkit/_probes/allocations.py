@@ -102,7 +102,7 @@ class Allocations(Interceptor):
     def _moved(self, tensor: torch.Tensor, *, is_blank: bool) -> torch.Tensor:
         # A native kernel may take a new tensor's storage for its address, so the offset stays 0. A band before it
         # then needs a slice of a storage, which torch_npu cannot describe.
-        start = 0 if backend().info.kind == "hardware" else _BEFORE // tensor.itemsize
+        start = 0 if backend().info.is_torch_npu else _BEFORE // tensor.itemsize
         self._marks += 1
         end, filling = start + tensor.numel(), band_value(tensor.dtype, finite=bool(self._finite), mark=self._marks)
         buffer = filling.repeat(end + _AFTER // tensor.itemsize).to(tensor.device)

@@ -79,7 +79,7 @@ def write(
         findings=by_operator(findings),
         tallies=tallies,
         devices=[info.describe() for info in infos],
-        simulated=any(info.kind == "simulated" for info in infos) or any(entry.get("notice") for entry in entries),
+        simulated=any(info.imitates_a_card for info in infos) or any(entry.get("notice") for entry in entries),
         versions=_versions(),
     )
     write_atomically(path, text.encode("utf-8", errors="backslashreplace"), OURS)

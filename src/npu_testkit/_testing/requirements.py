@@ -46,7 +46,7 @@ def requires_npu(count: Any = 1, chip: str | Iterable[str] | None = None, hardwa
         if info.kind == "other":
             return f"needs an Ascend NPU, and the device under test is {info.device}"
         if hardware and info.kind != "hardware":
-            return "needs real Ascend hardware, and this device is simulated"
+            return "needs real Ascend hardware, and no card is used here"
         simulated = "simulated " if info.kind == "simulated" else ""
         if wanted and not chips.matches(info.name, wanted):
             return f"needs the chip {' or '.join(names)}, and this {simulated}device is {info.name}"

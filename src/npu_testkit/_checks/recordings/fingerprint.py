@@ -117,7 +117,7 @@ def _switches(model: nn.Module, device: Backend) -> dict[str, str]:
 
 def _versions(model: nn.Module, device: Backend) -> dict[str, str]:
     packages = {"torch", *(type(module).__module__.partition(".")[0] for module in model.modules())}
-    packages |= {"torch_npu"} if device.info.kind == "hardware" else set()
+    packages |= {"torch_npu"} if device.info.is_torch_npu else set()
     found = {name: getattr(sys.modules.get(name), "__version__", None) for name in sorted(packages)}
     found |= {"npu-testkit": __version__, "Python": platform.python_version()}
     found["CUDA"] = torch.version.cuda if device.device.type == "cuda" else None

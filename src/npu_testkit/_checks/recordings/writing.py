@@ -25,7 +25,7 @@ from npu_testkit._checks.layers.trace import Source, Trace
 from npu_testkit._checks.layers.walker import ModelRun, Tensors
 from npu_testkit._checks.recordings import document, fingerprint
 from npu_testkit._checks.recordings.sharing import SharingRun
-from npu_testkit._device.ascend import AscendBackend
+from npu_testkit._device.ascend import AscendBackend, real_kind
 from npu_testkit._device.backend import Backend
 from npu_testkit._device.selection import started_backend
 from npu_testkit._execution.bits import on_host
@@ -91,7 +91,7 @@ def _device_of(call: Call) -> Backend:
     if device.type == "npu":
         if startup := sys.modules.get("npu_testkit._sim.startup"):
             return AscendBackend(startup.start()["torch_npu"], "simulated", device.index, reason)
-        return AscendBackend(sys.modules["torch_npu"], "hardware", device.index, reason)
+        return AscendBackend(sys.modules["torch_npu"], real_kind(), device.index, reason)
     module = torch.get_device_module(device.type)
     name = module.get_device_name(device) if hasattr(module, "get_device_name") else device.type
     return Backend(DeviceInfo("other", str(device), name, reason))
@@ -138,7 +138,7 @@ class _Estimate(Recorder):
 
 
 def _announce(size: int, path: Path, device: DeviceInfo) -> None:
-    where = device.describe() if device.kind == "simulated" else f"{device.device} ({device.name})"
+    where = device.describe() if device.imitates_a_card else f"{device.device} ({device.name})"
     free = shutil.disk_usage(path).free
     if size > free:
         raise OSError(

@@ -34,7 +34,7 @@ class Plan:
 def _software(backend: Any) -> dict[str, str]:
     versions = {"npu-testkit": __version__, "python": platform.python_version()}
     versions["torch"] = importlib.metadata.version("torch")
-    if backend.info.kind == "hardware":
+    if backend.info.is_torch_npu:
         versions["torch_npu"] = importlib.import_module("torch_npu").__version__
         versions["cann"] = str(backend.cann_version() or "unknown")
     return versions
@@ -66,7 +66,7 @@ def _work(pipe: Connection, start: int, only: Collection[str], variables: Mappin
     torch.npu.conv.allow_hf32 = False  # type: ignore[attr-defined]  # the default standard is for full precision
     truths = ((case, name, trial.truth_of(case, getattr(torch, name))) for case in chosen for name in survey.DTYPES)
     trials = [(case, name, truth) for case, name, truth in truths if truth is not None]
-    empty = Survey(backend.info.name, backend.info.kind == "simulated", _software(backend), {})
+    empty = Survey(backend.info.name, backend.info.imitates_a_card, _software(backend), {})
     pipe.send(Plan(empty, [(case.name, name) for case, name, _ in trials]))
     for case, name, truth in trials[start:]:
         result = trial.attempt(case, getattr(torch, name), truth, backend)
