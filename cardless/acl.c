@@ -35,7 +35,8 @@ int PyGILState_Ensure(void), PyRun_SimpleString(const char *);
 void PyGILState_Release(int);
 int (*cardless_kernel)(const char *, const int64_t *, const double *);
 
-/* The differential reads these: how often the host has fetched something, and sent something straight after. */
+/* The differential reads these: how often the host has fetched something, and how often it has sent something straight
+   after it fetched more than one number. */
 int64_t cardless_downloads, cardless_round_trips;
 static int last_was_download;
 
@@ -89,7 +90,7 @@ MEMSET(aclrtMemset) MEMSET(aclrtMemsetAsync)
 #define MEMCPY(name) \
     int name(void *to, size_t room, const void *from, size_t bytes, int way) { \
         cardless_downloads += way == TO_HOST, cardless_round_trips += way == TO_DEVICE && last_was_download; \
-        last_was_download = way == TO_HOST; \
+        last_was_download = way == TO_HOST && bytes > 16; \
         memmove(to, from, bytes); \
         return 0; \
     }

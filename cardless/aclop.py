@@ -55,6 +55,8 @@ KERNELS = {
     "Equal": torch.eq,
     "NotEqual": torch.ne,
     "TensorEqual": torch.equal,
+    "ClipByValueV2": torch.clamp,
+    "ClipByValue": torch.clamp,
     "Axpy": lambda x, y, alpha: x + y * alpha,
     "AxpyV2": lambda x, y, alpha: x + y * alpha,
     "Fill": lambda shape, value: value,

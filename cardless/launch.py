@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from cardless import LOG_VARIABLE, aclnn, aclop, operands
+from cardless import LOG_VARIABLE, aclnn, aclop, composed, operands  # noqa: F401  # composed adds to aclnn
 
 library = ctypes.CDLL("libascendcl.so")
 launched = collections.deque(maxlen=1000)

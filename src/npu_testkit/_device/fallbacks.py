@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from npu_testkit._base import user_code
 
@@ -111,6 +112,15 @@ def _on_copy(source: object, target: torch.device | None) -> None:
         note(_name_by_place.get(place, place))
 
 
+def _as_tensor(source: Any) -> torch.Tensor:
+    """torch hands a Python kernel the number that it had wrapped in a tensor."""
+    if isinstance(source, torch.Tensor):
+        return source
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        dtype = {float: torch.float64, complex: torch.complex128}.get(type(source))
+        return torch.tensor(source, dtype=dtype, device="cpu")
+
+
 @functools.cache
 def _observers() -> list[torch.library.Library]:
     """Return the registrations, which last as long as the cache keeps them."""
@@ -119,12 +129,12 @@ def _observers() -> list[torch.library.Library]:
     def copy(keys: torch._C.DispatchKeySet, target: torch.Tensor, source: Any, *options: Any) -> Any:
         _on_copy(source, target.device)
         with torch._C._ExcludeDispatchKeyGuard(own):
-            return torch.ops.aten.copy_.default.redispatch(keys - own, target, source, *options)
+            return torch.ops.aten.copy_.default.redispatch(keys - own, target, _as_tensor(source), *options)
 
     def convert(keys: torch._C.DispatchKeySet, source: Any, **options: Any) -> Any:
         _on_copy(source, options.get("device"))
         with torch._C._ExcludeDispatchKeyGuard(own):
-            return torch.ops.aten._to_copy.default.redispatch(keys - own, source, **options)
+            return torch.ops.aten._to_copy.default.redispatch(keys - own, _as_tensor(source), **options)
 
     others, copies = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     others.fallback(torch.library.fallthrough_kernel, _KEY)

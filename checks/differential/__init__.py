@@ -1,0 +1,6 @@
+"""Calls from PyTorch's OpInfo database, forward and backward, on the real torch_npu and on the simulator.
+
+Run it over the stand-in runtime: python -m cardless --chip 310P3 -- -m checks.differential
+Values are never compared. It fails if over 0.3% of the calls differ, or if one falls back to the CPU with no warning
+on the simulator, or is refused only there.
+"""
