@@ -102,7 +102,9 @@ def gradients(function, grad, *inputs):
     leaves = [each.detach().requires_grad_() for each in inputs]
     with torch.enable_grad():
         results = function(*leaves)
-        return torch.autograd.grad(results, leaves, grad.reshape(results.shape))
+    pairs = zip(results, grad, strict=True) if isinstance(results, tuple) else [(results, grad)]
+    results, grads = zip(*((each, sent.reshape(each.shape)) for each, sent in pairs if sent is not None), strict=True)
+    return torch.autograd.grad(results, leaves, grads)
 
 
 kernel("PreluBackward", "***>>", lambda grad, x, weight: gradients(torch.prelu, grad, x, weight.flatten()))

@@ -90,3 +90,39 @@ kernel("SwiGluGrad", "**i>", lambda grad, x, dim: gradients(lambda x: _swiglu(x,
 kernel("TopkV2", "*iibb->>", aten.topk)
 kernel("MaskedScale", "**f>", lambda x, mask, scale: x * mask * scale)
 like("MultilabelMarginLoss", "multilabel_margin_loss_forward")
+
+
+def _recurrent(operator, x, weights, state, batch_sizes, *settings):
+    if batch_sizes is not None:
+        raise NotImplementedError("a packed sequence")
+    return operator.input(x, state, weights, *settings)
+
+
+kernel("LSTM", "****bidbbb>>>", lambda *given: _recurrent(aten.lstm, *given))
+kernel("GRU", "****bidbbb>>", lambda *given: _recurrent(aten.gru, *given))
+
+
+@kernel("LstmBackward", "******-------*bidbbb->>>>")
+def _lstm_backward(x, states, weights, *rest):
+    def forward(x, hidden, cell, *weights):
+        return _recurrent(aten.lstm, x, weights, [hidden, cell], *rest[3:])
+
+    found = gradients(forward, rest[:3], x, *states, *weights)
+    return *found[:3], found[3:]
+
+
+@kernel("GRUBackward", "*****-----*bibb>>>")
+def _gru_backward(x, weights, state, grad, state_grad, batch_sizes, has_biases, layers, *settings):
+    def forward(x, state, *weights):
+        return _recurrent(aten.gru, x, weights, state, batch_sizes, has_biases, layers, 0.0, False, *settings)
+
+    found = gradients(forward, (grad, state_grad), x, state, *weights)
+    return *found[:2], found[2:]
+
+
+kernel("KlDiv", "**ib>", lambda x, y, how, is_log: aten.kl_div(x, y, how, log_target=is_log))
+
+
+@kernel("KlDivBackward", "***ib>")
+def _divergence_backward(grad, x, y, how, is_log):
+    return gradients(lambda x: aten.kl_div(x, y, how, log_target=is_log), grad, x)[0]

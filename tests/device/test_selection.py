@@ -44,7 +44,7 @@ def test_which_card(torch_npu, monkeypatch, choice, variable, slot, card):
     monkeypatch.setenv("SET_NPU_DEVICE", variable)
     monkeypatch.setattr(loading, "worker_slot", slot)
     info = selection._start(choice).info
-    assert (info.kind, info.device, info.name) == ("hardware", f"npu:{card}", "Ascend910B3")
+    assert (info.kind, info.device, info.name) == (ascend.real_kind(), f"npu:{card}", "Ascend910B3")
     torch_npu.npu.set_device.assert_called_once_with(card)
     assert os.environ["SET_NPU_DEVICE"] == (variable or (str(card) if slot else ""))
 
@@ -129,12 +129,15 @@ def test_a_folder_named_torch_npu_is_not_an_installation(tmp_path, monkeypatch):
 
 
 def test_importing_the_library_loads_no_torch_and_changes_no_variable():
-    run_code("""
+    run_code(
+        """
         import os, sys
         before = dict(os.environ)
         import npu_testkit
         assert "torch" not in sys.modules and "numpy" not in sys.modules and os.environ == before
-    """)
+    """,
+        NPU_TESTKIT_DEVICE=None,
+    )
 
 
 def test_a_working_torch_npu_keeps_all_but_the_replaced_modules(tmp_path):

@@ -228,7 +228,7 @@ def test_methods_depend_on_the_attributes_they_read(tmp_path):
 @pytest.mark.ascend
 @pytest.mark.filterwarnings("ignore:Recorded")
 def test_autocast_on_the_device_has_entries_of_its_own(tmp_path):
-    @nt.golden(tmp_path)
+    @nt.golden(tmp_path, ignore=["cardless"])  # the kernels of the stand-in runtime are Python
     def reference(x):
         return (x.to("npu") @ x.to("npu")).cpu()
 

@@ -223,7 +223,7 @@ class Dying(torch.nn.Tanh):
         return x
 
 nt.record_layers(torch.nn.Linear(8, 8), torch.ones(8), path=sys.argv[3], gradients=False)
-assert not hasattr(torch, "npu")
+assert "npu_testkit._sim.startup" not in sys.modules
 model = torch.nn.Sequential(torch.nn.Linear(8, 4096), Dying())
 if child := os.fork():
     os.waitpid(child, 0)

@@ -101,15 +101,30 @@ def test_a_product_of_halves_keeps_its_fp32_accumulator(name):
     packet = getattr(torch.ops.aten, name)
     close(run(packet.dtype, *operands, torch.float32, **factors), expected)
     close(run(packet.dtype_out, *operands, torch.float32, **factors, out=torch.empty_like(expected)), expected)
-    with pytest.raises(RuntimeError):
-        run(packet.dtype, *operands, torch.bfloat16)
 
 
-@pytest.mark.parametrize("shapes", [[(3,), (3,)], [(2, 4, 3), (3,)], [(3,), (2, 3, 4)], [(2, 1, 4, 3), (5, 3, 2)]])
+@pytest.mark.simulator
+def test_a_product_of_halves_gives_no_other_16_bit_dtype():
+    with pytest.raises(RuntimeError, match="out_dtype"):
+        run(torch.ops.aten.mm.dtype, torch.ones(4, 4).half(), torch.ones(4, 4).half(), torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(3,), (3,), (1, 3), (3,)],
+        [(2, 4, 3), (3,), (2, 4, 3), (3,)],
+        [(3,), (2, 3, 4), (3,), (2, 3, 4)],
+        [(1, 4, 3), (5, 3, 2), (1, 4, 3), (5, 3, 2)],
+        [(2, 1, 4, 3), (5, 3, 2), (2, 5, 4, 3), (2, 5, 3, 2)],
+    ],
+)
 def test_matmul_backward(shapes):
-    left, right = (torch.randn(shape, requires_grad=True) for shape in shapes)
+    left, right = (torch.randn(shape, requires_grad=True) for shape in shapes[:2])
     upstream = torch.randn_like(left @ right)
     actual = run(torch.ops.aten.matmul_backward, upstream, left.detach(), right.detach(), [True, True])
+    assert [each.shape for each in actual] == shapes[2:]
+    actual = tuple(each.sum_to_size(shape) for each, shape in zip(actual, shapes, strict=False))
     close(actual, torch.autograd.grad(left @ right, (left, right), upstream))
 
 

@@ -200,7 +200,7 @@ def test_a_large_input_is_cut_for_most_variants():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_correct_modules_and_formulas_pass_every_probe(dtype):
     x = torch.randn(4, 16).to(dtype).requires_grad_()
-    layers = [nn.Linear(16, 16), nn.GELU(), nn.LayerNorm(16), nn.Linear(16, 4), nn.LayerNorm(4)]
+    layers = [nn.Linear(16, 16), nn.GELU("tanh"), nn.LayerNorm(16), nn.Linear(16, 4), nn.LayerNorm(4)]
     nt.assert_parity(nn.Sequential(*layers).to(dtype), (x,), probes="all")
     by_logarithms = in_fp32(lambda x: (x - x.logsumexp(-1, True)).exp())
     nt.assert_parity(by_logarithms, (x,), reference=lambda x: x.softmax(-1), probes="all")

@@ -102,7 +102,7 @@ SELECTIONS = {
     "min_kept": lambda x: x.min(1, keepdim=True),
     "median": lambda x: x.median(-1),
     "argmax": lambda x: (x.amax(-1), x.argmax(-1)),
-    "pool": lambda x: F.max_pool1d(x[None], x.shape[-1], return_indices=True),
+    "pool": lambda x: F.adaptive_max_pool1d(x[None], 1, return_indices=True),
 }
 
 
@@ -179,10 +179,11 @@ def test_hf32_is_allowed_for_and_no_more():
 
 
 @pytest.mark.ascend
-def test_hf32_products_are_allowed_for_only_when_switched_on(monkeypatch):
+def test_hf32_products_are_allowed_for_only_when_switched_on(request):
     a, b = draw(16, 64), draw(64, 16)
     fails(lambda a, b: a.half().float() @ b.half().float(), (a, b), reference=torch.matmul)
-    monkeypatch.setattr(torch.npu.matmul, "allow_hf32", True)
+    request.addfinalizer(lambda: setattr(torch.npu.matmul, "allow_hf32", False))
+    torch.npu.matmul.allow_hf32 = True
     nt.assert_parity(torch.matmul, (a, b))
 
 

@@ -222,7 +222,7 @@ class Dependencies:
         name = project.definition_at(code.co_filename, code.co_firstlineno)
         module = "" if namespace is self._own else namespace["__name__"]
         function = Fact("function", name, module, self._relative(code.co_filename) if module else "")
-        if {name, code.co_name, module, str(function)} & set(self._key.ignore):
+        if {name, code.co_name, module, module.partition(".")[0], str(function)} & set(self._key.ignore):
             return
         if source.node is None:
             self._unknown[code.co_name] = "code that ran, and whose source cannot be read"

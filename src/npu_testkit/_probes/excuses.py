@@ -10,6 +10,7 @@ import torch
 
 from npu_testkit._base import operators, user_code
 from npu_testkit._base.operands import tensors_in
+from npu_testkit._compare.api import evaluate
 from npu_testkit._compare.result import LeafComparison
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.case import Case
@@ -28,6 +29,7 @@ from npu_testkit._verdict.thresholds import GROSS, rounding
 from npu_testkit._verdict.trial import Outcome, try_on_device
 
 _STOCK_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn")
+_IN_PLACE_OF_NAN = 0.3, 1000, -300
 _HALF = torch.finfo(torch.float16)
 _PRODUCTS = {**operators.CONVOLUTIONS, **operators.MATRIX_PRODUCTS, **operators.FUSED_PRODUCTS}
 
@@ -46,6 +48,8 @@ def excuse(subject: Subject, variant: Variant, reference: Reference, outcome: Ou
         return "an operator of torch_npu takes no empty input on the simulator"
     if variant.kind == "empty" and is_about_values and _is_never_written(variant.case, missed):
         return "the reference leaves its result uninitialised"
+    if variant.kind == "nan" and is_about_values and _is_masked_out(reference, outcome, missed):
+        return "the reference spreads the NaN to results that do not depend on that element"
     if variant.exotic and outcome.error and (operator := _refusing_operator(reference, variant.setting)):
         return f"{operator} does not take it on this device"
     is_on_host = record and any(each.device.type == "cpu" for each in record.tensors.values())
@@ -67,6 +71,23 @@ def _is_from_a_stand_in(error: BaseException) -> bool:
     """Tell whether the simulator's version of one of torch_npu's operators raised it."""
     modules = (user_code.module_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
     return any(module.startswith("npu_testkit._sim.operators.") for module in modules)
+
+
+def _is_masked_out(reference: Reference, outcome: Outcome, missed: list[LeafComparison]) -> bool:
+    """A formula may hide an element by adding -inf or multiplying by 0, where a fused kernel never reads it."""
+    case = reference.case
+    with optional_run():
+        first, *others = (
+            Reference(case.with_values({name: each.where(each == each, number) for name, each in case.values.items()}))
+            for number in _IN_PLACE_OF_NAN
+        )
+        expected = {}
+        for path in (leaf.path for leaf in missed):
+            is_hidden = torch.stack([other.expected[path] == first.expected[path] for other in others]).all(0)
+            is_hidden &= ~outcome.values[path].isnan()
+            expected[path] = first.expected[path].where(is_hidden, reference.expected[path])
+        return all(evaluate(outcome.values[path], each).passed for path, each in expected.items())
+    return False
 
 
 def _is_never_written(case: Case, missed: list[LeafComparison]) -> bool:

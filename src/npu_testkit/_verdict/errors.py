@@ -195,6 +195,8 @@ class Errors:
         if not self._cancels:
             usable = self.truth * (self._sizes <= thresholds.MASK * self._typical)
             moves = runs.inputs + runs.tables + runs.operators * (self._evidence.same_code or not self._is_narrow)
+            if (shortened := self._evidence.cpu_runs.get("hf32")) is not None:  # a few weights may decide the factor
+                moves += (errors_of(self._value.against(shortened), self.expected),)
             factor, objection = objections.common_factor(errors, usable, moves, pooled, allowed)
             yield objection
             errors = errors - usable * min(max(factor, -allowed), allowed) if abs(factor) > allowed / 4 else errors

@@ -48,6 +48,8 @@ def errors_of(actual: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
     if (errors := got - wanted).isfinite().all():
         return errors
     same = (got == real(truth.to(actual.dtype))) | (got.isnan() & wanted.isnan())
+    if actual.is_complex():  # which part of a NaN is one depends on the formula
+        same |= (actual.isnan() & truth.isnan()).unsqueeze(-1)
     largest = torch.finfo(actual.dtype).max  # rounding may push a value just over it
     return (got.clamp(-largest, largest) - wanted).nan_to_num(math.inf, math.inf, -math.inf).masked_fill(same, 0)
 

@@ -84,6 +84,8 @@ class OperatorCall:
         self._find_destroyed()
         found = self._results(result, *self._arguments).items()
         actual = {key: on_host(each) for key, each in found if key == "output[0]" or not key.startswith("output[")}
+        if base_name(self._operator) == "native_dropout" and result[1].dtype != torch.bool:
+            self._saved[result[1].untyped_storage()] = _kept_by_dropout(self._given[0], *result)
         with preserved_random_state():
             torch.manual_seed(seed)
             return judge_draws(actual, self, rules)
@@ -215,6 +217,12 @@ class OperatorCall:
         is_unlike = actual.shape != truth.shape or actual.dtype in (torch.int8, torch.uint8)
         may_be_unlike = name in operators.POOLS or name.startswith(operators.SAVING_STATISTICS)
         return name.startswith(operators.SAVING_IN_OWN_FORM) or (is_unlike and may_be_unlike)
+
+
+def _kept_by_dropout(input: torch.Tensor, output: torch.Tensor, packed: torch.Tensor) -> torch.Tensor:
+    """Return the CPU's form of a card's mask. The result shows it, except where the input is zero."""
+    by_the_device = torch.ops.aten.native_dropout_backward(torch.ones_like(input), packed, 2.0)
+    return torch.where(on_host(input) == 0, on_host(by_the_device), on_host(output)) != 0
 
 
 def _tensors(value: Any, path: str) -> Values:

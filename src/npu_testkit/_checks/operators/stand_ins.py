@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.overrides import TorchFunctionMode
+
+from npu_testkit._checks.operators import inner_operators
 
 
 def fused_name(function: Any) -> str | None:
@@ -17,11 +20,13 @@ def fused_name(function: Any) -> str | None:
 
 def cpu_reference(function: Any) -> Callable[..., Any] | None:
     """Return what computes a function on the CPU: itself, or its stand-in. None if it needs one and has none."""
-    if (name := fused_name(function)) is None:
-        return function  # type: ignore[no-any-return]
     from npu_testkit._sim import stand_ins  # this starts no simulator
+    from npu_testkit._sim.operators import aten
 
-    return stand_ins.cpu_reference(name)
+    if (name := fused_name(function)) is not None:
+        return stand_ins.cpu_reference(name) or inner_operators.REFERENCES.get(name)
+    is_atens = isinstance(function, torch._ops.OpOverload) and function.namespace == "aten"
+    return aten.BODIES.get(function.name().removeprefix("aten::"), function) if is_atens else function  # type: ignore[no-any-return]
 
 
 class StandIns(TorchFunctionMode):

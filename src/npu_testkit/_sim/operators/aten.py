@@ -27,15 +27,21 @@ def _product_as(product: Callable[..., Tensor], *arguments: Any, out: Tensor | N
 def _matmul_backward(
     grad: Tensor, left: Tensor, right: Tensor, mask: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None]:
+    """A gradient keeps the dimensions that were broadcast, for autograd to sum, unless its operand is one matrix."""
     upstream, rows, columns = wide(grad), wide(left), wide(right)
     if right.dim() == 1:
         upstream, columns = upstream.unsqueeze(-1), columns.unsqueeze(-1)
     if left.dim() == 1:
         upstream, rows = upstream.unsqueeze(-2), rows.unsqueeze(-2)
-    return (
-        (upstream @ columns.mT).sum_to_size(rows.shape).reshape(left.shape).to(left.dtype) if mask[0] else None,
-        (rows.mT @ upstream).sum_to_size(columns.shape).reshape(right.shape).to(right.dtype) if mask[1] else None,
-    )
+
+    def finished(gradient: Tensor, operand: Tensor, matrix: Tensor, other: Tensor) -> Tensor:
+        if other.dim() > 2 and matrix.shape[:-2].numel() == 1:
+            gradient = gradient.sum_to_size(matrix.shape).reshape(operand.shape)
+        return gradient.to(operand.dtype)
+
+    of_left = finished(upstream @ columns.mT, left, rows, columns) if mask[0] else None
+    of_right = finished(rows.mT @ upstream, right, columns, rows) if mask[1] else None
+    return of_left, of_right.squeeze(-1) if of_right is not None and right.dim() == 1 < of_right.dim() else of_right
 
 
 def _conv_depthwise2d(
