@@ -1,11 +1,14 @@
 """Kernels mean what they mean to the compiler, in Huawei's dialect."""
 
+import warnings
+
 import pytest
 import torch
 import triton
 import triton.language as tl
 from triton.language.math import rsqrt
 
+import npu_testkit as nt
 from npu_testkit._sim.triton import switches
 from tests.triton.kernels import assert_computes
 
@@ -170,11 +173,46 @@ def _smaller_with_index(a, i, b, j):
     return tl.minimum(a, b), tl.where(b < a, j, i)
 
 
+def test_sum_keeps_the_type_of_its_input_and_warns_where_other_tritons_differ():
+    @triton.jit
+    def plain(x):
+        return tl.sum(x)
+
+    @triton.jit
+    def with_dtype(x):
+        return tl.sum(x, dtype=tl.float32)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert_computes(plain, torch.tensor([[100, 27]], dtype=torch.int8), torch.tensor(127))
+        assert_computes(with_dtype, torch.tensor([[2048.0, 1]]), torch.tensor(2049.0))
+    for function, x, expected in (
+        (plain, torch.tensor([[100, 28]], dtype=torch.int8), -128),
+        (plain, torch.tensor([[True, True]]), 1),
+        (with_dtype, torch.tensor([[2048.0, 1]]).half(), 2048.0),
+    ):
+        with pytest.warns(nt.PortabilityWarning, match=r"(?s)does not widen.*return tl\.sum\(x"):
+            assert_computes(function, x, torch.tensor(expected))
+
+
+def test_the_types_of_scans():
+    @triton.jit
+    def scans(x):
+        tl.static_assert(tl.cumsum(x, 1).dtype == tl.int32)
+        tl.static_assert(tl.cumsum(x.to(tl.uint8), 1).dtype == tl.uint32)
+        tl.static_assert(tl.cumsum(x, 1, dtype=tl.int64).dtype == tl.int64)
+        tl.static_assert(tl.cumprod(x.to(tl.bfloat16), 1).dtype == tl.float32)
+        return tl.cumprod(x, 1)
+
+    assert_computes(scans, torch.tensor([[16, 9]], dtype=torch.int8), torch.tensor([[16, -112]]))
+
+
 def test_reductions_and_scans():
     @triton.jit
     def built_in(x):
         largest, at = tl.max(x, 1, return_indices=True)
-        return x.sum(1) + largest + at + tl.argmin(x, 1) + tl.sum(tl.cumsum(x, 1, reverse=True), 1) + tl.sum(x > 0)
+        totals = x.to(tl.int32).sum(1) + tl.sum(tl.cumsum(x, 1, reverse=True), 1) + tl.sum((x > 0).to(tl.int32))
+        return totals + largest + at + tl.argmin(x, 1)
 
     @triton.jit
     def with_pairs(x):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,16 +11,12 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
+from npu_testkit._base.errors import PortabilityWarning
+from npu_testkit._sim.triton import program
 from npu_testkit._sim.triton.builder import convert
 from npu_testkit._sim.triton.language.control import BlockConditionError
 from npu_testkit._sim.triton.language.registry import provides
 from npu_testkit._sim.triton.values import Array, Value, is_block, numbers_of, tensor_of, wrap
-
-
-def _widened(input: tl.tensor, dtype: tl.dtype | None) -> tl.tensor:
-    if dtype is None and input.dtype.is_int() and input.dtype.primitive_bitwidth < 32:
-        dtype = tl.int32
-    return input if dtype is None else convert(input, dtype)
 
 
 def _reduced(operation: Any, numbers: Array, axis: int | None, keep_dims: bool) -> Any:
@@ -28,14 +25,41 @@ def _reduced(operation: Any, numbers: Array, axis: int | None, keep_dims: bool) 
 
 @provides("sum")
 def total(input: Value, axis: int | None = None, keep_dims: bool = False, dtype: tl.dtype | None = None) -> Value:
-    input = _widened(input, dtype)
-    return tensor_of(_reduced(np.add, numbers_of(input), axis, keep_dims), input.dtype)
+    """Huawei's sum keeps the input's type, where other Tritons widen narrow integers and obey `dtype`."""
+    exact = _reduced(np.add, numbers_of(input), axis, keep_dims)
+    result = tensor_of(exact, input.dtype)
+    has_wrapped = _is_narrow_int(input.dtype) and (numbers_of(result) != exact).any()
+    if has_wrapped or (dtype is not None and dtype != input.dtype):
+        warnings.warn(
+            f"tl.sum gives {input.dtype} here: on Ascend it ignores dtype= and does not widen its input. "
+            f"Convert the block with .to() first.{program.kernel_lines()}",
+            PortabilityWarning,
+            stacklevel=1,
+        )
+    return result
 
 
-def _accumulate(operation: np.ufunc, input: Value, axis: int = 0, reverse: bool = False, dtype: Any = None) -> Value:
-    input = _widened(input, tl.float32 if dtype is None and input.dtype.is_bf16() else dtype)
+def _is_narrow_int(dtype: tl.dtype) -> bool:
+    return bool(dtype.is_int() and dtype.primitive_bitwidth < 32)
+
+
+def _accumulate(operation: np.ufunc, input: Value, axis: int, reverse: bool, dtype: tl.dtype | None) -> Value:
+    if dtype is not None or input.dtype.is_bf16():
+        input = convert(input, tl.float32 if dtype is None else dtype)
     ordered = np.flip if reverse else lambda numbers, axis: numbers
     return tensor_of(ordered(operation.accumulate(ordered(numbers_of(input), axis), axis), axis), input.dtype)
+
+
+@provides("cumsum")
+def running_total(input: Value, axis: int = 0, reverse: bool = False, dtype: tl.dtype | None = None) -> Value:
+    if dtype is None and _is_narrow_int(input.dtype):
+        dtype = tl.int32 if input.dtype.is_int_signed() else tl.uint32
+    return _accumulate(np.add, input, axis, reverse, dtype)
+
+
+@provides("cumprod")
+def running_product(input: Value, axis: int = 0, reverse: bool = False) -> Value:
+    return _accumulate(np.multiply, input, axis, reverse, None)
 
 
 def _extreme(
@@ -61,10 +85,19 @@ def _position(largest: bool, input: Value, axis: Any, tie_break_left: bool = Tru
     return tensor_of(find(numbers_of(input), axis, keepdims=keep_dims), tl.int32)
 
 
-provides("cumsum")(functools.partial(_accumulate, np.add))
-provides("cumprod")(functools.partial(_accumulate, np.multiply))
+@provides("min")
+def _smallest(
+    input: Value,
+    axis: int | None = None,
+    return_indices: bool = False,
+    return_indices_tie_break_left: bool = True,
+    keep_dims: bool = False,
+) -> Value:
+    """Only Huawei's `max` has `propagate_nan`."""
+    return _extreme(False, input, axis, return_indices, return_indices_tie_break_left, keep_dims)
+
+
 provides("max")(functools.partial(_extreme, True))
-provides("min")(functools.partial(_extreme, False))
 provides("argmax")(functools.partial(_position, True))
 provides("argmin")(functools.partial(_position, False))
 
