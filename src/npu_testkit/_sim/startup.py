@@ -11,7 +11,7 @@ from torch.utils import backend_registration
 
 from npu_testkit._base import chips, settings
 from npu_testkit._base.errors import DeviceError
-from npu_testkit._sim import machine
+from npu_testkit._sim import environment, machine
 from npu_testkit._sim.limits import survey
 
 _OLDEST_TORCH = "2.10"
@@ -32,7 +32,7 @@ def start() -> dict[str, ModuleType]:
             "real torch_npu, set TORCH_DEVICE_BACKEND_AUTOLOAD=0 before Python starts, and do not import it."
         )
     # A misspelt setting fails here, while nothing has changed yet.
-    chips.simulated_chip()
+    environment.read(chips.simulated_chip())
     survey.in_use()
     machine.count = machine.count_from_environment()
 
