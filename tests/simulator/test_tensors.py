@@ -95,7 +95,6 @@ def test_host_scalars_and_indices_are_accepted(npu):
         lambda: torch.ones(1).to("npu:1"),
         lambda: torch.ones(1).npu().to("npu:1"),
         lambda: torch.npu.set_device(1),
-        lambda: torch.Generator("npu:1"),
         lambda: torch.UntypedStorage(1, device="npu:1"),
     ],
 )

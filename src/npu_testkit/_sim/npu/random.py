@@ -6,12 +6,10 @@ from collections.abc import Iterable
 
 import torch
 
-from npu_testkit._sim.npu.cards import DeviceLike, card_index
+from npu_testkit._sim.npu.cards import DeviceLike, _get_device_index
 from npu_testkit._sim.rules import randomness
 
 __all__ = [
-    "_is_in_bad_fork",
-    "default_generators",
     "get_rng_state",
     "get_rng_state_all",
     "initial_seed",
@@ -27,7 +25,7 @@ default_generators = tuple(randomness.default_generators())
 
 
 def _generator(device: DeviceLike = None) -> randomness.DeviceGenerator:
-    return randomness.default_generators()[card_index(device)]
+    return randomness.default_generators()[_get_device_index(device, optional=True)]
 
 
 def _is_in_bad_fork() -> bool:
@@ -36,12 +34,12 @@ def _is_in_bad_fork() -> bool:
 
 
 def manual_seed(seed: int) -> None:
-    _generator().manual_seed(seed)
+    _generator().manual_seed(int(seed))
 
 
 def manual_seed_all(seed: int) -> None:
     for generator in randomness.default_generators():
-        generator.manual_seed(seed)
+        generator.manual_seed(int(seed))
 
 
 def seed() -> None:
@@ -57,11 +55,19 @@ def initial_seed() -> int:
 
 
 def get_rng_state(device: DeviceLike = "npu") -> torch.Tensor:
-    return _generator(device).get_state()  # type: ignore[no-any-return]
+    return _generator(device).get_state()
 
 
 def set_rng_state(new_state: torch.Tensor, device: DeviceLike = "npu") -> None:
     _generator(device).set_state(new_state)
+
+
+def _get_rng_state_offset(device: DeviceLike = "npu") -> int:
+    return _generator(device).get_offset()
+
+
+def _set_rng_state_offset(offset: int, device: DeviceLike = "npu") -> None:
+    _generator(device).set_offset(offset)
 
 
 def get_rng_state_all() -> list[torch.Tensor]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from npu_testkit._sim import machine
 from npu_testkit._sim.rules.randomness import DeviceGenerator, HostGenerator
 
 
@@ -21,7 +20,7 @@ class _AnyGenerator(type(HostGenerator)):  # type: ignore[misc]
 class Generator(HostGenerator, metaclass=_AnyGenerator):  # type: ignore[misc]
     def __new__(cls, device: Any = "cpu") -> Any:
         if torch.device(device).type == "npu":
-            return DeviceGenerator(machine.card_of(torch.device(device))).manual_seed(HostGenerator().initial_seed())
+            return DeviceGenerator(torch.device(device))
         return HostGenerator(device) if cls is Generator else super().__new__(cls, device)
 
 

@@ -1,8 +1,12 @@
-"""Each card's own random stream."""
+"""Each card's own random stream. As on a card, its whole state is a seed and an offset."""
 
 from __future__ import annotations
 
+import contextlib
+import struct
 import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,47 +16,96 @@ from npu_testkit._sim.signature import Arguments, Signature, Step
 
 # On a card the same seed gives other numbers than on the CPU, so it must here too.
 _SEED_MASK = 0x5DEECE66D
-_SEED_RANGE = 2**64
+_SPREAD = 0x9E3779B9  # odd, so that the offsets of one seed give different words
+_OFFSET_PER_DRAW = 12
 HostGenerator: Any = torch.Generator
 # The dispatcher hands a kernel a new Python object for the same generator.
 _device_generators: weakref.WeakValueDictionary[int, DeviceGenerator] = weakref.WeakValueDictionary()
 
 
-class DeviceGenerator(HostGenerator):  # type: ignore[misc]
-    """A host generator that stands for one on the device."""
+@dataclass(slots=True)
+class _Position:
+    seed: int
+    offset: int = 0
 
-    def __new__(cls, card: int = 0) -> Any:
+    def word(self) -> int:
+        """Return the seed of the host's generator for a draw from here. That generator uses 32 bits of it."""
+        return ((self.seed ^ self.seed >> 32 ^ _SEED_MASK) + self.offset // 4 * _SPREAD) % 2**32
+
+
+class DeviceGenerator(HostGenerator):  # type: ignore[misc]
+    """A host generator that stands for one on the device. It is seeded anew for each draw."""
+
+    def __new__(cls, device: torch.device) -> Any:
         return super().__new__(cls)
 
-    def __init__(self, card: int = 0) -> None:
-        self._card = card
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._position = device, _Position(super().initial_seed())
         _device_generators[self._cdata] = self
 
     @property
     def device(self) -> torch.device:
-        return memory.DEVICES[self._card]
+        return self._device
 
-    def manual_seed(self, seed: int) -> DeviceGenerator:
-        super().manual_seed(int(seed) % _SEED_RANGE ^ _SEED_MASK)
+    def manual_seed(self, seed: int, /) -> DeviceGenerator:
+        super().manual_seed(seed)  # it checks the seed, and makes it unsigned
+        self._position.seed, self._position.offset = super().initial_seed(), 0
         return self
 
     def initial_seed(self) -> int:
-        return int(super().initial_seed() ^ _SEED_MASK)
+        return self._position.seed
 
     def seed(self) -> int:
-        super().seed()
-        return self.initial_seed()
+        return self.manual_seed(super().seed()).initial_seed()
+
+    def get_offset(self) -> int:
+        return self._position.offset
+
+    def set_offset(self, offset: int, /) -> DeviceGenerator:
+        if not isinstance(offset, int) or offset % 4:
+            raise RuntimeError(f"offset must be a multiple of 4, but is {offset!r}")
+        self._position.offset = offset % 2**64
+        return self
+
+    def get_state(self) -> torch.Tensor:
+        words = struct.pack("QQ", self._position.seed, self._position.offset)
+        with _plain():
+            return torch.tensor(list(words), dtype=torch.uint8, device=memory.HOST)
+
+    def set_state(self, new_state: torch.Tensor, /) -> DeviceGenerator:
+        if not (isinstance(new_state, torch.Tensor) and new_state.is_cpu and new_state.dtype == torch.uint8):
+            raise TypeError("RNG state must be a torch.ByteTensor on the CPU")
+        if new_state.numel() not in (8, 16) or not new_state.is_contiguous():
+            raise RuntimeError(f"RNG state is wrong size: an npu's is 16 contiguous bytes, not {new_state.numel()}")
+        with _plain():
+            seed, offset = struct.unpack("QQ", new_state.numpy().tobytes().ljust(16, b"\0"))
+        return self.manual_seed(seed).set_offset(offset)
 
     def clone_state(self) -> DeviceGenerator:
-        clone = DeviceGenerator(self._card)
-        clone.set_state(self.get_state())
-        return clone
+        return DeviceGenerator(self._device).set_state(self.get_state())
+
+    def graphsafe_get_state(self) -> DeviceGenerator:
+        return DeviceGenerator(self._device).graphsafe_set_state(self)
+
+    def graphsafe_set_state(self, other: DeviceGenerator, /) -> DeviceGenerator:
+        """Share another generator's state from now on."""
+        if not isinstance(other, DeviceGenerator):
+            raise RuntimeError("graphsafe_set_state takes a generator of the npu")
+        self._position = other._position
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DeviceGenerator, (self._card,), self.get_state()
+        return DeviceGenerator, (self._device,), self.get_state()
 
     def __setstate__(self, state: torch.Tensor) -> None:
         self.set_state(state)
+
+
+@contextlib.contextmanager
+def _plain() -> Iterator[None]:
+    """A native generator reads and makes its state with no operator, so no mode or transform may see one."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+        yield
 
 
 _first_seed = torch.initial_seed()
@@ -61,7 +114,8 @@ _defaults: list[DeviceGenerator] = []
 
 def default_generators() -> list[DeviceGenerator]:
     """Return each card's own generator."""
-    _defaults.extend(DeviceGenerator(card).manual_seed(_first_seed) for card in range(len(_defaults), machine.count))
+    while len(_defaults) < machine.count:
+        _defaults.append(DeviceGenerator(memory.DEVICES[len(_defaults)]).manual_seed(_first_seed))
     return _defaults[: machine.count]
 
 
@@ -72,15 +126,30 @@ def live_generators() -> list[DeviceGenerator]:
 
 def draw_on_card(card: int, signature: Signature, step: Step, arguments: Arguments) -> Any:
     """Run a random operator with the generator that it was given, or else with the card's."""
-    given, default = arguments.get("generator"), default_generators()[card]
-    if given is not None and given._cdata not in _device_generators:
-        raise RuntimeError(f"Expected a 'npu' device type for generator but found '{given.device.type}'")
+    given = arguments.get("generator")
+    generator = default_generators()[card] if given is None else _device_generators.get(given._cdata)
+    if generator is None:
+        raise RuntimeError("Expected a 'npu' device type for generator but found 'cpu'")
     if "generator" in signature.names:
-        return step(arguments | {"generator": given or default})
+        return _draw(generator, generator._position, step, arguments | {"generator": generator})
     host_state = torch.get_rng_state()
-    torch.set_rng_state(default.get_state())
+    try:
+        return _draw(torch.default_generator, generator._position, step, arguments)
+    finally:
+        torch.set_rng_state(host_state)
+
+
+def _has_drawn(host: Any) -> bool:
+    """In the state that checkpoints hold, the third word counts what was used of the latest block of numbers."""
+    return any(HostGenerator.get_state(host).numpy().tobytes()[16:24])
+
+
+def _draw(host: Any, position: _Position, step: Step, arguments: Arguments) -> Any:
+    HostGenerator.manual_seed(host, position.word())
+    position.offset = taken = position.offset + _OFFSET_PER_DRAW  # at once, so that another thread gets the next
     try:
         return step(arguments)
     finally:
-        default.set_state(torch.get_rng_state())
-        torch.set_rng_state(host_state)
+        # Some random operators draw nothing, as attention without dropout does.
+        if position.offset == taken and not _has_drawn(host):
+            position.offset -= _OFFSET_PER_DRAW
