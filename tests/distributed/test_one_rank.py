@@ -84,3 +84,10 @@ def test_other_backends_keep_their_kernels():
     finally:
         dist.destroy_process_group()
     assert unreduced.item() == 1
+
+
+def test_reduce_scatter_tensor_ignores_the_strides_of_its_output(group):
+    output = ones(2, 2).t()
+    with pytest.warns(nt.PortabilityWarning, match="ignores the strides"):
+        dist.reduce_scatter_tensor(output, torch.arange(4.0).npu())
+    assert output.tolist() == [[0, 2], [1, 3]]

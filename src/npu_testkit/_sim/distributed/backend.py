@@ -74,7 +74,7 @@ def _also_releasing(close: Callable[[Any], None]) -> Callable[[Any], None]:
     def closing(group: Any) -> None:
         close(group)
         if backend := _backend_in(group):
-            backend.release()
+            backend._release()
 
     return closing
 
@@ -86,6 +86,16 @@ def _served_by_hccl(original: Callable[..., Any]) -> Callable[..., Any]:
         return getattr(backend, original.__name__)() if backend else original(group, device_type)
 
     return method
+
+
+def _with_fewer_options(gather: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(gather)
+    def gathering(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if "group_dst" in kwargs and getattr(tensor, "is_npu", False):
+            raise TypeError("torch_npu replaces gather with a function that has no group_dst; give the rank as dst")
+        return gather(tensor, *args, **kwargs)
+
+    return gathering
 
 
 def install() -> None:
@@ -102,5 +112,5 @@ def install() -> None:
         for name in names.split():
             setattr(dist.ProcessGroup, name, wrap(getattr(dist.ProcessGroup, name)))
     c10d.TCPStore.__init__ = loopback.listening_on_loopback(c10d.TCPStore.__init__)  # type: ignore[method-assign]
-    vars(dist)["is_hccl_available"] = torch_npu_api.is_hccl_available
+    vars(dist).update(is_hccl_available=torch_npu_api.is_hccl_available, gather=_with_fewer_options(dist.gather))
     queue.waits.append(work.wait_for_all)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from npu_testkit._base import user_code
+from npu_testkit._base.errors import PortabilityWarning
 from npu_testkit._sim.distributed import rules
 from npu_testkit._sim.distributed.group import Collective, ProcessGroupHCCL as Group
 from npu_testkit._sim.distributed.rules import Reduction
@@ -129,6 +132,14 @@ def reduce_scatter_tensors(
     return call.start(is_async)
 
 
+def reduce_scatter_tensor(group: Group, output: Tensor, input: Tensor, reduction: Reduction, is_async: bool) -> Any:
+    if not rules.is_contiguous(output):  # torch_npu checks only the input
+        text = "reduce_scatter_tensor ignores the strides of its output, as on a card. Give it a contiguous tensor."
+        warnings.warn(text, PortabilityWarning, stacklevel=user_code.caller()[1])
+        output = output.as_strided((output.numel(),), (1,))
+    return reduce_scatter_tensors(group, [output], [input], reduction, is_async)
+
+
 def reduce_scatter_uneven(
     group: Group, output: Tensor, input: Tensor, sizes: Sequence[int] | None, reduction: Reduction, is_async: bool
 ) -> Any:
@@ -150,13 +161,17 @@ def _root_list(call: Collective, lists: Sequence[Tensors], root: int, like: Tens
 
 def gather(group: Group, output_lists: Sequence[Tensors], inputs: Tensors, root: int, is_async: bool) -> Any:
     call, input = Collective(group, "gather", root=root), _single(inputs)
-    receives = [call.write(output, contiguous=False) for output in _root_list(call, output_lists, root, input)]
+    outputs = _root_list(call, output_lists, root, input)
+    receives = [call.write(output, contiguous=False) for output in outputs]
+    rules.check_dense(outputs)  # torch_npu hands them to all_gather
     call.move(call.only(root, call.read(input)), receives or [None] * call.size)
     return call.start(is_async)
 
 
 def scatter(group: Group, outputs: Tensors, input_lists: Sequence[Tensors], root: int, is_async: bool) -> Any:
     call, output = Collective(group, "scatter", root=root), _single(outputs)
+    if call.rank == root and [input.shape for input in _single(input_lists)] != [output.shape] * call.size:
+        raise ValueError(f"scatter needs one tensor for each of the {call.size} ranks, of shape {list(output.shape)}")
     sends = [call.read(input, contiguous=False) for input in _root_list(call, input_lists, root, output)]
     call.move(sends or [None] * call.size, call.only(root, call.write(output)))
     return call.start(is_async)
@@ -192,17 +207,13 @@ def _point_to_point(name: str) -> Callable[..., Any]:
     return lambda group, tensors, peer, _tag: Collective(group, name).point_to_point(_single(tensors), peer)
 
 
-def _of_one_pair(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda group, output, source, *rest: function(group, [output], [source], *rest)
-
-
 def _unsupported(what: str) -> Callable[..., Any]:
     return lambda *_: require(False, f"ProcessGroupHCCL does not support {what}")
 
 
 KERNELS: dict[str, Callable[..., Any]] = {
-    "_allgather_base_": _of_one_pair(all_gather_into_tensors),
-    "_reduce_scatter_base_": _of_one_pair(reduce_scatter_tensors),
+    "_allgather_base_": lambda group, whole, share, *rest: all_gather_into_tensors(group, [whole], [share], *rest),
+    "_reduce_scatter_base_": reduce_scatter_tensor,
     "allgather_": all_gather,
     "allgather_coalesced_": _unsupported("allgather_coalesced"),
     "allgather_into_tensor_coalesced_": all_gather_into_tensors,

@@ -5,13 +5,14 @@ from __future__ import annotations
 import socket
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from npu_testkit._base import settings
+from npu_testkit._sim import environment
 from npu_testkit._sim.distributed import leaving, loopback, rules, work
 from npu_testkit._sim.distributed.wire import Call, Parts, Wire
 from npu_testkit._sim.operators.support import require
@@ -21,30 +22,50 @@ groups: dict[str, ProcessGroupHCCL] = {}
 """The live groups, by the name of their communicator. torch holds only their C++ half."""
 
 
+class _Absent:
+    """Hides a name that the base class has and HCCL's lacks."""
+
+    def __get__(self, *_: object) -> NoReturn:
+        raise AttributeError("ProcessGroupHCCL has no such attribute; it is gloo's")
+
+
 class ProcessGroupHCCL(c10d.ProcessGroupGloo):
     """The simulated HCCL backend. Its collectives are the kernels of torch's `c10d` operators."""
 
     supports_splitting = False
+    Device = create_default_device = create_device = _Absent()
 
     class Options(c10d.Backend.Options):
         """Holds torch_npu's options. Only the timeout and `hccl_config["group_name"]` have an effect."""
 
-        def __init__(self, is_high_priority_stream: bool = False) -> None:
+        def __init__(self) -> None:
             super().__init__("hccl", timedelta(minutes=30))
-            self.is_high_priority_stream = is_high_priority_stream
+            self.is_high_priority_stream = False
             self.op_timeout = timedelta(minutes=30)
-            self.hccl_config: dict[str, Any] = {}
+            self.hccl_config = {}
             self.group_id = ""
+
+        @property
+        def hccl_config(self) -> dict[str, int | str]:
+            """A copy, as of any native member: assign a whole dict to change it."""
+            return dict(self._config)
+
+        @hccl_config.setter
+        def hccl_config(self, config: dict[str, int | str]) -> None:
+            if not all(isinstance(value, int | str) for value in config.values()):
+                raise TypeError(f"the values of hccl_config must be ints or strings, but it is {config}")
+            self._config = dict(config)
 
     def __init__(self, store: c10d.Store, rank: int, size: int, options: Options | None = None) -> None:
         self._options = options = options or self.Options()
         super().__init__(store, rank, size, loopback.gloo_options(options._timeout))
-        self.ranks = list(options.global_ranks_in_group or range(size))
-        self.wire = Wire(self, self.ranks)
+        self._ranks = list(options.global_ranks_in_group or range(size))
+        self._wire = Wire(self, self._ranks)
         self._batch: list[work.Job] | None = None
         self._last_jobs: dict[object, work.Job] = {}
-        self._comm_name = options.hccl_config.get("group_name") or f"group_name_{options.group_id}"
+        self._comm_name = str(options.hccl_config.get("group_name") or f"group_name_{options.group_id}")
         groups[self._comm_name] = self
+        self._is_connected = False
         leaving.wait_at_exit()
 
     @property
@@ -58,7 +79,17 @@ class ProcessGroupHCCL(c10d.ProcessGroupGloo):
 
     def get_hccl_comm_name(self, rankid: int, init_comm: bool = True) -> str:
         """Return the name by which operators such as `npu_mm_all_reduce_base` find this group."""
+        require(rankid >= 0, f"Invalid rank {rankid}")
+        if init_comm:
+            self._connect()
         return self._comm_name
+
+    def _connect(self) -> None:
+        """HCCL connects on first use, and reads its settings then."""
+        if not self._is_connected:
+            environment.check_for_hccl()
+            rules.check_config(self._options.hccl_config)
+            self._is_connected = True
 
     def _start_coalescing(self) -> None:
         self._batch = []
@@ -67,15 +98,15 @@ class ProcessGroupHCCL(c10d.ProcessGroupGloo):
         jobs, self._batch = self._batch or [], None
         return work.Work(jobs)
 
-    def release(self) -> None:
+    def _release(self) -> None:
         groups.pop(self._comm_name, None)
-        vars(self).pop("wire", None)  # it refers to this object, which would keep the sockets open
+        vars(self).pop("_wire", None)  # it refers to this object, which would keep the sockets open
         if not groups:
             work.forget_all()
 
-    def start(self, description: str, function: Callable[[], None], lane: object) -> work.Job:
+    def _start(self, description: str, function: Callable[[], None], lane: object) -> work.Job:
         """Run a function after those of the same lane. Collectives share one; sends and receives have their own."""
-        among = f"{description} in the group of ranks {self.ranks}"
+        among = f"{description} in the group of ranks {self._ranks}"
         job = self._last_jobs[lane] = work.Job(among, function, self._last_jobs.get(lane))
         if self._batch is not None:
             self._batch.append(job)
@@ -108,6 +139,7 @@ class Collective:
 
     def __init__(self, group: ProcessGroupHCCL, name: str, *, root: int | None = None) -> None:
         require(root is None or 0 <= root < group.size(), f"HCCL {name}: invalid root rank: {root}")
+        group._connect()
         self.group, self.size, self.rank = group, group.size(), group.rank()
         self._name, self._root = name, root
         self._transfer = Transfer()
@@ -130,7 +162,7 @@ class Collective:
 
     def move(self, sends: Parts, receives: Parts) -> None:
         """Add a step that sends a part to each rank, and fills a part from each."""
-        call, wire = self._describe(), self.group.wire
+        call, wire = self._describe(), self.group._wire
         self._steps.append(lambda: wire.exchange(call, sends, receives))
 
     def reduce(self, reduction: rules.Reduction, sends: Parts | Callable[[], Parts], output: Tensor | None) -> None:
@@ -139,7 +171,7 @@ class Collective:
         Parts that are copies must be given as a function, since an earlier collective may still change their source.
         """
         reduction.check(self._name, self._tensors[-1].dtype)
-        call, wire, size = self._describe(reduction.name), self.group.wire, self.size
+        call, wire, size = self._describe(reduction.name), self.group._wire, self.size
 
         def step() -> None:
             parts: Any = [None if output is None else output.new_empty(output.shape) for _ in range(size)]
@@ -152,9 +184,9 @@ class Collective:
 
     def point_to_point(self, tensor: Tensor, peer: int) -> Any:
         require(0 <= peer < self.size, f"HCCL {self._name}: invalid rank: {peer}")
-        sending, wire = self._name == "send", self.group.wire
+        sending, wire = self._name == "send", self.group._wire
         host = self.read(tensor) if sending else self.write(tensor)
-        call = self._describe(peer=f"{'to' if sending else 'from'} rank {self.group.ranks[peer]}")
+        call = self._describe(peer=f"{'to' if sending else 'from'} rank {self.group._ranks[peer]}")
         self._steps.append(lambda: (wire.send if sending else wire.receive)(call, host, peer))
         return self.start(is_async=True, lane=(self._name, peer))
 
@@ -168,7 +200,7 @@ class Collective:
             if transfer.met_internal_format:
                 transfer.finish()
 
-        job = self.group.start(str(self._calls[0]) if self._calls else self._name, run, lane)
+        job = self.group._start(str(self._calls[0]) if self._calls else self._name, run, lane)
         # An internal format has been unpacked into a copy, which a later collective would not see.
         if is_async and (lane is not None or not transfer.met_internal_format):
             return work.Work([job], self._results)
@@ -186,7 +218,7 @@ class Collective:
             call = Call(self._name)
         else:
             tensor = self._tensors[-1]
-            root = "" if self._root is None else f"root {self.group.ranks[self._root]}"
+            root = "" if self._root is None else f"root {self.group._ranks[self._root]}"
             terms = ", ".join(filter(None, (str(tensor.dtype).removeprefix("torch."), reduction, root)))
             detail = f"{peer} of shape {list(tensor.shape)} on {tensor.device}".strip()
             call = Call(f"{self._name}({terms})", detail, _card_identity(tensor.device))

@@ -30,7 +30,7 @@ def _from_all(group: ProcessGroupHCCL, name: str, tensor: Tensor, rows: list[int
     parts = [tensor.new_empty(count, *tensor.shape[1:]) for count in rows or [len(tensor)] * group.size()]
     if not tensor.is_meta:
         sent = [tensor.detach()] * group.size()
-        group.start(str(call), lambda: group.wire.exchange(call, sent, parts), None).wait()
+        group._start(str(call), lambda: group._wire.exchange(call, sent, parts), None).wait()
     return parts
 
 

@@ -27,6 +27,21 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "MIN": torch.minimum,
     "MAX": torch.maximum,
 }
+_CONFIG_TEXTS = "group_name hccl_algo hccl_buffer_name hccl_retry_enable hccl_retry_params".split()
+_CONFIG_NUMBERS = {
+    **dict.fromkeys(("hccl_buffer_size", "hccl_op_expansion_mode", "hccl_world_rank_id"), range(2**32)),
+    **dict.fromkeys(("hccl_sdma_qos", "qos_service_level", "qos_traffic_class"), range(2**32)),
+    "hccl_exec_timeout": range(-(2**31), 2**31),
+    "hccl_job_id": range(2**64),
+}
+
+
+def check_config(config: dict[str, int | str]) -> None:
+    for key, value in config.items():
+        require(key not in _CONFIG_TEXTS or isinstance(value, str), f"hccl_config: {key} must be a string: {value!r}")
+        if valid := _CONFIG_NUMBERS.get(key):
+            problem = f"hccl_config: {key} must be an int from {valid[0]} to {valid[-1]}: {value!r}"
+            require(isinstance(value, int) and value in valid, problem)
 
 
 def check_tensor(tensor: Tensor, *, contiguous: bool) -> None:
@@ -36,8 +51,12 @@ def check_tensor(tensor: Tensor, *, contiguous: bool) -> None:
         not (memory.memory_of(tensor.untyped_storage()).blocks and tensor.storage_offset()),
         "For a tensor of internal format, it's storage_offset must be 0",
     )
+    require(not contiguous or is_contiguous(tensor), "Tensors must be contiguous")
+
+
+def is_contiguous(tensor: Tensor) -> bool:
     layouts = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
-    require(not contiguous or any(tensor.is_contiguous(memory_format=f) for f in layouts), "Tensors must be contiguous")
+    return any(tensor.is_contiguous(memory_format=layout) for layout in layouts)
 
 
 def check_dense(tensors: Sequence[Tensor]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,10 +30,13 @@ def is_hccl_available() -> bool:
 is_available = is_hccl_available
 
 
-def _run(collective: Any, group: Any, async_op: bool, *args: object) -> Any:
+def _run(collective: Any, group: Any, async_op: bool, output: Tensor, input: Tensor, *args: object) -> Any:
     if group == dist.GroupMember.NON_GROUP_MEMBER:
         return None
-    work = collective(backend_of(group or dist.distributed_c10d._get_default_group()), *args, async_op)
+    if {output.device.type, input.device.type} != {"npu"}:
+        warnings.warn("An uneven collective does nothing with tensors that are not on the npu", stacklevel=3)
+        return None
+    work = collective(backend_of(group or dist.distributed_c10d._get_default_group()), output, input, *args, async_op)
     return work if async_op else None
 
 

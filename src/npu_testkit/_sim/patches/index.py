@@ -49,7 +49,7 @@ PATCHES = (
         hccl.install,
         """c10d::*@PrivateUse1 torch.distributed.is_hccl_available torch.distributed.TCPStore.__init__
         torch.distributed.*Options.reduceOp torch.distributed.ProcessGroup.shutdown torch.distributed.ProcessGroup.abort
-        torch.distributed.ProcessGroup._*_coalescing""",
+        torch.distributed.ProcessGroup._*_coalescing torch.distributed.gather""",
     ),
     Patch(
         guard.install,
