@@ -110,7 +110,7 @@ def test_first_generation_chips_saturate_and_lack_bf16(use_chip):
     assert torch.ones(1).half().npu().copy_(torch.tensor([1e6]).npu()).item() == 65504
     assert torch.npu.get_npu_overflow_flag()
     torch.npu.clear_npu_overflow_flag()
-    assert not torch.npu.npu_check_overflow(0.0)
+    assert not torch.npu.utils.npu_check_overflow(0.0)
     assert multiply_by_one(1 + 2**-12) == 1
     with pytest.raises(RuntimeError, match="DT_BFLOAT16"):
         torch.ones(1).bfloat16().npu().exp()
@@ -192,7 +192,7 @@ def test_the_device_has_its_own_random_stream(npu):
 
 
 def test_generators(npu):
-    generator = torch.Generator("npu").manual_seed(5)
+    generator = torch.Generator(npu).manual_seed(5)
     assert isinstance(generator, torch.Generator)
     assert (generator.device, torch.Generator().device.type) == (npu, "cpu")
     twins = [generator.clone_state(), copy.deepcopy(generator)]

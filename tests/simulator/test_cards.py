@@ -133,7 +133,7 @@ def test_data_parallel_spreads_a_batch():
 def test_each_card_counts_its_own_memory():
     gc.collect()
     before = [torch.npu.memory_allocated(card) for card in range(3)]
-    tensor = torch.empty(1024, device="npu:2")
+    tensor = torch.empty(1000, device="npu:2")
     assert [torch.npu.memory_allocated(card) - before[card] for card in range(3)] == [0, 0, 4096]
     del tensor
     assert torch.npu.memory_allocated(2) == before[2]
@@ -145,7 +145,7 @@ def test_each_card_has_its_own_random_stream():
     assert torch.rand(4, device="npu:1").tolist() == first
     with torch.npu.device(1):
         torch.npu.manual_seed(2)
-        assert torch.Generator("npu").device == torch.device("npu:1")
+        assert torch.npu.initial_seed() == 2
     assert (torch.npu.initial_seed(), len(torch.npu.get_rng_state_all())) == (1, 3)
     assert torch.rand(4, device="npu:2").tolist() == first != torch.rand(4, device="npu:1").tolist()
 
@@ -156,3 +156,10 @@ def test_each_card_has_its_own_streams():
         assert (torch.npu.current_device(), torch.npu.current_stream()) == (1, side)
         assert torch.npu.current_stream(0) == torch.npu.default_stream(0) != torch.npu.default_stream(1)
     assert (torch.npu.current_device(), torch.npu.current_stream(1)) == (0, torch.npu.default_stream(1))
+
+
+def test_an_event_stays_with_its_first_card():
+    event = torch.npu.current_stream(1).record_event()
+    torch.npu.current_stream(0).wait_event(event)
+    with pytest.raises(RuntimeError, match="event of npu:1 cannot be recorded on a stream of npu:0"):
+        event.record()

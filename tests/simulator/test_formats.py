@@ -146,7 +146,7 @@ def test_jit_recasts_module_weights(torch_npu):
     ("call", "error", "text"),
     [
         (lambda t, x: t.npu_format_cast(x.cpu(), 2), RuntimeError, "Expected NPU tensor"),
-        (lambda t, x: t.get_npu_format([1]), TypeError, "not list"),
+        (lambda t, x: t.get_npu_format([1]), RuntimeError, "not list"),
         (lambda t, x: t.npu_format_cast(x, 16), RuntimeError, "unknown format type:16"),
         (lambda t, x: t.npu_format_cast(x, 32), RuntimeError, "cannot convert to NDC1HWC0"),
         (lambda t, x: t.npu_format_cast(t.npu_format_cast(x, 3), 29), RuntimeError, "from NC1HWC0 to FRACTAL_NZ"),

@@ -113,9 +113,9 @@ def test_format_casts_take_the_keywords_of_both_overloads(npu, torch_npu):
     copy = torch_npu.npu_format_cast(torch.zeros(2, 2, device=npu), dst=blocked)
     assert torch_npu.npu_format_cast_(copy, src=blocked) is copy
     assert (torch_npu.get_npu_format(copy), copy.sum().item()) == (29, 4)
-    with pytest.raises(TypeError, match="either acl_format or dst"):
+    with pytest.raises(RuntimeError, match="either acl_format or dst"):
         torch_npu.npu_format_cast(copy)
-    with pytest.raises(TypeError, match="a Format or its id, not str"):
+    with pytest.raises(RuntimeError, match="a Format or its id, not str"):
         torch_npu.npu_format_cast(copy, "ND")
 
 

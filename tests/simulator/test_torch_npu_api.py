@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from npu_testkit._base import chips
+from tests.processes import run_code
 
 pytestmark = pytest.mark.simulator
 
@@ -57,8 +58,8 @@ def test_versions_and_overflow():
         True,
         False,
     ]
-    with pytest.raises(RuntimeError, match="not a CANN version"):
-        utils._is_gte_cann_version("new")
+    with pytest.raises(RuntimeError, match="compares only versions"):
+        utils._is_gte_cann_version("8.0.0")
     assert [utils.npu_check_overflow(torch.tensor([v]).npu()) for v in (1.0, float("inf"))] == [False, True]
     with pytest.raises(RuntimeError, match="INF_NAN"):
         utils.get_npu_overflow_flag()
@@ -132,10 +133,10 @@ def test_core_counts_follow_the_chip(use_chip):
 def test_the_allocator_s_own_calls(tmp_path):
     gc.collect()
     before = torch.npu.memory_allocated()
-    address = torch.npu.caching_allocator_alloc(1024, 0)
+    address = torch.npu.caching_allocator_alloc(992, 0)
     torch.npu.memory._dump_snapshot(tmp_path / "snapshot")
     segments = pickle.loads((tmp_path / "snapshot").read_bytes())["segments"]
-    assert {each["address"]: each["total_size"] for each in segments}[address] == 1024
+    assert {each["address"]: each["total_size"] for each in segments}[address] == 992
     assert torch.npu.memory_allocated() == before + 1024
     torch.npu.caching_allocator_delete(address)
     assert torch.npu.memory_allocated() == before
@@ -150,5 +151,58 @@ def test_the_allocator_s_own_calls(tmp_path):
 def test_a_resized_storage_is_counted_once(npu):
     gc.collect()
     before = torch.npu.memory_allocated()
-    tensor = torch.empty(128, device=npu).resize_(1024)
-    assert torch.npu.memory_allocated() == before + tensor.nbytes
+    _held = torch.empty(128, device=npu).resize_(1000)
+    assert torch.npu.memory_allocated() == before + 4096
+
+
+def test_the_950_pads_no_block():
+    code = """
+        import torch, npu_testkit as nt
+        held = torch.empty(512, dtype=torch.uint8, device=nt.device())
+        assert (torch.npu.memory_allocated(), torch.npu.get_device_name()) == (512, "Ascend950DT")
+        """
+    run_code(code, NPU_TESTKIT_CHIP="950DT")
+
+
+@pytest.mark.parametrize(("chip", "gib"), [("910B3", 64), ("910B4", 32), ("910B4-1", 64), ("950", 128), ("950DT", 96)])
+def test_memory_follows_the_model(use_chip, chip, gib):
+    use_chip(chip)
+    assert torch.npu.get_device_properties().total_memory == gib << 30
+
+
+def test_a_model_of_the_950_is_no_other():
+    wanted = [chips.parse(text, "chip") for text in ("950", "950PR", "950DT")]
+    assert [chips.matches("Ascend950PR_9599", each) for each in wanted] == [True, True, False]
+
+
+@pytest.mark.parametrize(("chip", "claims"), [("910A", False), ("310P", False), ("310B", True), ("A3", True)])
+def test_the_claim_of_bf16_follows_the_chip_s_number(use_chip, chip, claims):
+    use_chip(chip)
+    assert torch.npu.is_bf16_supported() == (torch.bfloat16 in torch.npu.get_amp_supported_dtype()) == claims
+
+
+@pytest.mark.parametrize("name", ["OutOfMemoryError", "get_cann_version", "is_support_inf_nan", "npu_check_overflow"])
+def test_names_that_the_real_torch_npu_lacks(name):
+    with pytest.raises(AttributeError, match=r"no public name of the real torch_npu\.npu either"):
+        getattr(torch.npu, name)
+
+
+@pytest.mark.parametrize("draw", [torch.rand_like, torch.bernoulli, torch.nn.functional.dropout])
+def test_the_seed_and_the_offset_decide_a_draw(draw):
+    halves, generator = torch.full((64,), 0.5).npu(), torch.npu.default_generators[torch.npu.current_device()]
+    torch.manual_seed(3)
+    first, offset, second = draw(halves).tolist(), generator.get_offset(), draw(halves).tolist()
+    assert first != second
+    assert torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(3).get_state())
+    generator.manual_seed(3).set_offset(offset)
+    assert draw(halves).tolist() == second
+    torch.npu.set_rng_state(torch.tensor([3, 0]).view(torch.uint8))
+    assert draw(halves).tolist() == first
+    torch.manual_seed(3 + 2**32)
+    assert draw(halves).tolist() != first
+
+
+def test_a_random_operator_that_draws_nothing_leaves_the_offset():
+    before = torch.npu.get_rng_state()
+    torch.native_dropout(torch.ones(4).npu(), 0.5, False)
+    assert torch.equal(torch.npu.get_rng_state(), before)

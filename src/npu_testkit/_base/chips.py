@@ -16,7 +16,7 @@ class Family:
     label: str
     names: tuple[str, ...]
     first_soc: int
-    memory_gib: int
+    memory_gib: int  # of most models
     bf16: bool = True
     fp8: bool = False
     hf32_bits: int | None = None  # mantissa bits; a chip without HF32 lowers fp32 matrix operands to fp16
@@ -56,6 +56,9 @@ _CORES = (
     (r"310P", 8, 8),
     (r"310B", 1, 1),
 )
+# The models that have less memory than their family, by vllm-ascend's tutorials.
+_MEMORY_GIB = ((r"910B4$", 32), (r"950DT", 96))
+_MODEL_OF_950 = re.compile(r"950(pr|dt)(_95\w\w)?")
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,11 @@ class Chip:
     @property
     def vector_cores(self) -> int:
         return self._cores()[1]
+
+    @property
+    def memory_gib(self) -> int:
+        sizes = (size for model, size in _MEMORY_GIB if re.match(f"Ascend{model}", self.name))
+        return next(sizes, self.family.memory_gib)
 
     def _cores(self) -> tuple[int, int]:
         return next((cube, vector) for model, cube, vector in _CORES if re.match(f"Ascend(?:{model})", self.name))
@@ -100,6 +108,8 @@ def parse(text: str, source: str) -> tuple[Chip, ...]:
     key = _bare(text)
     if family := _BY_LABEL.get(_GENERATIONS.get(key, key)):
         return tuple(Chip(name, family) for name in family.names)
+    if _MODEL_OF_950.fullmatch(key):
+        return (Chip(f"Ascend{key.upper()}", _BY_LABEL["950"]),)
     for family in FAMILIES:
         for name in family.names:
             if _bare(name) == key:
@@ -113,7 +123,7 @@ def parse(text: str, source: str) -> tuple[Chip, ...]:
 def matches(device_name: str, wanted: tuple[Chip, ...]) -> bool:
     """Tell whether a device is one of the chips that `parse` returned."""
     chip = identify(device_name)
-    return chip is not None and any((chip.family, chip.soc) == (other.family, other.soc) for other in wanted)
+    return chip is not None and any(chip.soc == other.soc and chip.name.startswith(other.name) for other in wanted)
 
 
 def simulated_chip() -> Chip:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, SupportsIndex
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, SupportsIndex, TypeVar
 
 import torch
 from torch._subclasses import fake_tensor
@@ -17,22 +18,37 @@ __all__ = ["empty_with_format", "get_npu_format", "get_storage_size", "npu_forma
 _OPTIONS = "*, int? customize_dtype=None, int? input_dtype=None"
 _FACTORY = "ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None"
 _SCHEMAS = (
-    f"npu_format_cast(Tensor self, int acl_format, {_OPTIONS}) -> Tensor",
-    f"npu_format_cast.Tensor(Tensor self, Tensor dst, {_OPTIONS}) -> Tensor",
-    f"npu_format_cast_.acl_format(Tensor(a!) self, int acl_format, {_OPTIONS}) -> Tensor(a!)",
-    f"npu_format_cast_(Tensor(a!) self, Tensor src, {_OPTIONS}) -> Tensor(a!)",
-    "get_npu_format(Tensor self) -> int",
-    "get_storage_size(Tensor self) -> int",
+    f"npu_format_cast(Tensor input, int acl_format, {_OPTIONS}) -> Tensor",
+    f"npu_format_cast.Tensor(Tensor input, Tensor dst, {_OPTIONS}) -> Tensor",
+    f"npu_format_cast_.acl_format(Tensor(a!) input, int acl_format, {_OPTIONS}) -> Tensor(a!)",
+    f"npu_format_cast_(Tensor(a!) input, Tensor src, {_OPTIONS}) -> Tensor(a!)",
+    "get_npu_format(Tensor input) -> int",
+    "get_storage_size(Tensor input) -> int",
     f"empty_with_format(int[] size, *, {_FACTORY}, int acl_format=2, int? base_addr_aligned_kb=None) -> Tensor",
 )
 _library = torch.library.Library("npu", "FRAGMENT")
+_Given = ParamSpec("_Given")
+_Result = TypeVar("_Result")
+
+
+def _as_operator(function: Callable[_Given, _Result]) -> Callable[_Given, _Result]:
+    """The real ones are operators, for which torch raises RuntimeError if the arguments fit no schema."""
+
+    @functools.wraps(function)
+    def operator(*args: _Given.args, **kwargs: _Given.kwargs) -> _Result:
+        try:
+            return function(*args, **kwargs)
+        except TypeError as error:
+            raise RuntimeError(f"npu::{function.__name__}: {error}") from None
+
+    return operator
 
 
 def _memory(tensor: torch.Tensor) -> memory.Memory:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
     if tensor.device.type != "npu":
-        raise RuntimeError("Expected NPU tensor, please check whether the input tensor device is correct.")
+        raise NotImplementedError("Expected NPU tensor, please check whether the input tensor device is correct.")
     if fake_tensor.is_fake(tensor):  # it has no storage to ask; torch.compile takes this error for a graph break
         raise fake_tensor.UnsupportedOperatorException(torch.ops.npu.get_npu_format.default)
     return memory.memory_of(tensor.untyped_storage())
@@ -62,48 +78,58 @@ class _Recast(torch.autograd.Function):
         return gradients[0], None
 
 
+@_as_operator
 def get_npu_format(tensor: torch.Tensor) -> Format:
     return _memory(tensor).format
 
 
-def get_storage_size(tensor: torch.Tensor) -> int:
+@_as_operator
+def get_storage_size(input: torch.Tensor) -> int:
     """Return the number of elements in the padded storage."""
-    return _memory(tensor).host.nbytes() // tensor.dtype.itemsize
+    return _memory(input).host.nbytes() // input.dtype.itemsize
 
 
+@_as_operator
 def npu_format_cast(
-    self: torch.Tensor, acl_format: Any = None, *, dst: Any = None, customize_dtype: Any = None, input_dtype: Any = None
+    input: torch.Tensor,
+    acl_format: Any = None,
+    *,
+    dst: Any = None,
+    customize_dtype: Any = None,
+    input_dtype: Any = None,
 ) -> torch.Tensor:
-    """Return `self` in a format: the one named, or that of a tensor."""
+    """Return `input` in a format: the one named, or that of a tensor."""
     acl_format = _either(acl_format, dst, "dst")
     if customize_dtype is not None or input_dtype is not None:
         raise NotImplementedError("the simulator does not model npu_format_cast's customize_dtype and input_dtype")
-    held = _memory(self)
+    held = _memory(input)
     current = held.format
     request = get_npu_format(acl_format) if isinstance(acl_format, torch.Tensor) else _known(acl_format)
     if request == current:
-        return self
+        return input
     if request in PLAIN and current in PLAIN:
         held.label = request  # no data moves, so every view of the storage changes label
-        return self
+        return input
     if current not in PLAIN and request not in PLAIN and BASE_OF[current] != BASE_OF[request]:
         raise RuntimeError(f"unsupported cast from {current} to {request}")
     if not state.chip.family.internal_formats and (request == Format.FRACTAL_NZ or request in NZ_BLOCK_WIDTHS):
         request = Format.FRACTAL_NZ  # this chip takes NZ weights whatever the switch says
     else:
         request = formats.permitted(request)
-    return _Recast.apply(self, request)  # type: ignore[no-any-return,no-untyped-call]
+    return _Recast.apply(input, request)  # type: ignore[no-any-return,no-untyped-call]
 
 
-def npu_format_cast_(self: torch.Tensor, acl_format: Any = None, *, src: Any = None, **options: Any) -> torch.Tensor:
-    """Give `self` a format; or, given a tensor, give `self` that tensor's values."""
+@_as_operator
+def npu_format_cast_(input: torch.Tensor, acl_format: Any = None, *, src: Any = None, **options: Any) -> torch.Tensor:
+    """Give `input` a format; or, given a tensor, give `input` that tensor's values."""
     acl_format = _either(acl_format, src, "src")
     if isinstance(acl_format, torch.Tensor):
-        return self.copy_(npu_format_cast(acl_format, get_npu_format(acl_format), **options))
-    cast = npu_format_cast(self.detach(), acl_format, **options)
-    return memory.point(self, cast.untyped_storage(), memory.geometry_of(cast))
+        return input.copy_(npu_format_cast(acl_format, get_npu_format(acl_format), **options))
+    cast = npu_format_cast(input.detach(), acl_format, **options)
+    return memory.point(input, cast.untyped_storage(), memory.geometry_of(cast))
 
 
+@_as_operator
 def empty_with_format(
     size: Sequence[int],
     *,

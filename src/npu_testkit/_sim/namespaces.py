@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from npu_testkit._layout.ids import Format
-from npu_testkit._sim import format_api, stand_ins, state
+from npu_testkit._sim import format_api, stand_ins
 from npu_testkit._sim.distributed import (
     group,
     operators as operators,  # they list themselves as stand-ins
@@ -21,6 +21,10 @@ from npu_testkit._sim.package import contrib, missing, mstx, optim, profiler, sh
 
 def _exports(*pieces: ModuleType) -> dict[str, Any]:
     return {name: getattr(piece, name) for piece in pieces for name in piece.__all__}
+
+
+def _some(piece: ModuleType, names: str) -> dict[str, Any]:
+    return {name: getattr(piece, name) for name in names.split()}
 
 
 def _operator(name: str) -> Any:
@@ -51,8 +55,8 @@ def build() -> dict[str, ModuleType]:
         },
         "torch_npu._C": {
             "_npu_getOption": config.get_option,
-            "_npu_get_soc_version": lambda: state.chip.soc,
-            "_npu_setOption": config.set_option,
+            "_npu_get_soc_version": cards.get_soc_version,
+            "_npu_setOption": config.set_native_options,
             "_npu_hostEmptyCache": allocator.host_empty_cache,
             "_weak_ref_tensor": sharing.weak_ref_tensor,
         },
@@ -63,39 +67,55 @@ def build() -> dict[str, ModuleType]:
         "torch_npu.contrib.module": {"NpuDropPath": contrib.NpuDropPath},
         "torch_npu.contrib.module.npu_modules": {"DropoutWithByteMask": contrib.DropoutWithByteMask},
         "torch_npu.distributed": _exports(torch_npu_api),
-        "torch_npu.distributed.distributed_c10d": _exports(torch_npu_api),
+        "torch_npu.distributed.distributed_c10d": _some(torch_npu_api, "is_hccl_available"),
         "torch_npu.multiprocessing": {},
         "torch_npu.multiprocessing.reductions": {"rebuild_npu_tensor": sharing.rebuild_npu_tensor},
         "torch_npu.npu": {
-            **_exports(allocator, cards, config, graphs, memory, random, streams, utils),
-            **amp.AUTOCAST_STATE,
+            **_exports(allocator, amp, cards, config, graphs, memory, random, streams),
+            **_some(allocator, "ipc_collect"),
+            **_some(memory, "mem_get_info"),
+            **_some(mstx, "mstx"),
+            **_some(random, "_get_rng_state_offset _is_in_bad_fork _set_rng_state_offset default_generators"),
+            **_some(utils, "clear_npu_overflow_flag get_npu_overflow_flag"),
             **config.ATTENTION_SWITCHES,
             **tensor_types.TYPES,
-            "OutOfMemoryError": torch.OutOfMemoryError,
-            "get_soc_version": lambda: state.chip.soc,
         },
-        "torch_npu.npu._utils": {"_get_device_index": cards._get_device_index},
-        "torch_npu.npu.amp": _exports(amp),
-        "torch_npu.npu.amp.autocast_mode": _exports(amp),
-        "torch_npu.npu.amp.common": {"amp_definitely_not_available": amp.amp_definitely_not_available},
-        "torch_npu.npu.amp.grad_scaler": {"GradScaler": amp.GradScaler},
+        "torch_npu.npu.amp": _some(amp, "GradScaler autocast custom_bwd custom_fwd"),
+        "torch_npu.npu.amp.autocast_mode": _some(amp, "autocast custom_bwd custom_fwd"),
+        "torch_npu.npu.amp.common": _some(amp, "amp_definitely_not_available"),
+        "torch_npu.npu.amp.grad_scaler": _some(amp, "GradScaler"),
         "torch_npu.npu.graphs": _exports(graphs),
-        "torch_npu.npu.memory": _exports(allocator, memory),
-        "torch_npu.npu.npu_config": _exports(config),
+        "torch_npu.npu.memory": {
+            **_exports(allocator, memory),
+            **_some(allocator, "_dump_snapshot _record_memory_history _snapshot"),
+        },
+        "torch_npu.npu.npu_config": {
+            **_some(cards, "get_device_limit"),
+            **_some(config, "get_mm_bmm_format_nd is_jit_compile_false set_compile_mode set_mm_bmm_format_nd"),
+            **_some(config, "set_option"),
+        },
         "torch_npu.npu.random": _exports(random),
-        "torch_npu.npu.streams": _exports(streams),
-        "torch_npu.npu.utils": {**_exports(cards, streams, utils), "get_soc_version": lambda: state.chip.soc},
+        "torch_npu.npu.streams": _some(streams, "Event Stream"),
+        "torch_npu.npu.utils": {
+            **_exports(utils),
+            **_some(allocator, "ipc_collect"),
+            **_some(cards, "_get_device_index current_device device device_of get_soc_version is_bf16_supported"),
+            **_some(cards, "set_device synchronize"),
+            **_some(streams, "StreamContext current_stream default_stream set_stream stream"),
+        },
         "torch_npu.optim": _exports(optim),
         "torch_npu.profiler": _exports(profiler),
-        "torch_npu.profiler.profiler": _exports(profiler),
-        "torch_npu.utils": {"get_cann_version": utils.get_cann_version},
-        "torch_npu.utils.collect_env": {"get_cann_version": utils.get_cann_version},
+        "torch_npu.profiler.profiler": {
+            **_some(profiler, "ProfilerAction ProfilerActivity _ExperimentalConfig _KinetoProfile analyse profile"),
+            **_some(profiler, "supported_activities tensorboard_trace_handler"),
+        },
+        "torch_npu.utils": _some(utils, "get_cann_version"),
+        "torch_npu.utils.collect_env": {"get_cann_version": lambda: utils.get_cann_version()},
         "torchair": torchair.PACKAGE,
         "torchair.configs": {},
         "torchair.configs.compiler_config": torchair.CONFIG,
         "torchair.ge": torchair.GE,
     }
-    contents["torch_npu.npu"]["mstx"] = mstx.mstx
     for name, members in contents.items():
         module = modules[name] = ModuleType(name, f"Simulated {name}, served by npu_testkit.")
         vars(module).update({"__getattr__": _explaining(module), **members})

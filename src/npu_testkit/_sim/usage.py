@@ -6,9 +6,18 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-from npu_testkit._sim import machine
+from npu_testkit._sim import environment, machine, state
 
 _GRAIN = 512  # the caching allocator's smallest block
+_ROUNDING = _GRAIN - 1 + (0 if state.chip.family.label == "950" else 32)  # it pads a request before it rounds
+_MIB = 1 << 20
+_LARGE = 10 * _MIB
+
+
+def _with_the_rest_of_its_segment(size: int) -> int:
+    """A large block has a segment of its own, in steps of 2 MiB. What is left is split off only if it exceeds 1 MiB."""
+    rest = -size % (2 * _MIB)
+    return size if rest > _MIB or environment.allocator.get("expandable_segments") == "True" else size + rest
 
 
 @dataclass(slots=True)
@@ -49,7 +58,10 @@ class Usage:
         sizes, counter, blocks = self._sizes, self._bytes, self._blocks
         if self._dead:
             self._settle()
-        size = sizes[weakref.ref(owner, self._on_death)] = (size + _GRAIN - 1) & -_GRAIN
+        size = size and (size + _ROUNDING) & -_GRAIN
+        if size >= _LARGE:
+            size = _with_the_rest_of_its_segment(size)
+        sizes[weakref.ref(owner, self._on_death)] = size
         blocks.allocated += 1
         if len(sizes) > blocks.peak:
             blocks.peak = len(sizes)

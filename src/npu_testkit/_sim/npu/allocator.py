@@ -8,21 +8,18 @@ from typing import Any
 
 import torch
 
-from npu_testkit._sim import machine, usage
-from npu_testkit._sim.npu.cards import DeviceLike, card_index
+from npu_testkit._sim import environment, machine, usage
+from npu_testkit._sim.npu.cards import DeviceLike, _get_device_index
+from npu_testkit._sim.npu.streams import Stream
 
 __all__ = [
     "NPUPluggableAllocator",
-    "_dump_snapshot",
-    "_record_memory_history",
-    "_snapshot",
     "caching_allocator_alloc",
     "caching_allocator_delete",
     "change_current_allocator",
     "get_allocator_backend",
     "get_per_process_memory_fraction",
     "host_empty_cache",
-    "ipc_collect",
     "memory_snapshot",
     "set_per_process_memory_fraction",
 ]
@@ -31,8 +28,15 @@ _raw: dict[int, torch.Tensor] = {}
 _fractions: dict[int, float] = {}
 
 
-def caching_allocator_alloc(size: int, device: DeviceLike = None, stream: Any = None) -> int:
-    block = torch.empty(size, dtype=torch.uint8, device=f"npu:{card_index(device)}")
+def _card(device: DeviceLike) -> int:
+    """Unlike the counters, these calls do not take "npu" without an index."""
+    return machine.require(_get_device_index(device, optional=device is None))
+
+
+def caching_allocator_alloc(size: int, device: DeviceLike = None, stream: Stream | int | None = None) -> int:
+    if not isinstance(stream, Stream | int | None):
+        raise TypeError(f"stream must be a torch.npu.Stream or its address, not {type(stream).__name__}")
+    block = torch.empty(size, dtype=torch.uint8, device=f"npu:{_card(device)}")
     _raw[block.data_ptr()] = block
     return block.data_ptr()
 
@@ -48,11 +52,11 @@ def set_per_process_memory_fraction(fraction: float, device: DeviceLike = None) 
         raise TypeError(f"fraction must be a float, not {type(fraction).__name__}")
     if not 0 <= fraction <= 1:
         raise ValueError(f"fraction is {fraction}; valid values are from 0 to 1")
-    _fractions[card_index(device)] = fraction
+    _fractions[_card(device)] = fraction
 
 
 def get_per_process_memory_fraction(device: DeviceLike = None) -> float:
-    return _fractions.get(card_index(device), 1.0)
+    return _fractions.get(_card(device), float(environment.allocator.get("per_process_memory_fraction", 1)))
 
 
 def get_allocator_backend() -> str:
@@ -67,10 +71,10 @@ def ipc_collect() -> None:
     """No memory is shared between processes."""
 
 
-def memory_snapshot() -> list[dict[str, Any]]:
-    """Return a segment of one block for each storage that is alive."""
+def memory_snapshot(mempool_id: tuple[int, int] | None = None) -> list[dict[str, Any]]:
+    """Return a segment of one block for each storage that is alive. No storage is in a graph's pool."""
     segments = []
-    for held in usage.live():
+    for held in usage.live() if mempool_id is None or not any(mempool_id) else ():
         address, size = held.host.data_ptr(), held.host.nbytes()
         block = {"address": address, "size": size, "requested_size": size, "state": "active_allocated", "frames": []}
         sizes = dict.fromkeys(("total_size", "allocated_size", "active_size", "requested_size"), size)
@@ -78,17 +82,29 @@ def memory_snapshot() -> list[dict[str, Any]]:
     return segments
 
 
-def _record_memory_history(enabled: Any = "all", *args: Any, device: DeviceLike = None, **options: Any) -> None:
+def _record_memory_history(enabled: str | None = "all", *args: Any, **kwargs: Any) -> None:
     """No history is kept, so a snapshot's traces are empty."""
-    card_index(device)
+    _check_history_options(enabled, *args, **kwargs)
 
 
-def _snapshot(device: DeviceLike = None) -> dict[str, Any]:
-    card_index(device)
+def _check_history_options(
+    enabled: object, context: object = "all", stacks: object = "all", max_entries: int = 0, device: object = None
+) -> None:
+    for name, value, valid in (
+        ("enabled", enabled, (None, "state", "all")),
+        ("context", context, (None, "state", "alloc", "all")),
+        ("stacks", stacks, ("python", "all")),
+    ):
+        if value not in valid:
+            error = RuntimeError if isinstance(value, str) else TypeError
+            raise error(f"{name} is {value!r}; valid values are {', '.join(map(repr, valid))}")
+
+
+def _snapshot(device: DeviceLike = None, augment_with_fx_traces: bool = False) -> dict[str, Any]:
     return {"segments": memory_snapshot(), "device_traces": [[] for _ in range(machine.count)], "simulated": True}
 
 
-def _dump_snapshot(filename: str = "dump_snapshot.pickle") -> None:
+def _dump_snapshot(filename: str = "dump_snapshot.pickle", augment_with_fx_traces: bool = False) -> None:
     Path(filename).write_bytes(pickle.dumps(_snapshot()))
 
 

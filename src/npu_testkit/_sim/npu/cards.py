@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,11 +13,9 @@ import torch
 from npu_testkit._sim import machine, queue, state
 
 __all__ = [
-    "_exchange_device",
     "_get_device_index",
     "_lazy_call",
     "_lazy_init",
-    "_maybe_exchange_device",
     "can_device_access_peer",
     "current_device",
     "device",
@@ -26,6 +25,7 @@ __all__ = [
     "get_device_limit",
     "get_device_name",
     "get_device_properties",
+    "get_soc_version",
     "init",
     "is_available",
     "is_bf16_supported",
@@ -52,11 +52,13 @@ class DeviceProperties:
         return self.vector_core_num
 
 
-def _get_device_index(device: DeviceLike, optional: bool = False, allow_cpu: bool = False) -> int:
+def _get_device_index(device: object, optional: bool = False, allow_cpu: bool = False) -> int:
     """Return the index that an argument names, whether or not there is such a card."""
     if isinstance(device, int):
         return device
-    parsed = torch.device("npu" if device is None else device)
+    if isinstance(device, _DeviceContext):
+        return device.idx
+    parsed = torch.device(device if isinstance(device, str | torch.device) else "npu")
     if parsed.type == "cpu" and allow_cpu:
         return -1
     if parsed.type != "npu":
@@ -85,9 +87,6 @@ def _exchange_device(device: int) -> int:
     return before
 
 
-_maybe_exchange_device = _exchange_device
-
-
 def synchronize(device: DeviceLike = None) -> None:
     card_index(device)
     queue.synchronize("torch.npu.synchronize()")
@@ -99,13 +98,15 @@ class device:
     def __init__(self, device: DeviceLike) -> None:
         self.idx = _get_device_index(device, optional=True)
         self.prev_idx = -1
-        card_index(self.idx)
 
     def __enter__(self) -> None:
         self.prev_idx = _exchange_device(self.idx)
 
     def __exit__(self, *exception: object) -> None:
         _exchange_device(self.prev_idx)
+
+
+_DeviceContext = device
 
 
 class device_of(device):
@@ -143,11 +144,11 @@ def get_device_properties(device_name: DeviceLike = None) -> DeviceProperties:
     if not 0 <= _get_device_index(device_name, optional=True) < machine.count:
         raise AssertionError("Invalid device id")  # torch_npu's choice of exception
     chip = state.chip
-    return DeviceProperties(chip.name, chip.family.memory_gib << 30, chip.cube_cores, chip.vector_cores)
+    return DeviceProperties(chip.name, chip.memory_gib << 30, chip.cube_cores, chip.vector_cores)
 
 
 def get_device_limit(device: int) -> dict[str, int]:
-    if type(device) is not int:
+    if isinstance(device, bool) or not isinstance(device, int):
         raise TypeError(f"device must be an int, not {type(device).__name__}")
     properties = get_device_properties(device)
     return {"cube_core_num": properties.cube_core_num, "vector_core_num": properties.vector_core_num}
@@ -170,12 +171,16 @@ def can_device_access_peer(device_id: DeviceLike, peer_device_id: DeviceLike) ->
 
 
 def get_device_capability(device: DeviceLike = None) -> tuple[int, int] | None:
-    major, _, minor = os.environ.get("TORCH_NPU_DEVICE_CAPABILITY", "").strip().partition(".")
-    if major.isdigit() and minor.isdigit():
-        return int(major), int(minor)
+    if given := re.fullmatch(r"(\d+)\.(\d+)", os.environ.get("TORCH_NPU_DEVICE_CAPABILITY", "")):
+        return int(given[1]), int(given[2])
     warnings.warn("An NPU has no capability; set TORCH_NPU_DEVICE_CAPABILITY=major.minor to give it one.", stacklevel=2)
     return None
 
 
+def get_soc_version() -> int:
+    return state.chip.soc
+
+
 def is_bf16_supported(including_emulation: bool = False) -> bool:
-    return state.chip.family.bf16
+    """torch_npu compares the chip's number with the 910B1's, so it says yes for the 310B, which has no bf16."""
+    return state.chip.soc >= 220

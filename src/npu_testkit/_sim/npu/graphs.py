@@ -6,7 +6,7 @@ import contextlib
 import itertools
 from typing import Any
 
-from npu_testkit._sim import deferred, queue
+from npu_testkit._sim import deferred, environment, queue
 from npu_testkit._sim.npu import cards, streams
 
 __all__ = ["NPUGraph", "graph", "graph_pool_handle", "is_current_stream_capturing"]
@@ -31,11 +31,20 @@ class NPUGraph:
         self._capturing: tuple[deferred.Capture, streams.Stream, Pool] | None = None
         self._captured: tuple[deferred.Capture, Pool] | None = None
         self._modes = contextlib.ExitStack()
+        self.auto_dispatch_capture = False
 
     def capture_begin(self, pool: Pool | None = None, capture_error_mode: str = "global") -> None:
+        if not isinstance(pool, tuple | list | None):
+            raise TypeError(f"pool must come from graph_pool_handle() or NPUGraph.pool(), but is {pool!r}")
         if capture_error_mode not in _ERROR_MODES:
             raise RuntimeError(
                 f"capture_error_mode is {capture_error_mode!r}; valid values are {', '.join(_ERROR_MODES)}"
+            )
+        if environment.task_queue_level == 2:
+            raise RuntimeError("An NPU graph cannot be captured under TASK_QUEUE_ENABLE=2. Set it to 0 or 1.")
+        if environment.allocator.get("pin_memory_expandable_segments") == "True":
+            raise RuntimeError(
+                "An NPU graph cannot be captured while PYTORCH_NPU_ALLOC_CONF has pin_memory_expandable_segments:True."
             )
         if self._captured:
             raise RuntimeError("This NPUGraph already owns a captured graph. Reset it, or create a new one.")
@@ -74,6 +83,8 @@ class NPUGraph:
         self._captured = None
 
     def update(self, cpu_update_input: Any) -> None:
+        if not self.auto_dispatch_capture:
+            raise RuntimeError("NPUGraph.update needs a graph that was captured with auto_dispatch_capture=True")
         raise NotImplementedError("the simulator does not model NPUGraph.update; capture a new graph")
 
 
@@ -88,7 +99,9 @@ class graph:
         auto_dispatch_capture: bool = False,
         capture_error_mode: str = "global",
     ) -> None:
-        self.npu_graph, self.capture_stream = npu_graph, stream or self.default_capture_stream or streams.Stream()
+        default = type(self).default_capture_stream = self.default_capture_stream or streams.Stream()
+        self.npu_graph, self.capture_stream = npu_graph, stream or default
+        npu_graph.auto_dispatch_capture = auto_dispatch_capture
         self._options = pool, capture_error_mode
 
     def __enter__(self) -> None:

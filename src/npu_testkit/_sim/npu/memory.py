@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+import collections
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from npu_testkit._sim import usage
-from npu_testkit._sim.npu.cards import DeviceLike, card_index, get_device_properties
+from npu_testkit._sim import machine, usage
+from npu_testkit._sim.npu.cards import DeviceLike, _get_device_index, get_device_properties
 
 __all__ = [
     "empty_cache",
     "max_memory_allocated",
     "max_memory_cached",
     "max_memory_reserved",
-    "mem_get_info",
     "memory_allocated",
     "memory_cached",
     "memory_reserved",
@@ -25,9 +27,11 @@ __all__ = [
     "reset_peak_memory_stats",
 ]
 
+_Result = TypeVar("_Result")
+
 
 def _counters(device: DeviceLike) -> dict[str, usage.Counter]:
-    card = usage.of_card[card_index(device)]
+    card = usage.of_card[machine.require(_get_device_index(device, optional=True))]
     return {
         "active_bytes": card.allocated(),
         "allocated_bytes": card.allocated(),
@@ -37,11 +41,11 @@ def _counters(device: DeviceLike) -> dict[str, usage.Counter]:
 
 
 def memory_stats(device: DeviceLike = None) -> dict[str, int]:
-    return {
-        f"{kind}.all.{figure}": getattr(counter, figure)
+    return collections.OrderedDict(
+        (f"{kind}.all.{figure}", getattr(counter, figure))
         for kind, counter in _counters(device).items()
         for figure in ("allocated", "current", "freed", "peak")
-    }
+    )
 
 
 def memory_stats_as_nested_dict(device: DeviceLike = None) -> dict[str, Any]:
@@ -92,5 +96,13 @@ def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
     return total - memory_reserved(device), total
 
 
-memory_cached, max_memory_cached = memory_reserved, max_memory_reserved
-reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
+def _older_name_of(function: Callable[[DeviceLike], _Result]) -> Callable[[DeviceLike], _Result]:
+    def older(device: DeviceLike = None) -> _Result:
+        warnings.warn(f"This name is deprecated; call torch.npu.{function.__name__}", DeprecationWarning, stacklevel=2)
+        return function(device)
+
+    return older
+
+
+memory_cached, max_memory_cached = _older_name_of(memory_reserved), _older_name_of(max_memory_reserved)
+reset_max_memory_allocated = reset_max_memory_cached = _older_name_of(reset_peak_memory_stats)

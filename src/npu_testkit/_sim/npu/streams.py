@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 import threading
 import time
+from typing import Any, NoReturn
 
 import torch
 
 from npu_testkit._sim import machine, queue
 from npu_testkit._sim.npu.cards import DeviceLike, card_index
+from npu_testkit._sim.operators.support import not_modelled, require
 
 __all__ = [
     "Event",
@@ -21,20 +23,45 @@ __all__ = [
     "stream",
 ]
 
-_ids = itertools.count()
+_ids = itertools.count(1)  # a card's default stream is 0
+_DEVICE_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1.value)
+_STREAM_KEYWORDS = {"device_index", "device_type", "is_sync_launch", "stream_id", "stream_ptr"}
 
 
-class Event:
-    def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
-        self._timed = enable_timing
-        self._recorded_at: float | None = None
-        self._position = 0
+def _require_ints(**values: object) -> None:
+    for name, value in values.items():
+        if not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be a bool or an int, not {type(value).__name__}")
 
-    def record(self, stream: Stream | None = None) -> None:
-        self._recorded_at = time.perf_counter()
+
+class Event(torch.Event):
+    _timed: bool
+    _card: int | None = None  # that of the first stream that records it
+    _recorded_at: float | None = None
+    _position = 0
+
+    def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Event:
+        _require_ints(enable_timing=enable_timing, blocking=blocking, interprocess=interprocess)
+        require(not (enable_timing and interprocess), "An event cannot have both enable_timing and interprocess")
+        created = super().__new__(cls, "cpu")
+        created._timed = enable_timing
+        return created
+
+    @property
+    def device(self) -> torch.device | None:  # type: ignore[override]
+        return None if self._card is None else torch.device("npu", self._card)
+
+    @property
+    def npu_event(self) -> int:
+        return 0 if self._card is None else id(self)
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        card = machine.chosen.card if stream is None else stream.device_index
+        require(self._card in (None, card), f"An event of {self.device} cannot be recorded on a stream of npu:{card}")
+        self._card, self._recorded_at = card, time.perf_counter()
         self._position = mode.position() if (mode := queue.current_mode()) else 0
 
-    def wait(self, stream: Stream | None = None) -> None:
+    def wait(self, stream: torch.Stream | None = None) -> None:
         """Later work comes later anyway."""
 
     def synchronize(self) -> None:
@@ -44,7 +71,7 @@ class Event:
         queue.synchronize("Event.query()", self._position)
         return True
 
-    def elapsed_time(self, end_event: Event) -> float:
+    def elapsed_time(self, end_event: Event) -> float:  # type: ignore[override]
         """Return the milliseconds that the host took: no measure of a card's speed."""
         if not (self._timed and end_event._timed):
             raise RuntimeError("Both events must be created with enable_timing=True to measure the time between them")
@@ -52,19 +79,43 @@ class Event:
             raise RuntimeError("Both events must be recorded before calculating elapsed time")
         return (end_event._recorded_at - self._recorded_at) * 1000
 
+    def recorded_time(self) -> int:
+        """Return the host's clock, in microseconds."""
+        if self._recorded_at is None:
+            raise RuntimeError("An event must be recorded before its time is read")
+        self.synchronize()
+        return int(self._recorded_at * 1e6)
+
+    def ipc_handle(self) -> NoReturn:
+        raise not_modelled("events that are shared between processes")
+
+    @classmethod
+    def from_ipc_handle(cls, device: DeviceLike, handle: bytes) -> NoReturn:
+        raise not_modelled("events that are shared between processes")
+
 
 class Stream(torch.Stream):
-    priority: int
-
-    def __new__(cls, device: DeviceLike = None, priority: int = 0) -> Stream:
-        kind = int(torch._C._autograd.DeviceType.PrivateUse1.value)
-        created = super().__new__(cls, stream_id=next(_ids), device_index=card_index(device), device_type=kind)
-        created.priority = priority
-        return created
+    def __new__(cls, device: DeviceLike = None, priority: int = 0, **kwargs: Any) -> Stream:
+        if unknown := kwargs.keys() - _STREAM_KEYWORDS:
+            raise TypeError(f"Stream got an unexpected keyword argument {min(unknown)!r}")
+        _require_ints(priority=priority, **kwargs)
+        number = kwargs["stream_id"] if "stream_id" in kwargs else next(_ids)
+        card = card_index(kwargs.get("device_index", device))
+        return super().__new__(cls, stream_id=number, device_index=card, device_type=_DEVICE_TYPE)
 
     @property
     def npu_stream(self) -> int:
         return self.stream_id
+
+    native_handle = npu_stream
+
+    @staticmethod
+    def priority_range() -> NoReturn:
+        raise RuntimeError("torch_npu can give a stream a priority, but cannot read one")
+
+    @property
+    def priority(self) -> NoReturn:
+        self.priority_range()
 
     def synchronize(self) -> None:
         queue.synchronize("Stream.synchronize()")
@@ -106,7 +157,7 @@ _current = _Current()
 
 def default_stream(device: DeviceLike = None) -> Stream:
     card = card_index(device)
-    return _defaults[card] if card in _defaults else _defaults.setdefault(card, Stream(card))
+    return _defaults[card] if card in _defaults else _defaults.setdefault(card, Stream(card, stream_id=0))
 
 
 def current_stream(device: DeviceLike = None) -> Stream:
@@ -121,8 +172,8 @@ def set_stream(stream: Stream | None) -> None:
 
 
 class StreamContext:
-    def __init__(self, stream: Stream | None) -> None:
-        self.stream = stream
+    def __init__(self, stream_ctx: Stream | None) -> None:
+        self.stream = stream_ctx
 
     def __enter__(self) -> None:
         if self.stream is not None:

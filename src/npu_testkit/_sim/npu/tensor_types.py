@@ -9,12 +9,16 @@ import torch
 
 class _TensorType(type):
     dtype: torch.dtype
+    layout, is_sparse = torch.strided, False
 
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, torch.Tensor) and (instance.device.type, instance.dtype) == ("npu", cls.dtype)
 
     def __call__(cls, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return torch.empty(0, dtype=cls.dtype, device=kwargs.get("device", "npu")).new(*args, **kwargs)
+        device = torch.device("npu" if kwargs.get("device") is None else kwargs["device"])
+        if device.type != "npu":
+            raise RuntimeError(f"{cls.__name__} makes tensors on the npu, not on {device}")
+        return torch.empty(0, dtype=cls.dtype, device=device).new(*args, **kwargs)
 
 
 def _tensor_type(kind: str) -> _TensorType:

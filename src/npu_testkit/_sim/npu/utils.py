@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import os
 import re
 import warnings
 
 import torch
 
+from npu_testkit._sim.operators.support import not_modelled
 from npu_testkit._sim.state import switches
 
 __all__ = [
@@ -24,18 +27,21 @@ _CANN_MODULES = ("CANN", "RUNTIME", "COMPILER", "HCCL", "TOOLKIT", "OPP", "OPP_K
 
 def get_cann_version(module: str = "CANN") -> str:
     """Return the release of CANN whose behaviour the simulator follows; empty for an unknown module."""
+    if not isinstance(module, str):
+        raise RuntimeError(f"module must be a string such as 'CANN', not {type(module).__name__}")
     return _CANN_VERSION if module in _CANN_MODULES else ""
 
 
-def _release(version: str) -> tuple[int, int, int]:
+def _release(version: str) -> tuple[int, int, int] | None:
     found = re.match(r"(\d+)\.(\d+)(?:\.(\d+))?", version)
-    if found is None:
-        raise RuntimeError(f"{version!r} is not a CANN version such as 8.3.RC1 or 9.0.0")
-    return int(found[1]), int(found[2]), int(found[3] or -1)  # a release candidate precedes x.y.0
+    return found and (int(found[1]), int(found[2]), int(found[3] or -1))  # a release candidate precedes x.y.0
 
 
 def _is_gte_cann_version(version: str, module: str = "CANN") -> bool:
-    return _release(get_cann_version(module)) >= _release(version)
+    installed, wanted = _release(get_cann_version(module)), _release(version)
+    if module == "DRIVER" or (wanted and wanted < (8, 1)):
+        raise RuntimeError("torch_npu compares only versions from 8.1.RC1 on, and not the driver's")
+    return bool(installed and wanted and installed >= wanted)
 
 
 def is_support_inf_nan() -> bool:
@@ -44,6 +50,8 @@ def is_support_inf_nan() -> bool:
 
 def get_npu_overflow_flag() -> bool:
     if is_support_inf_nan():
+        if os.environ.get("FORCE_OVERFLOW_CHECK") == "1":
+            raise not_modelled("the overflow flag under FORCE_OVERFLOW_CHECK")
         raise RuntimeError("There is no overflow flag in INF_NAN mode; use npu_check_overflow")
     return switches.overflowed
 
@@ -56,6 +64,8 @@ def clear_npu_overflow_flag() -> None:
 
 def npu_check_overflow(grad: torch.Tensor | float) -> bool:
     if is_support_inf_nan():
-        return not torch.as_tensor(grad).cpu().float().sum().isfinite()
+        if not isinstance(grad, torch.Tensor | float):
+            raise RuntimeError(f"npu_check_overflow takes a tensor or a float, not {type(grad).__name__}")
+        return not math.isfinite(grad if isinstance(grad, float) else grad.detach().cpu().float().sum())
     overflowed, switches.overflowed = switches.overflowed, False
     return overflowed

@@ -37,13 +37,17 @@ class NpuDropPath(nn.Module):
     _requested: ClassVar[set[object]] = set()
     _drawn: ClassVar[set[object]] = set()
 
-    def __init__(self, drop_prob: float) -> None:
+    def __init__(self, drop_prob: float | None = None) -> None:
+        if drop_prob is None:
+            raise TypeError("NpuDropPath needs drop_prob, although it has a default")
         super().__init__()
         self.drop_prob, self.keep_prob = drop_prob, 1 - drop_prob
 
     def forward(self, x: Tensor) -> Tensor:
         if not (self.training and self.drop_prob):
             return x
+        if not isinstance(x, Tensor):
+            raise RuntimeError(f"NpuDropPath takes a tensor, not {type(x).__name__}")
         self._requested.add(kind := (x.shape, x.dtype, x.device))
         if kind not in self._drawn:
             return x

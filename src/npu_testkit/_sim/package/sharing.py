@@ -36,10 +36,26 @@ def reduce_npu_tensor(tensor: Tensor) -> tuple[Any, ...]:
     return rebuild_npu_tensor, (type(tensor), *geometry, *kinds, *place, tensor.requires_grad, *reference_counting)
 
 
-def rebuild_npu_tensor(*description: Any) -> Tensor:
-    kind, size, stride, offset, _, dtype, card, handle, _, _, requires_grad = description[:11]
-    tensor = memory.adopt(memory.host_view(pickle.loads(handle), (dtype, size, stride, offset)), card)
-    if kind is torch.nn.Parameter:
+def rebuild_npu_tensor(
+    tensor_cls: type,
+    tensor_size: torch.Size,
+    tensor_stride: tuple[int, ...],
+    tensor_offset: int,
+    storage_cls: type,
+    dtype: torch.dtype,
+    storage_device: int,
+    storage_handle: bytes,
+    storage_size_bytes: int,
+    storage_offset_bytes: int,
+    requires_grad: bool,
+    ref_counter_handle: object,
+    ref_counter_offset: int,
+    event_handle: object,
+    event_sync_required: bool,
+) -> Tensor:
+    geometry = dtype, tensor_size, tensor_stride, tensor_offset
+    tensor = memory.adopt(memory.host_view(pickle.loads(storage_handle), geometry), storage_device)
+    if tensor_cls is torch.nn.Parameter:
         return torch.nn.Parameter(tensor, requires_grad)
     return tensor.requires_grad_(requires_grad)
 

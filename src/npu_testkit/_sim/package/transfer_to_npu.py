@@ -89,11 +89,11 @@ def _redirected(value: Any, *, int_is_card: bool = False) -> Any:
     return f"npu:{value}" if int_is_card and type(value) is int else value
 
 
-def _replace_cuda_to_npu_in_dict(devices: dict[Any, Any]) -> dict[Any, Any]:
+def _replace_cuda_to_npu_in_dict(device_dict: dict[Any, Any]) -> dict[Any, Any]:
     def renamed(item: Any) -> Any:
         return _redirected(item) if isinstance(item, str) else item
 
-    return {renamed(key): renamed(value) for key, value in devices.items()}
+    return {renamed(key): renamed(value) for key, value in device_dict.items()}
 
 
 def _wrapper_cuda(fn: Function) -> Function:
@@ -200,7 +200,7 @@ def _replace_torch_cuda(npu: Any) -> None:
 
 
 def _replace_profiler() -> None:
-    names = "schedule", "tensorboard_trace_handler"
+    names = "ProfilerAction", "schedule", "tensorboard_trace_handler"
     vars(torch.profiler).update({name: getattr(profiler, name) for name in names})
     vars(torch.profiler)["profile"] = _wrapper_profiler(profiler.profile)
 

@@ -13,7 +13,7 @@ _ANSWERS = {
     "setDeviceIndex": cards.set_device,
     "getDeviceIndex": cards.current_device,
     "exchangeDevice": cards._exchange_device,
-    "maybeExchangeDevice": cards._maybe_exchange_device,
+    "maybeExchangeDevice": cards._exchange_device,
     "getStream": streams.current_stream,
     "setStream": streams.set_stream,
     "isAllocatorInitialized": cards.is_initialized,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import nn
@@ -47,12 +47,18 @@ def _recasting(move: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
     return moved
 
 
-def _cast_weight(module: nn.Module, device: torch.device | str | None) -> None:
+def _cast_weight(self: nn.Module, device: torch.device | str | None) -> None:
     if "npu" in str(device):
-        _recast_weights(module)
+        _recast_weights(self)
+
+
+def _npu(self: nn.Module, device: int | None = None) -> nn.Module:
+    """Unlike `cuda`, torch_npu's method takes only an index."""
+    if not isinstance(device, SupportsIndex | None):
+        raise TypeError(f"Module.npu takes a card's index, not {device!r}; use .to(device)")
+    return self._apply(lambda tensor: tensor.npu(device))  # type: ignore[no-any-return]
 
 
 def install() -> None:
-    torch.nn.Module.cast_weight = _cast_weight  # type: ignore[attr-defined]
-    for name in ("to", "npu"):
-        setattr(torch.nn.Module, name, _recasting(getattr(torch.nn.Module, name)))
+    for name, method in {"cast_weight": _cast_weight, "to": _recasting(nn.Module.to), "npu": _recasting(_npu)}.items():
+        setattr(nn.Module, name, method)
