@@ -7,8 +7,9 @@ from tests.operators.harness import close, ops, same
 pytestmark = pytest.mark.simulator
 
 
-def test_deformable_convolution_with_one_shift_is_a_convolution_of_the_shifted_image(monkeypatch):
-    monkeypatch.setattr(torch.npu.conv, "allow_hf32", False)
+def test_deformable_convolution_with_one_shift_is_a_convolution_of_the_shifted_image(request):
+    request.addfinalizer(lambda: setattr(torch.npu.conv, "allow_hf32", True))
+    torch.npu.conv.allow_hf32 = False
     x, weight = torch.randn(2, 4, 7, 6, requires_grad=True), torch.randn(3, 4, 3, 2, requires_grad=True)
     offset = torch.tensor([0.25, 0, 2]).repeat_interleave(2 * 6).view(1, -1, 1, 1).expand(2, -1, 4, 5)
     options = {"kernel_size": [3, 2], "stride": [1, 1, 2, 1], "padding": [1, 1, 0, 0], "deformable_groups": 2}
