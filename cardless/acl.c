@@ -7,6 +7,7 @@
 enum { TO_DEVICE = 1, TO_HOST = 2 };
 enum { ND = 2, FRACTAL_NZ = 29 };
 enum { COMPLEX128 = 17 };
+enum { INFINITIES, BF16, JIT_COMPILE };
 enum { TENSOR, SCALAR, INTS, FLOATS, BOOLS, LIST, TEXT, INT, FLOAT }; /* operands.py has the same kinds and layout */
 
 typedef struct Operand {
@@ -64,13 +65,13 @@ ANSWER(aclrtGetDevice, int32_t, 0)
 ANSWER(aclrtGetCurrentContext, void *, &context)
 ANSWER(aclrtGetLogicDevIdByUserDevId, int32_t, card, int32_t card,)
 ANSWER(aclrtGetPrimaryCtxState, int32_t, 1, int32_t card, uint32_t *flags,)
-ANSWER(aclGetCannAttribute, int32_t, 1, int which,)
+ANSWER(aclGetCannAttribute, int32_t, which == JIT_COMPILE || !strstr(aclrtGetSocName(), "310"), int which,)
 ANSWER(aclGetDeviceCapability, int64_t, 24, BOTH)
 ANSWER(aclrtGetDeviceInfo, int64_t, 24, BOTH)
 ANSWER(aclrtGetSysParamOpt, int64_t, 0, int which,)
 int aclrtGetMemInfo(int kind, size_t *unused, size_t *total) { *unused = *total = 32ul << 30; return 0; }
 int aclGetCannAttributeList(const int **attributes, size_t *count) {
-    static const int all[] = {0, 1, 2};
+    static const int all[] = {INFINITIES, BF16, JIT_COMPILE};
     *attributes = all, *count = 3;
     return 0;
 }

@@ -6,6 +6,8 @@ Each function takes the inputs by position, and the attributes by name.
 import torch
 import torch.nn.functional as F
 
+from cardless.aclnn import shortened
+
 aten = torch.ops.aten
 FORMAT_CHANGES = {"Identity", "TransData"}
 RESIZING = {"NonZero", "MaskedSelect"}
@@ -31,6 +33,31 @@ def _view_copy(target, sizes, strides, offset, *source):
 
 def _slice(x, starts, sizes):
     return x[tuple(slice(start, start + size) for start, size in zip(_axes(starts), _axes(sizes), strict=True))]
+
+
+def _cube(x):
+    return shortened(x, 3 if torch.npu.conv.allow_hf32 else 0)
+
+
+def _window(strides, pads, dilations, groups=1, **_):
+    return {"stride": strides[2:], "padding": pads[::2], "dilation": dilations[2:], "groups": groups}
+
+
+def _convolution(x, weight, bias=None, **attributes):
+    return F.conv2d(_cube(x), _cube(weight), bias, **_window(**attributes))
+
+
+def _input_gradient(shape, weight, grad, **attributes):
+    return torch.nn.grad.conv2d_input(_axes(shape), _cube(weight), _cube(grad), **_window(**attributes))
+
+
+def _weight_gradient(x, shape, grad, **attributes):
+    return torch.nn.grad.conv2d_weight(_cube(x), _axes(shape), _cube(grad), **_window(**attributes))
+
+
+def _frozen_norm_sums(grad, x, mean, variance, epsilon):
+    unit = F.batch_norm(x, mean, variance, eps=epsilon)
+    return (grad * unit).sum((0, 2, 3)), grad.sum((0, 2, 3))
 
 
 def _layer_norm(x, weight, bias, *, begin_norm_axis, epsilon, **_):
@@ -73,6 +100,12 @@ KERNELS = {
     "TanhGrad": lambda y, grad: aten.tanh_backward(grad, y),
     "SigmoidGrad": lambda y, grad: aten.sigmoid_backward(grad, y),
     "SoftmaxV2": lambda x, axes, **_: x.softmax(*axes),
+    "Conv2D": _convolution,
+    "Conv2DBackpropInput": _input_gradient,
+    "Conv2DBackpropFilter": _weight_gradient,
+    "BNInfer": lambda x, weight, bias, *statistics, epsilon: F.batch_norm(x, *statistics, weight, bias, eps=epsilon),
+    "BNInferGrad": lambda grad, weight, variance, epsilon: grad * (weight / (variance + epsilon) ** 0.5)[:, None, None],
+    "BNTrainingUpdateGrad": _frozen_norm_sums,
     "LayerNorm": _layer_norm,
     "LayerNormGrad": _layer_norm_backward,
 }

@@ -32,20 +32,21 @@ def pytest_report_header():
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_fixture_setup(request):
+def pytest_fixture_setup(fixturedef, request):
     """A fixture that is shared would hand its value to later tests, in which the kernel is not called again."""
     log = request.config.stash[_LOG]
     before = os.fstat(log.fileno()).st_size
     value = yield
     if os.fstat(log.fileno()).st_size > before:
-        request.node.stash[_MISSING] = log.read()
+        request.config.stash.setdefault(_MISSING, {})[fixturedef.argname] = log.read()
     return value
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport(item):
     report = yield
-    of_fixtures = "".join(node.stash.get(_MISSING, "") for node in item.listchain() if report.when == "setup")
+    used = getattr(item, "fixturenames", ()) if report.when == "setup" else ()
+    of_fixtures = "".join(item.config.stash.get(_MISSING, {}).get(name, "") for name in used)
     if missing := dict.fromkeys((item.config.stash[_LOG].read() + of_fixtures).splitlines()):
         report.outcome, report.longrepr = "skipped", (*item.location[:2], _REASON + ", ".join(missing))
         vars(report).pop("wasxfail", None)

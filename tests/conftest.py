@@ -4,8 +4,14 @@ import pytest
 import torch
 
 import npu_testkit as nt
-from npu_testkit._base import current_run
+from npu_testkit._base import chips, current_run
 from npu_testkit._device.selection import backend
+
+
+def is_as_recorded():
+    info = backend().info
+    is_that_release = not info.is_torch_npu or sys.modules["torch_npu"].__version__.startswith("2.13.")
+    return is_that_release and chips.matches(info.name, chips.parse("A2", "") + chips.parse("A3", ""))
 
 
 def pytest_runtest_setup(item):
@@ -13,6 +19,10 @@ def pytest_runtest_setup(item):
         nt.device()
         if current_run.device_info.kind != "simulated":
             pytest.skip("tests the simulator's internals")
+    if item.get_closest_marker("real") and not backend().info.is_torch_npu:
+        pytest.skip("needs the real torch_npu")
+    if item.get_closest_marker("as_recorded") and not is_as_recorded():
+        pytest.skip("states what torch_npu 2.13 does on an A2 or A3")
     if item.get_closest_marker("ascend") and nt.device().type != "npu":
         pytest.skip("needs an Ascend device, real or simulated")
 

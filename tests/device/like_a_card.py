@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import os
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -10,7 +9,6 @@ import torch
 from torch.utils import _python_dispatch
 
 import npu_testkit as nt
-from npu_testkit._device import fallbacks
 from npu_testkit._device.selection import started_backend
 
 QUEUED_ERROR = "The process exits for this inner error: aicore exception"
@@ -44,15 +42,6 @@ def failing_queue():
     mode = Queue()
     with queue.using(mode), mock.patch.object(started_backend(), "fatal_error", None):
         yield lambda: setattr(mode, "failed", True)
-
-
-def fall_back(name, function, *operands, warns=True):
-    """Run `function` as torch's fall-back runs an operator. torch_npu warns only the first time in a process."""
-    if warns:
-        text = f"CAUTION: The operator '{name}' is not currently supported on the NPU backend and will fall back to run"
-        os.write(2, f"[W VariableFallbackKernel.cpp:1] Warning: {text} on the CPU.\n".encode())
-    tensors = [each if isinstance(each, torch.Tensor) else fallbacks._wrapped(each) for each in operands]
-    return function(*torch.ops.aten._to_cpu(tensors)).to(nt.device())
 
 
 @contextlib.contextmanager

@@ -1,93 +1,88 @@
+"""On the real torch_npu, a fall-back is noticed by what happens."""
+
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import npu_testkit as nt
-from npu_testkit._device import fallbacks
 from npu_testkit._device.selection import backend
-from tests.device.like_a_card import backward_in_another_thread, fall_back
 
-pytestmark = pytest.mark.simulator
+pytestmark = [pytest.mark.real, pytest.mark.as_recorded]
 
 
 def values():
-    return torch.arange(3.0, device=nt.device())
+    return torch.arange(1.0, 9.0).to(nt.device())
 
 
-def test_the_name_comes_from_stderr_and_is_kept_for_a_repeat(capfd):
-    for first in (True, False):
-        with backend().cpu_fallbacks() as operators:
-            result = fall_back("aten::fmax.out", torch.fmax, values(), -values(), warns=first)
-        assert (operators, result.tolist()) == (["aten::fmax.out"], [0, 1, 2])
-    assert capfd.readouterr().err.count("CAUTION") == 1
-
-
-def test_without_a_warning_the_line_is_named():
+def handed_over(function):
     with backend().cpu_fallbacks() as operators:
-        torch.ops.aten._to_cpu([values()])
-    assert len(operators) == 1
-    assert operators[0].startswith("an operator in `torch.ops.aten._to_cpu([values()])` (test_fallbacks.py:")
+        function()
+    return operators
 
 
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("number", [-1.5, 3, True, 1j])
-def test_numbers_pass_through_and_promote_as_numbers(number, mode):
-    with backend().cpu_fallbacks():
-        pass
-    counts = torch.tensor([1, 2], dtype=torch.int8)
-    with mode():
-        result = fall_back("aten::mul.out", torch.mul, counts.to(nt.device()), number, warns=False)
-        (moved,) = fallbacks._to_cpu([number])
-    assert (result.dtype, result.tolist()) == ((counts * number).dtype, (counts * number).tolist())
-    assert torch.result_type(counts, moved) == result.dtype
+FALLING_BACK = {
+    "by torch": lambda x: torch.fmax(x, -x),
+    "with a number": lambda x: torch.copysign(x, -1),
+    "by the kernel itself": lambda x: x.std(correction=0.5),
+    "inside another operator": lambda x: torch.cholesky_solve(x.view(2, 4), x[:4].view(2, 2)),
+}
 
 
-def test_a_fall_back_in_the_backward_thread_is_noticed():
-    class Slow(torch.autograd.Function):
-        forward = staticmethod(lambda context, tensor: tensor.clone())
-        backward = staticmethod(lambda context, gradient: torch.ops.aten._to_cpu([gradient])[0].npu())
-
-    with backward_in_another_thread(), backend().cpu_fallbacks() as operators:
-        Slow.apply(values().requires_grad_()).sum().backward()
-    assert operators == ["an operator in SlowBackward"]
+@pytest.mark.parametrize("name", FALLING_BACK)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_it_is_noticed_every_time(name, mode):
+    for _ in range(2):
+        with mode():
+            assert len(handed_over(lambda: FALLING_BACK[name](values()))) == 1
 
 
-def test_a_kernel_that_goes_to_the_host_by_itself_is_noticed():
-    """Every kernel of the simulator does so."""
-    index, on_host = torch.tensor([0, 0, 1]), torch.arange(3.0)
-    library = fallbacks.observe_self_copying_kernels.__wrapped__()
-    try:
-        with backend().cpu_fallbacks() as operators:
-            expected = on_host.scatter_reduce(0, index, on_host, "amax")
-            assert operators == []
-            assert values().scatter_reduce(0, index.npu(), values(), "amax").tolist() == expected.tolist()
-    finally:
-        library._destroy()
-    assert operators == ["aten::scatter_reduce.two"]
+@pytest.mark.parametrize("name", FALLING_BACK)
+def test_a_check_fails_for_it(name):
+    with pytest.raises(nt.MismatchError, match="CPU fallback"):
+        nt.assert_parity(FALLING_BACK[name], (values().cpu(),))
+    nt.assert_parity(FALLING_BACK[name], (values().cpu(),), allow_cpu_fallback=True)
+
+
+def test_the_name_comes_from_stderr_or_else_the_line_is_named(capfd):
+    assert handed_over(lambda: torch.special.bessel_y1(values())) == ["aten::special_bessel_y1.out"]
+    (place,) = handed_over(lambda: values().var(correction=0.5))
+    assert place.startswith("an operator in `(place,) = handed_over(")
+
+
+def test_it_is_noticed_in_the_thread_of_a_backward_pass():
+    weights, bags = torch.ones(8).to(nt.device()).requires_grad_(), torch.arange(8).to(nt.device())
+    assert handed_over(lambda: torch.fmax(weights, bags).sum().backward())
+    result = torch.special.i0e(weights)
+    assert handed_over(lambda: result.sum().backward())
+
+
+def test_the_users_own_copies_and_numbers_are_none():
+    def work():
+        x = values()
+        for device in ("cpu", nt.device(), "cpu", nt.device()):
+            x = x.to(device)
+        for target, source in ((host := x.cpu(), x), (x, host)):
+            target.copy_(source)
+        assert (torch.tensor([1, 2], dtype=torch.int8) * 1.5).tolist() == [1.5, 3]
+        assert F.relu(x * x.sum().item()).shape == x[x > 0].shape
+
+    assert handed_over(work) == []
 
 
 def test_two_threads_keep_their_own_findings_and_leave_the_warning_filters():
-    filters, show, both = list(warnings.filters), warnings.showwarning, threading.Barrier(2, timeout=60)
+    filters, both = list(warnings.filters), threading.Barrier(2, timeout=60)
 
     def check(falls_back):
         with backend().cpu_fallbacks() as operators:
             both.wait()
-            if falls_back:
-                torch.ops.aten._to_cpu([values()])
+            values().std(correction=0.5 if falls_back else 1)
             both.wait()
-            assert warnings.filters == filters
         return len(operators)
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(check, [True, False])) == [1, 0]
-    assert (warnings.filters, warnings.showwarning) == (filters, show)
-
-
-def test_ordinary_work_and_other_warnings_pass_through():
-    with pytest.warns(FutureWarning, match="unrelated"), backend().cpu_fallbacks() as operators:
-        (values() + 1).cpu()
-        warnings.warn("unrelated", FutureWarning, stacklevel=1)
-    assert operators == []
+    assert warnings.filters == filters

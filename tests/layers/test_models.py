@@ -85,7 +85,7 @@ def test_dropout_still_drops():
 
 
 def test_a_draw_that_cannot_be_shared_is_explained():
-    report = nt.compare_layers(Function(lambda self, x: x + torch.empty_like(x).random_(1, 99)), torch.ones(8))
+    report = nt.compare_layers(Function(lambda self, x: x + torch.native_dropout(x, 0.5, True)[0]), torch.ones(64))
     assert "could not share" in str(report)
 
 

@@ -48,7 +48,7 @@ def test_a_survey_gives_its_chips_refusals_to_another(use_chip, load, surveyed, 
     use_chip(surveyed)
     taken = take(dtypes)
     assert taken.results.keys() == {case.name for case in cases.CASES}
-    assert all(row["int32"].passes is not False for row in taken.results.values() if "int32" in row)
+    assert [taken.results[name]["int32"].passes for name in ("aten::add", "aten::exp")] == [True, False]
     assert 0 < taken.results["aten::exp"]["float32"].steps <= 1
     use_chip(simulated)
     assert outcomes(take(dtypes)) != outcomes(taken)

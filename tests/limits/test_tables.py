@@ -57,7 +57,7 @@ PAIRS = [
         lambda: torch.matmul(on(*[1] * 6), on(*[1] * 6), out=on(0)),
     ),
     (
-        "aten::_euclidean_dist",
+        "aten::mm",
         "float64",
         lambda: torch.cdist(on(30, 3, dtype=float64), on(30, 3, dtype=float64)),
         lambda: torch.cdist(on(30, 3, dtype=float32), on(30, 3, dtype=float32)),

@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch import nn
 
+import npu_testkit as nt
+
 pytestmark = pytest.mark.simulator
 
 
@@ -37,7 +39,8 @@ def test_conjugate_and_negative_views(npu):
     lazy = values.to(npu).conj()
     assert torch.equal((lazy @ lazy.t()).cpu(), values.conj() @ values.conj().t())
     assert lazy.imag.tolist() == [[-2, 1]]
-    vectors = torch.linalg.svd(values.to(npu), full_matrices=False).Vh
+    with nt.allow("refusals"), pytest.warns(nt.PortabilityWarning):
+        vectors = torch.linalg.svd(values.to(npu), full_matrices=False).Vh
     torch.testing.assert_close(vectors.cpu(), torch.linalg.svd(values, full_matrices=False).Vh)
 
 

@@ -28,6 +28,7 @@ from npu_testkit._base import user_code
 WARNING = re.compile(r"The operator '([\w:.]+)' is not currently supported on the NPU backend and will fall back")
 # A key that is above autograd and that nothing else uses. Only a thread that includes it pays for the observer.
 _KEY = "TESTING_ONLY_GenericMode"
+_PARSED_KEY: Any = torch._C._parse_dispatch_key(_KEY)
 _STDERR = 2
 _RECENT_BYTES = 4096
 
@@ -124,7 +125,7 @@ def _as_tensor(source: Any) -> torch.Tensor:
 @functools.cache
 def _observers() -> list[torch.library.Library]:
     """Return the registrations, which last as long as the cache keeps them."""
-    own = torch._C.DispatchKeySet(torch._C._parse_dispatch_key(_KEY))
+    own = torch._C.DispatchKeySet(_PARSED_KEY)
 
     def copy(keys: torch._C.DispatchKeySet, target: torch.Tensor, source: Any, *options: Any) -> Any:
         _on_copy(source, target.device)
@@ -148,7 +149,7 @@ def observing_copies() -> Iterator[None]:
     """Tell the watches of each fall-back of the real torch_npu, in this thread and in its backward passes."""
     _observers()
     try:
-        with torch._C._IncludeDispatchKeyGuard(torch._C._parse_dispatch_key(_KEY)):
+        with torch._C._IncludeDispatchKeyGuard(_PARSED_KEY):
             yield
     finally:
         vars(_copies).clear()

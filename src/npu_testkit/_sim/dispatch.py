@@ -12,7 +12,7 @@ import torch
 from npu_testkit._base import settings, user_code
 from npu_testkit._sim import copies, kernel, memory, nested, queue, shortcut, sparse, state, tracing
 from npu_testkit._sim.kernel import Body
-from npu_testkit._sim.limits import guard
+from npu_testkit._sim.limits import guard, wheel
 from npu_testkit._sim.limits.torch_operators import HIGHEST_RANK
 from npu_testkit._sim.signature import Arguments, Signature, find_operator, returns_view
 
@@ -141,6 +141,8 @@ def install(bodies: dict[str, Body]) -> None:
         bare = _bare_name(name)
         if bare in _METADATA_ONLY:
             _register_lazily(name, _redispatch(memory.CPU_KEYS))
+        elif wheel.lists("composed", name):
+            continue  # as on a card, torch builds it from other operators
         elif name in dense or not (bare in _LEFT_TO_TORCH or bare.startswith("_foreach_") or _returns_view(name)):
             _register_lazily(name, kernel.for_cpu_operator)
     for key, host_key in sparse.HOST_KEY_OF.items():

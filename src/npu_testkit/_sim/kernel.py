@@ -9,7 +9,7 @@ import torch
 
 from npu_testkit._base.operands import map_tensors, tensors_in
 from npu_testkit._sim import memory, state
-from npu_testkit._sim.rules import formats, leniency, placement, precision, randomness
+from npu_testkit._sim.rules import formats, leniency, placement, precision, randomness, results
 from npu_testkit._sim.signature import Arguments, Signature, Step
 from npu_testkit._sim.transfer import Transfer
 
@@ -25,7 +25,7 @@ def by_ascend_s_rules(signature: Signature) -> Step:
         step = _with_contiguous_vectors(step)
     step = precision.compute_halves_in_fp32(signature, step)
     step = precision.shorten_matrix_operands(signature, step)
-    return leniency.accept_what_ascend_accepts(signature, step)
+    return results.as_allocated(signature, leniency.accept_what_ascend_accepts(signature, step))
 
 
 def for_cpu_operator(signature: Signature) -> Body:
@@ -53,6 +53,8 @@ def for_host_body(signature: Signature, body: Body) -> Body:
 
 
 def on_device(signature: Signature, step: Step) -> Body:
+    own_formats = formats.of_older_kernel(signature)
+
     def kernel(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(args, kwargs)
         arguments, transfer = dict(given), Transfer()
@@ -81,6 +83,8 @@ def on_device(signature: Signature, step: Step) -> Body:
             placement.refuse_complex_under_jit(tensors_in(result))
         if format is not None and not signature.written and isinstance(result, torch.Tensor) and not result.is_sparse:
             return formats.adopt_inheriting(result, format, card)
+        if own_formats and (chosen := own_formats(given)):
+            return formats.adopt_each(result, chosen, card)
         return transfer.results_to_device(result, card)
 
     return kernel

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_testkit._base.operands import HALVES
+from npu_testkit._base.operands import HALVES, map_tensors
 from npu_testkit._sim import memory, queue, state
 from npu_testkit._sim.limits import guard
 from npu_testkit._sim.limits.torch_operators import HIGHEST_RANK
-from npu_testkit._sim.rules import precision
+from npu_testkit._sim.rules import formats, precision, results
 from npu_testkit._sim.signature import Arguments, Signature, Step
 from npu_testkit._sim.transfer import Transfer
 
@@ -28,7 +28,8 @@ def applies_to(signature: Signature) -> bool:
     may_reshape = signature.written and not (signature.pointwise and signature.written == ["self"])
     all_positional = signature.tensors and set(signature.tensors) <= set(signature.positional)
     needs_steps = may_reshape or signature.random or not {"device", "running_mean"}.isdisjoint(signature.names)
-    return bool(all_positional) and not needs_steps
+    has_rules = results.have_a_rule(signature) or formats.of_older_kernel(signature)
+    return bool(all_positional) and not (needs_steps or has_rules)
 
 
 def _quickest_binding(signature: Signature) -> Callable[..., Any]:
@@ -61,6 +62,7 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
     # Such a kernel is one loop over the elements: autocast cannot reach into it, and its result is a plain tensor.
     is_one_loop = signature.pointwise and not (may_be_lazy or has_kernel("AutocastCPU"))
     gives_plain = is_one_loop or signature.name in _SIMPLE
+    packs = results.are_contiguous(signature)
     any_autocast, adopt_resolved = torch._C._is_any_autocast_enabled, memory.adopt_resolved
 
     def run(args: tuple[Any, ...], kwargs: Arguments) -> Any:
@@ -101,7 +103,8 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
             return general(args, kwargs)
         if needs_check and check is not None:
             check(args, kwargs)
-        by_rules = switches.saturate or (has_halves and needs_widening(hosts, kwargs)) or (shortens and shortens())
+        by_rules: object = needs_check or switches.saturate
+        by_rules = by_rules or (has_halves and needs_widening(hosts, kwargs)) or (shortens and shortens())
         try:
             result = step(signature.bind(hosts, kwargs)) if by_rules else operator(*hosts, **kwargs)
         except (RuntimeError, IndexError, TypeError):
@@ -110,6 +113,8 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
         else:
             if in_place:
                 return args[0]
+            if packs and not (type(result) is Tensor and result.layout is torch.strided and result.is_contiguous()):
+                result = map_tensors(results.packed, result)
             if gives_plain and type(result) is Tensor:
                 return adopt_resolved(result, card)
             if (

@@ -6,6 +6,7 @@ import torch
 
 from npu_testkit._base import user_code
 from npu_testkit._compare.message import some
+from npu_testkit._execution import known_defects
 from npu_testkit._execution.bits import same_bits
 from npu_testkit._execution.case import Case
 from npu_testkit._probes.search import Result
@@ -32,6 +33,7 @@ def plain_failure(
     case, lines = reference.case, []
     if outcome.error and (place := user_code.place_of(outcome.error)):
         lines.append(f"raised at {place}")
+    lines += known_defects.of_case(case)
     if outcome.draws:
         lines.append("the device side draws random numbers, and the reference does not")
     if outcome.fallbacks:

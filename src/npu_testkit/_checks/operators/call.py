@@ -17,6 +17,7 @@ from npu_testkit._checks.operators.stand_ins import cpu_reference, fused_name
 from npu_testkit._compare.result import LeafComparison
 from npu_testkit._device.formats import format_of
 from npu_testkit._device.selection import backend
+from npu_testkit._execution import known_defects
 from npu_testkit._execution.bits import on_host, overwrite, same_bits
 from npu_testkit._execution.case import Rules
 from npu_testkit._execution.collectives import refuse_collectives, several_ranks
@@ -119,6 +120,9 @@ class OperatorCall:
         parts = (*map(spell, args), *(f"{key}={spell(value)}" for key, value in kwargs.items()))
         return f"{name_of(self._operator)}({', '.join(parts)})"
 
+    def known_defects(self) -> list[str]:
+        return known_defects.of_operator(self._operator, *self._arguments)
+
     def reproducer(self, title: str) -> Reproducer:
         args, kwargs = self._placed(self._device_copies({}), backend().device)
         expected = {
@@ -212,7 +216,7 @@ class OperatorCall:
     def _is_private(self, label: str, actual: torch.Tensor, truth: torch.Tensor) -> bool:
         """Tell whether this result is for the backward operator alone. It is judged by what that one makes of it."""
         name = base_name(self._operator).lstrip("_")
-        if not label.startswith("output[") or label == "output[0]" or "backward" in name or name.endswith("_grad"):
+        if not label.startswith("output[") or label == "output[0]" or "backward" in name or "_grad" in name:
             return False
         is_unlike = actual.shape != truth.shape or actual.dtype in (torch.int8, torch.uint8)
         may_be_unlike = name in operators.POOLS or name.startswith(operators.SAVING_STATISTICS)

@@ -26,7 +26,7 @@ def cpu_reference(function: Any) -> Callable[..., Any] | None:
     if (name := fused_name(function)) is not None:
         return stand_ins.cpu_reference(name) or inner_operators.REFERENCES.get(name)
     is_atens = isinstance(function, torch._ops.OpOverload) and function.namespace == "aten"
-    return aten.BODIES.get(function.name().removeprefix("aten::"), function) if is_atens else function  # type: ignore[no-any-return]
+    return aten.BODIES.get(function.name().removeprefix("aten::"), function) if is_atens else function
 
 
 class StandIns(TorchFunctionMode):

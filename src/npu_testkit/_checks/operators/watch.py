@@ -86,7 +86,8 @@ class OperatorWatch(Interceptor):
             self.report._add(name, phase, max(errors, default=0.0), comparison)
             if not comparison.passed:
                 failures = Comparison(comparison.failures, _notice=None)
-                wrong = WrongOperator(name, phase, origin.location, origin.text, call.describe(), str(failures))
+                described = "\n  ".join([call.describe(), *call.known_defects()])
+                wrong = WrongOperator(name, phase, origin.location, origin.text, described, str(failures))
                 self.report.first_wrong, self.report._failure = wrong, failures
                 self.report._reproducer = call.reproducer(f"{wrong}\n\n{failures}")
 

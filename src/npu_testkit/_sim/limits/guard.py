@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from npu_testkit._base.chips import Chip
 from npu_testkit._base.operands import tensors_in
-from npu_testkit._sim import state, tracing
+from npu_testkit._sim import memory, state, tracing
 from npu_testkit._sim.limits import operator_limits, reporting, torch_operators
 from npu_testkit._sim.limits.kinds import ALL_DTYPES
 from npu_testkit._sim.limits.operator_limits import OperatorLimits, in_internal_format
@@ -71,6 +72,8 @@ def check_for(signature: Signature) -> Check | None:
         chip, _, dtypes, rank, formats = plan
         if chip is not state.chip or kwargs.get("dtype") not in dtypes or signature.outs:
             return check_fully(args, kwargs)
+        if formats and state.switches.jit_compile:
+            return check_fully(args, kwargs)
         for value in args[0] if args and type(args[0]) is list else args:
             if isinstance(value, Tensor) and (
                 value.dtype not in dtypes or value.dim() > rank or (formats and in_internal_format(value))
@@ -100,6 +103,17 @@ def _check_copy(limits: OperatorLimits, call: Arguments) -> None:
     limits.check({"self": tensors[0], "dtype": dtype})
 
 
+def _as_allocated(result: Tensor) -> Tensor:
+    """The parts may end in a view, where a card's one kernel writes a new tensor."""
+    if result.layout is not torch.strided or result.is_nested or not torch._C._has_storage(result):
+        return result
+    result = result.contiguous()
+    held = getattr(result.untyped_storage(), "_npu_memory", None)
+    if held and not held.blocks and held.format != (label := memory.default_format(result.dim())):
+        held.label = label
+    return result
+
+
 def _whole(qualified_name: str, hides_parts: bool) -> Callable[..., Any]:
     @functools.cache
     def built() -> tuple[Any, Any]:
@@ -109,20 +123,28 @@ def _whole(qualified_name: str, hides_parts: bool) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         operator, check = built()
         check(args, kwargs)
-        if not hides_parts:
-            return operator._op_dk(_COMPOSITE, *args, **kwargs)
-        with reporting.collect_findings():
-            return operator._op_dk(_COMPOSITE, *args, **kwargs)
+        with reporting.collect_findings() if hides_parts else contextlib.nullcontext():
+            result = operator._op_dk(_COMPOSITE, *args, **kwargs)
+        return _as_allocated(result) if type(result) is Tensor and not operator._schema.is_mutable else result
 
     return kernel
+
+
+def _poisson_loss(input: Tensor, target: Tensor, log_input: bool, *options: Any) -> Tensor:
+    """Where exp gives an integer, the CPU would refuse the later steps, which torch_npu hands to its kernels."""
+    loss = functools.partial(torch.ops.aten.poisson_nll_loss.default._op_dk, _COMPOSITE)
+    dtype = torch.result_type(input if input.is_floating_point() else input.exp(), target)
+    if not log_input or dtype.is_floating_point:
+        return loss(input, target, log_input, *options)  # type: ignore[no-any-return]
+    return loss(input.float(), target.float(), log_input, *options).to(dtype)  # type: ignore[no-any-return]
 
 
 def install() -> None:
     """Check the operators that torch takes apart before a kernel of the device sees them."""
     library = torch.library.Library("aten", "IMPL")
     _libraries.append(library)
-    for name, hides_parts in torch_operators.WHOLE_ON_A_CARD.items():
-        kernel = _whole(f"aten::{name}", hides_parts)
+    kernels = {name: _whole(f"aten::{name}", hides) for name, hides in torch_operators.WHOLE_ON_A_CARD.items()}
+    for name, kernel in (kernels | {"poisson_nll_loss": _poisson_loss}).items():
         tracing.hide(kernel)
         for key in ("AutogradPrivateUse1", "PrivateUse1"):
             library.m.impl(f"aten::{name}", key, kernel, False)  # type: ignore[union-attr]

@@ -32,6 +32,7 @@ class Limit:
 
     Attributes:
         falls_back: A card hands the call to the CPU. Otherwise it refuses the call.
+        deviates: A card takes the call, and its result is not what torch specifies.
         raises: Programs may rely on the error, so it is raised even in a script that is run for its list of findings.
     """
 
@@ -40,11 +41,12 @@ class Limit:
     advice: str
     falls_back: bool = False
     raises: bool = False
+    deviates: bool = False
 
     @property
     def is_refusal(self) -> bool:
         """It is known that a card refuses the call."""
-        return self.raises or not (self.falls_back or self.source in (MANUAL, FP8_TESTS))
+        return self.raises or not (self.falls_back or self.deviates or self.source in (MANUAL, FP8_TESTS))
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Condition:
     Attributes:
         broken_by: None if every call breaks it.
         chips: The labels of the chip families that have the limit; empty for all.
-        on_internal_format: Only a call with a tensor in an internal format can break it.
+        on_internal_format: Only a call with a tensor in an internal format, or under jit_compile, can break it.
     """
 
     operators: str
@@ -77,6 +79,13 @@ class RefusedDtypes:
 
 def applies(entry: Condition | RefusedDtypes, operator: str, chip: str) -> bool:
     return operator in entry.operators.split() and (not entry.chips or chip in entry.chips)
+
+
+def breaks(condition: Condition, call: Mapping[str, Any]) -> bool:
+    try:
+        return bool(condition.broken_by and condition.broken_by(call))
+    except (LookupError, ZeroDivisionError):  # such arguments are malformed, and the operator itself will say how
+        return False
 
 
 def dtype_name(dtype: torch.dtype) -> str:

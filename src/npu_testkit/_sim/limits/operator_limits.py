@@ -12,9 +12,9 @@ import torch
 
 from npu_testkit._base.chips import Chip
 from npu_testkit._base.operands import tensors_in
-from npu_testkit._sim import memory
-from npu_testkit._sim.limits import reporting, survey, torch_operators, wheel
-from npu_testkit._sim.limits.kinds import ALL_DTYPES, Condition, Limit, RefusedDtypes, applies, no_kernel_for
+from npu_testkit._sim import memory, state
+from npu_testkit._sim.limits import defects, reporting, survey, torch_operators, wheel
+from npu_testkit._sim.limits.kinds import ALL_DTYPES, Condition, Limit, RefusedDtypes, applies, breaks, no_kernel_for
 
 # These arguments choose elements, and say nothing of the dtype in which an operator computes.
 _SELECTORS = frozenset({"condition", "index", "indices", "mask", "positions", "repeats"})
@@ -49,12 +49,13 @@ class OperatorLimits:
     def broken_by(self, call: Mapping[str, Any], outs: Sequence[torch.Tensor] = ()) -> Limit | None:
         tensors = [tensor for tensor in tensors_in(*call.values(), outs) if not tensor.is_cpu]
         internal = any(map(in_internal_format, tensors))
+        older = internal or state.switches.jit_compile
         limits = [
             *(self.by_dtype.get(dtype) for dtype in self._dtypes(call)),
             *(self.by_dtype.get(tensor.dtype) for tensor in tensors if tensor.dtype in self.lacking),
             self.on_rank if any(tensor.dim() > self.highest_rank for tensor in tensors) else None,
             self.on_internal_format if internal else None,
-            *(c.limit for c in self.conditions if (internal or not c.on_internal_format) and _breaks(c, call)),
+            *(c.limit for c in self.conditions if (older or not c.on_internal_format) and breaks(c, call)),
         ]
         return max(filter(None, limits), key=lambda x: (x.raises, x.is_refusal, not x.falls_back), default=None)
 
@@ -68,13 +69,6 @@ class OperatorLimits:
             dtypes = [functools.reduce(torch.promote_types, dtypes)]
         asked = [call["dtype"]] if isinstance(call.get("dtype"), torch.dtype) else []
         return [*dtypes, *asked] or [torch.get_default_dtype()]
-
-
-def _breaks(condition: Condition, call: Mapping[str, Any]) -> bool:
-    try:
-        return bool(condition.broken_by and condition.broken_by(call))
-    except (IndexError, ZeroDivisionError):  # such arguments are malformed, and the operator itself will say how
-        return False
 
 
 def in_internal_format(tensor: torch.Tensor) -> bool:
@@ -99,13 +93,15 @@ def gather(
     """
     bare, label = name.removeprefix("aten::").removeprefix("torch_npu."), chip.family.label
     aclnn_only = not chip.family.internal_formats
-    own = [condition for condition in conditions if applies(condition, bare, label)]
+    own = [condition for condition in (*conditions, *defects.WARNED_OF) if applies(condition, bare, label)]
     always = wheel.fall_back(overload) or wheel.missing_kernel(overload, aclnn_only)
     always = always or next((condition.limit for condition in own if not condition.broken_by), None)
     by_dtype = dict.fromkeys(ALL_DTYPES, always) if always else {}
     for entry in dtypes:
         if applies(entry, bare, label):
             by_dtype |= {dtype: no_kernel_for(dtype, entry.source, raises=entry.raises) for dtype in entry.dtypes}
+    seen = wheel.by_dtype(overload).items()
+    by_dtype |= {dtype: limit for dtype, limit in seen if limit.is_refusal or dtype not in by_dtype}
     by_dtype |= lacking
     if in_use := survey.in_use():
         _overrule(by_dtype, name, *in_use)
@@ -116,7 +112,7 @@ def gather(
         frozenset(lacking),
         *torch_operators.highest_rank(bare),
         wheel.internal_format(overload, aclnn_only),
-        [condition for condition in own if condition.broken_by],
+        [*(condition for condition in own if condition.broken_by), *wheel.under_jit(overload)],
         promotes,
     )
 

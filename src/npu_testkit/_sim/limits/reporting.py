@@ -66,6 +66,7 @@ def report(operator: str, limit: Limit, chip: str) -> None:
         return
     file, line = frame.f_code.co_filename, frame.f_lineno
     outcome = "falls back to the CPU" if limit.falls_back else "is refused" if limit.is_refusal else "may be refused"
+    outcome = "has a known defect" if limit.deviates else outcome
     is_allowed = limit.is_refusal and "refusals" in allowing.allowed()
     facts = limit.text, limit.source, limit.advice, f"{file}:{line}", limit.falls_back
     finding = Finding(operator, *facts, outcome + ', which allow("refusals") accepts' * is_allowed)

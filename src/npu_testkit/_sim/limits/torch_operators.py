@@ -64,6 +64,7 @@ WHOLE_ON_A_CARD = {
     "inverse": True,
     "inverse.out": True,
     "slogdet": True,
+    "stft": False,
     "linalg_cholesky": True,
     "linalg_cholesky.out": True,
     "fft_fftshift": True,
@@ -83,7 +84,7 @@ DTYPES = (
         log_sigmoid_forward _prelu_kernel relu threshold avg_pool2d avg_pool3d _adaptive_avg_pool2d
         _adaptive_avg_pool3d max_pool2d_with_indices max_pool3d_with_indices im2col col2im affine_grid_generator
         mse_loss smooth_l1_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits
-        nll_loss_forward nll_loss2d_forward _cdist_forward _euclidean_dist _trilinear sort kthvalue median nansum
+        nll_loss_forward nll_loss2d_forward _cdist_forward sort kthvalue median nansum
         nan_to_num roll polar""",
         DOUBLE,
         MANUAL,
@@ -171,7 +172,12 @@ CONDITIONS = (
         chips=("950",),
     ),
     Condition(
-        "adaptive_max_pool3d",
+        "std var std_mean var_mean",
+        _on_the_host("the kernel takes only a whole number as the correction"),
+        lambda call: (call.get("correction") or 0) % 1,
+    ),
+    Condition(
+        "adaptive_max_pool3d adaptive_max_pool3d_backward",
         _on_the_host("the kernel does not take float64", "convert to float32 first"),
         lambda call: call["self"].dtype == torch.float64,
     ),
@@ -180,7 +186,7 @@ CONDITIONS = (
         _on_the_host("its kernel copies the tensors to the CPU"),
     ),
     Condition(
-        "logit logit_backward unfold_backward",
+        "logit logit_backward unfold_backward _upsample_bilinear2d_aa _upsample_bilinear2d_aa_backward",
         _on_the_host("this chip has no kernel for it"),
         chips=FIRST_GENERATION,
     ),

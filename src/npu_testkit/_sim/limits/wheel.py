@@ -2,22 +2,76 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any, Literal
 
-from npu_testkit._sim.limits.kinds import Limit
+import torch
+
+from npu_testkit._base.operands import tensors_in
+from npu_testkit._sim import state
+from npu_testkit._sim.limits.kinds import Condition, Limit, dtype_name, no_kernel_for
 
 FILE = Path(__file__).with_name("wheel.json")
+REFUSED, FALLS_BACK = "refused", "host"
 
 
 @functools.cache
-def _facts() -> dict[str, frozenset[str]]:
-    return {key: frozenset(text) for key, text in json.loads(FILE.read_text(encoding="utf-8")).items()}
+def _facts() -> dict[str, Any]:
+    tables = json.loads(FILE.read_text(encoding="utf-8"))
+    return {key: frozenset(table) if isinstance(table, list) else table for key, table in tables.items()}
 
 
-def _source() -> str:
-    return f"the kernel list in {', '.join(_facts()['wheel'])}"
+def _source(part: str = "kernel list in") -> str:
+    return f"the {part} {', '.join(_facts()['wheel'])}"
+
+
+def lists(table: Literal["allocating", "composed", "no_host_numbers"], overload: str) -> bool:
+    """The tables hold the overloads whose results torch_npu's own kernel allocates, those that torch builds from other
+    operators, and those that refuse a 0-dim tensor on the CPU."""
+    return overload in _facts()[table]
+
+
+@functools.cache
+def _outcomes(overload: str, jit: bool) -> dict[torch.dtype, str]:
+    entries = _facts()["by_dtype_under_jit" if jit else "by_dtype"].get(overload, "").split()
+    return {getattr(torch, dtype): outcome for dtype, outcome in (entry.split("=") for entry in entries)}
+
+
+@functools.cache
+def result_dtypes(overload: str, jit: bool) -> dict[torch.dtype, torch.dtype]:
+    """Return the dtype of the result for each dtype of the operands, where it is not the CPU's."""
+    outcomes = _outcomes(overload, jit).items()
+    return {dtype: getattr(torch, outcome) for dtype, outcome in outcomes if outcome not in (REFUSED, FALLS_BACK)}
+
+
+def by_dtype(overload: str, *, jit: bool = False) -> dict[torch.dtype, Limit]:
+    """Return what the host code was seen to do in some dtypes."""
+    source, when, limits = _source("host code of"), " under jit_compile" * jit, {}
+    for dtype, outcome in _outcomes(overload, jit).items():
+        if outcome == REFUSED:
+            limit = no_kernel_for(dtype, source, raises=True)
+        elif outcome == FALLS_BACK:
+            limit = Limit(f"no kernel for {dtype_name(dtype)}", source, "keep it out of the hot path", falls_back=True)
+        else:
+            text = f"the result for {dtype_name(dtype)} is {outcome}, unlike torch's"
+            limit = Limit(text, source, "convert the operand first", deviates=True)
+        limits[dtype] = dataclasses.replace(limit, text=limit.text + when)
+    return limits
+
+
+def under_jit(overload: str) -> Iterator[Condition]:
+    """Yield the same for the older kernels."""
+    for dtype, limit in by_dtype(overload, jit=True).items():
+        yield Condition(overload, limit, functools.partial(_is_compiled_in, dtype), on_internal_format=True)
+
+
+def _is_compiled_in(dtype: torch.dtype, call: Mapping[str, Any]) -> bool:
+    dtypes = {tensor.dtype for tensor in tensors_in(*call.values())}
+    return state.switches.jit_compile and dtypes == {dtype} and not call.get("dtype")
 
 
 def fall_back(overload: str) -> Limit | None:

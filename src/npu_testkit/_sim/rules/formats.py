@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 
 from npu_testkit._base.operands import tensors_in
@@ -106,3 +109,37 @@ def adopt_inheriting(host: torch.Tensor, format: Format, card: int) -> torch.Ten
     rank, base = host.dim(), BASE_OF[format]
     fits = {Format.NHWC: rank == 4, Format.NCDHW: rank == 5, Format.ND: rank >= 2, Format.NCHW: rank <= 4}[base]
     return adopt_as(host, allocated(format, rank), card) if fits else memory.adopt(host, card)
+
+
+def _of_convolution(*formats: Format) -> Callable[[Arguments], Sequence[Format]]:
+    def choose(arguments: Arguments) -> Sequence[Format]:
+        input = arguments["input"]
+        is_blocked = input.dtype == torch.float16 and state.switches.allow_internal_format
+        return () if input.dim() > 4 else formats if is_blocked else [Format.NCHW] * len(formats)
+
+    return choose
+
+
+_OF_OLDER_KERNELS: dict[str, Callable[[Arguments], Sequence[Format]]] = {
+    "convolution": _of_convolution(Format.NC1HWC0),
+    "convolution_backward": _of_convolution(Format.NC1HWC0, Format.FRACTAL_Z, Format.ND),
+    "max_pool3d_with_indices": lambda _: [permitted(Format.NDC1HWC0)] * 2,
+}
+
+
+def of_older_kernel(signature: Signature) -> Callable[[Arguments], Sequence[Format]] | None:
+    """For a few operators the first generation has only an older kernel, which chooses the formats of its results."""
+    choose = None if signature.outs else _OF_OLDER_KERNELS.get(signature.name)
+    return choose and (lambda arguments: choose(arguments) if state.chip.family.jit_by_default else ())
+
+
+def adopt_each(hosts: Any, formats: Sequence[Format], card: int) -> Any:
+    def adopt(host: torch.Tensor | None, format: Format) -> torch.Tensor | None:
+        if host is None or host.dim() < 3:
+            return host if host is None else memory.adopt(host, card)
+        if host.dim() == (5 if BASE_OF[format] == Format.NCDHW else 4):
+            return adopt_as(host, format, card)
+        stored = adopt_as(host.unsqueeze(0 if host.dim() == 4 else 2), format, card).untyped_storage()
+        return memory.device_view(stored, memory.geometry_of(host.contiguous()))
+
+    return adopt(hosts, formats[0]) if isinstance(hosts, torch.Tensor) else tuple(map(adopt, hosts, formats))

@@ -56,6 +56,13 @@ def _integers_as_floats(signature: Signature, step: Step, arguments: Arguments, 
     return run
 
 
+def _complex_norms(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
+    """A card's norm of complex numbers has a complex dtype, and torch's matrix norms go on to compare those."""
+    if signature.name not in ("amax", "amin") or not arguments["self"].is_complex() or arguments["self"].imag.any():
+        return None
+    return lambda given: _deliver(signature, given, step(given | {"self": given["self"].real}))
+
+
 def _bool_quotient(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
     """Triton-Ascend's tests floor-divide bools on cards."""
     operands = tensors_in(*arguments.values())
@@ -95,13 +102,13 @@ def _half_to_float(signature: Signature, step: Step, arguments: Arguments, error
 
 
 def _mixed_matrix_dtypes(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
-    """A matrix product promotes its operands, and gives its result the first matrix's dtype."""
+    """A matrix product promotes its operands, and gives its result the dtype of the first one, which may be a bias."""
     if signature.family not in operators.MATRIX_PRODUCTS:
         return None
     dtypes = {tensor.dtype for tensor in tensors_in(*arguments.values())}
     if len(dtypes) == 1 or not dtypes <= {torch.float32, *HALVES}:
         return None
-    return lambda given: precision.run_widened(signature, step, given, given[signature.inputs[-2]].dtype)
+    return lambda given: precision.run_widened(signature, step, given, given[signature.inputs[0]].dtype)
 
 
 _ADAPTATIONS: tuple[Adaptation, ...] = (
@@ -109,6 +116,7 @@ _ADAPTATIONS: tuple[Adaptation, ...] = (
     _int32_indices,
     _int32_classes,
     _integers_as_floats,
+    _complex_norms,
     _bool_quotient,
     _renorm_by_count,
     _no_16_bit_kernel,

@@ -6,7 +6,7 @@ import torch
 
 from npu_testkit._base.operands import tensors_in
 from npu_testkit._sim import machine, memory, state
-from npu_testkit._sim.limits import reporting
+from npu_testkit._sim.limits import reporting, wheel
 from npu_testkit._sim.limits.kinds import Limit
 from npu_testkit._sim.signature import Arguments, Signature
 
@@ -25,7 +25,7 @@ def common_card(signature: Signature, arguments: Arguments) -> int | None:
     found: list[tuple[str, torch.device]] = []
     for name in signature.tensors:
         any_host_tensor = name in _HOST_BY_DESIGN or (name == "indices" and signature.family in _INDEXING)
-        may_be_scalar = name not in signature.written
+        may_be_scalar = name not in signature.written and not wheel.lists("no_host_numbers", signature.operator.name())
         found += [
             (name, tensor.device)
             for tensor in tensors_in(arguments.get(name))
@@ -61,7 +61,7 @@ def refuse_channels_last(signature: Signature, arguments: Arguments) -> None:
     # torch's composite operators and backward formulas ask for the order that a permuted input already has.
     source = arguments.get("self")
     inherited = source is not None and torch._prims_common.suggest_memory_format(source) == wanted
-    if inherited or torch._C._current_graph_task_id() != -1:
+    if inherited:
         return
     problem = f"{signature.name} was asked for {wanted}. Only contiguous_format or preserve_format is supported."
     if signature.name != "_to_copy" or not arguments.get("dtype") or arguments.get("device"):
