@@ -256,15 +256,46 @@ def wheels(session):
     check(session, "torch_npu_wheels")
 
 
+def install_real_wheel(session, *packages):
+    """As the manual's recipe for a card does: with torch named beside it, the extra takes the matching torch_npu."""
+    install(session, TORCH, *packages, extras=(*EXTRAS, "npu"))
+
+
+def without_a_card(session, *arguments, chip="910B1"):
+    session.run("python", "-m", "cardless", "--chip", chip, "--", "-m", *arguments, env=ONE_THREAD)
+
+
 @nox.session
-@nox.parametrize("script", [nox.param(name, id=name) for name in ("card_tables", "vendor_shapes")])
-def wheel_facts(session, script):
-    """Check the table of kernels (`-- --write` regenerates it), or the stand-ins' shapes, against the wheel."""
-    install(session, "pyyaml", *group("test"))
-    folder = Path(session.create_tmp())
-    session.run("pip", "download", "--quiet", "--no-deps", "--dest", str(folder), f"torch-npu=={TORCH_VERSION}")
-    wheel = next(folder.glob(f"torch_npu-{TORCH_VERSION}*.whl"))
-    session.run("python", f"checks/{script}.py", str(wheel), *session.posargs)
+def real_wheel(session):
+    """Run the scenarios and samples of the comparisons on the real torch_npu, over the stand-in runtime."""
+    install_real_wheel(session)
+    of_the_card = (f"tests/device/test_{name}.py" for name in ("fallbacks", "host_code"))
+    without_a_card(session, "pytest", "tests/scenarios", *of_the_card, "-q")
+    without_a_card(session, "checks.differential", "--every", "8", "--samples", "2", "--dtypes", "float16", "int32")
+
+
+@nox.session
+def real_wheel_suite(session):
+    """Run the whole test suite on the real torch_npu, over the stand-in runtime."""
+    install_real_wheel(session, *group("test"))
+    without_a_card(session, *PYTEST, *session.posargs)
+
+
+@nox.session
+@nox.parametrize("chip", [nox.param(name, id=name) for name in ("910B1", "910_9391", "310P3")])
+def differential(session, chip):
+    """Hold the simulator to the real torch_npu: its names, the stand-ins, and OpInfo, which takes the arguments."""
+    install_real_wheel(session, "scipy", *group("test"))
+    without_a_card(session, "checks.wheel_names", chip=chip)
+    without_a_card(session, "checks.wheel_stand_ins", chip=chip)
+    without_a_card(session, "checks.differential", *session.posargs, chip=chip)
+
+
+@nox.session
+def card_tables(session):
+    """Check the table of torch_npu's kernels against the wheel; `-- --write` regenerates it."""
+    install_real_wheel(session)
+    without_a_card(session, "checks.card_tables", *session.posargs)
 
 
 @nox.session

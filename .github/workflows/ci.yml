@@ -18,7 +18,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, docs, coverage, triton_ascend, example, downstream]
+        session: [lint, docs, coverage, triton_ascend, real_wheel, example, downstream]
     steps:
       - uses: actions/checkout@v4
         with:
@@ -41,7 +41,9 @@ jobs:
           - torch_newest
           - formats_off
           - wheels
-          - wheel_facts
+          - real_wheel_suite
+          - differential
+          - card_tables
           - no_runtime
           - calibration
           - probe_calibration

@@ -4,6 +4,7 @@ import re
 import pytest
 
 import npu_testkit as nt
+from npu_testkit._device.selection import backend
 from tests.parity.planted_faults import FAULTS
 
 
@@ -21,6 +22,8 @@ def check(fault, broken, probes):
 @pytest.mark.parametrize("fault", params())
 @pytest.mark.usefixtures("internal_formats")
 def test_the_fault_is_caught_by_its_probe_and_explained(fault):
+    if backend().info.kind == "no card" and "C1HWC0" in fault.says:
+        pytest.skip("the stand-in runtime does not compute the layout of a format")
     with pytest.raises(nt.MismatchError) as caught:
         check(fault, True, fault.probe.split() if fault.probe else ())
     assert re.search(fault.says, str(caught.value)), caught.value

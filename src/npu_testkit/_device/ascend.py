@@ -110,7 +110,8 @@ def load_torch_npu(reason: str) -> ModuleType:
     if error := loading.torch_npu_import_error():
         raise DeviceError(
             f"torch_npu is installed but cannot be imported: {type(error).__name__}: {error}\n"
-            "It needs Ascend's CANN runtime (source its set_env.sh) and the matching release of torch. "
+            "It needs Ascend's CANN runtime (source its set_env.sh), and the matching release of torch, built for the "
+            f"CPU. This torch is {torch.__version__}{', built for CUDA' * bool(torch.version.cuda)}. "
             f"Without a card, uninstall torch_npu or {_USE_SIMULATOR}."
         ) from error
     return sys.modules["torch_npu"]

@@ -18,7 +18,7 @@ from npu_testkit._base.errors import DeviceError
 AUTOLOAD_VARIABLE = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 FAILED_IMPORT_ADVICE = (
     "`import torch` failed and cannot be repeated in this process. It loads the installed torch_npu, which needs "
-    "Ascend's CANN runtime (source its set_env.sh). Without a card, uninstall torch_npu, or set "
+    "Ascend's CANN runtime (source its set_env.sh) and a CPU build of torch. Without a card, uninstall it, or set "
     f"{settings.DEVICE_VARIABLE}=sim and import npu_testkit before torch, or set {AUTOLOAD_VARIABLE}=0."
 )
 
