@@ -81,11 +81,12 @@ def as_the_users(function):
     return own
 
 
-def observe(function):
+def observe(function, *, goes_on=False):
     """Return the results, and what can be said of them without their values."""
     device, results, facts = backend(), None, {}
     if IS_REAL:
-        launch.launched.clear()
+        if not goes_on:
+            launch.launched.clear()
         trips = launch.counter("round_trips")
     with device.cpu_fallbacks() as handed_over, device.collect_findings() as findings:
         try:
@@ -128,7 +129,10 @@ def passes(entry, call, options):
     results = observe(lambda: function(*args, **kwargs))[0] or ()
     if results := [each for each in results if each.requires_grad and each.layout == torch.strided]:
         upstream = [torch.ones(each.shape, dtype=each.dtype).to(each.device) for each in results]
-        yield "backward", observe(lambda: torch.autograd.grad(results, leaves, upstream, allow_unused=True))[1]
+        yield (
+            "backward",
+            observe(lambda: torch.autograd.grad(results, leaves, upstream, allow_unused=True), goes_on=True)[1],
+        )
 
 
 def work(file, entries, options):

@@ -123,7 +123,9 @@ def _of_convolution(*formats: Format) -> Callable[[Arguments], Sequence[Format]]
 _OF_OLDER_KERNELS: dict[str, Callable[[Arguments], Sequence[Format]]] = {
     "convolution": _of_convolution(Format.NC1HWC0),
     "convolution_backward": _of_convolution(Format.NC1HWC0, Format.FRACTAL_Z, Format.ND),
-    "max_pool3d_with_indices": lambda _: [permitted(Format.NDC1HWC0)] * 2,
+    "max_pool3d_with_indices": lambda call: (
+        [permitted(Format.NDC1HWC0) if call["self"].dim() == 5 else Format.NCDHW] * 2
+    ),
 }
 
 

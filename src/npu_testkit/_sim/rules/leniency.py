@@ -57,10 +57,15 @@ def _integers_as_floats(signature: Signature, step: Step, arguments: Arguments, 
 
 
 def _complex_norms(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:
-    """A card's norm of complex numbers has a complex dtype, and torch's matrix norms go on to compare those."""
-    if signature.name not in ("amax", "amin") or not arguments["self"].is_complex() or arguments["self"].imag.any():
+    """A card's norm of complex numbers has a complex dtype, and torch's formulas go on to compare such norms."""
+    norms = arguments.get("self")
+    if signature.written or not (isinstance(norms, torch.Tensor) and norms.is_complex()) or norms.imag.any():
         return None
-    return lambda given: _deliver(signature, given, step(given | {"self": given["self"].real}))
+    if not ("complex" in str(error).lower() and (norms.real >= 0).all()):
+        return None
+    return lambda given: map_tensors(
+        lambda each: each.to(norms.dtype) if each.is_floating_point() else each, step(given | {"self": norms.real})
+    )
 
 
 def _bool_quotient(signature: Signature, step: Step, arguments: Arguments, error: Exception) -> Step | None:

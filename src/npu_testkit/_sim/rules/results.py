@@ -11,7 +11,7 @@ from torch import Tensor
 
 from npu_testkit._base.operands import map_tensors, tensors_in
 from npu_testkit._sim import state
-from npu_testkit._sim.limits import wheel
+from npu_testkit._sim.limits import guard, wheel
 from npu_testkit._sim.signature import Arguments, Signature, Step
 
 Rule = Callable[[Step, Arguments], Any]
@@ -42,12 +42,9 @@ def _pool_with_mask(step: Step, arguments: Arguments) -> Any:
     return values, indices.new_zeros(*values.shape[:-2], window[0] * window[-1], blocks * _MASK_BYTES, dtype=torch.int8)
 
 
-def _pool_backward(step: Step, arguments: Arguments) -> Any:
-    if arguments["indices"].dtype not in (torch.int32, torch.int64):
+def _pool_backward(pool: Any, step: Step, arguments: Arguments) -> Any:
+    if arguments["indices"].dtype == torch.int8 or state.chip.family.jit_by_default:
         options = (arguments[name] for name in ("self", "kernel_size", "stride", "padding", "dilation", "ceil_mode"))
-        pool = torch.ops.aten.max_pool2d_with_indices
-        if arguments["indices"].is_floating_point():
-            pool = torch.ops.aten.max_pool3d_with_indices
         arguments = arguments | {"indices": pool(*options)[1]}
     return step(arguments)
 
@@ -60,7 +57,7 @@ def _pool_with_int32(step: Step, arguments: Arguments) -> Any:
 def _volume_pool(step: Step, arguments: Arguments) -> Any:
     """The first generation's kernel finds no indices, and gives the values twice."""
     values, indices = _pool_with_int32(step, arguments)
-    return values, values.clone() if state.chip.family.jit_by_default and values.is_floating_point() else indices
+    return values, values.clone() if state.chip.family.jit_by_default else indices
 
 
 def _batch_norm(step: Step, arguments: Arguments) -> Any:
@@ -98,9 +95,9 @@ def _copied_back(signature: Signature, step: Step, arguments: Arguments) -> Any:
 
 _RULES: dict[str, Rule] = {
     "max_pool2d_with_indices": _pool_with_mask,
-    "max_pool2d_with_indices_backward": _pool_backward,
+    "max_pool2d_with_indices_backward": functools.partial(_pool_backward, torch.ops.aten.max_pool2d_with_indices),
     "max_pool3d_with_indices": _volume_pool,
-    "max_pool3d_with_indices_backward": _pool_backward,
+    "max_pool3d_with_indices_backward": functools.partial(_pool_backward, torch.ops.aten.max_pool3d_with_indices),
     "adaptive_max_pool3d": _pool_with_int32,
     "native_batch_norm": _batch_norm,
     "_native_batch_norm_legit": _batch_norm,
@@ -115,6 +112,16 @@ def have_a_rule(signature: Signature) -> bool:
     return signature.name in _RULES and not signature.outs
 
 
+def _other_dtype(signature: Signature, overload: str, arguments: Arguments) -> torch.dtype | None:
+    if not (dtypes := wheel.result_dtypes(overload, state.switches.jit_compile)) or arguments.get("dtype"):
+        return None
+    given, *others = {tensor.dtype for tensor in tensors_in(*arguments.values())}
+    if others or given not in dtypes:
+        return None
+    limit = guard.limits_of(signature, state.chip).broken_by(arguments)
+    return None if limit and limit.falls_back else dtypes[given]
+
+
 def as_allocated(signature: Signature, step: Step) -> Step:
     overload, packs = signature.operator.name(), are_contiguous(signature)
     rule = _RULES[signature.name] if have_a_rule(signature) else None
@@ -125,10 +132,8 @@ def as_allocated(signature: Signature, step: Step) -> Step:
 
     def run(arguments: Arguments) -> Any:
         result = rule(step, arguments) if rule else step(arguments)
-        if dtypes := wheel.result_dtypes(overload, state.switches.jit_compile):
-            given = {tensor.dtype for tensor in tensors_in(*arguments.values())}
-            if len(given) == 1 and not arguments.get("dtype") and (dtype := dtypes.get(given.pop())):
-                result = map_tensors(lambda each: (each if dtype.is_complex else each.real).to(dtype), result)
+        if dtype := _other_dtype(signature, overload, arguments):
+            result = map_tensors(lambda each: (each if dtype.is_complex else each.real).to(dtype), result)
         return map_tensors(packed, result) if packs else result
 
     return run
