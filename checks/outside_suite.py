@@ -36,6 +36,7 @@ class Outcome:
     reason: str = ""
     refused: list[str] = field(default_factory=list)
     falls_back: list[str] = field(default_factory=list)
+    deviates: list[str] = field(default_factory=list)
 
 
 class Recorder:
@@ -66,8 +67,8 @@ class Recorder:
 
     def pytest_runtest_logfinish(self):
         for finding in current_run.findings:
-            kind = self.outcome.falls_back if finding.falls_back else self.outcome.refused
-            kind.append(f"{finding.operator}: {finding.limit}")
+            kind = "refused" if finding.is_refused else "falls_back" if finding.falls_back else "deviates"
+            getattr(self.outcome, kind).append(f"{finding.operator}: {finding.limit}")
         self.write(self.outcome)
 
 
@@ -138,6 +139,7 @@ def summarize(log: Path) -> float:
         print_most_common(status.capitalize(), [outcome.reason for outcome in outcomes if outcome.status == status])
     print_most_common("Warned of a refusal", [text for outcome in ran for text in set(outcome.refused)])
     print_most_common("Warned of a fall-back", [text for outcome in ran for text in set(outcome.falls_back)])
+    print_most_common("Warned of a defect", [text for outcome in ran for text in set(outcome.deviates)])
 
     def share(count: int) -> str:
         return f"{count} ({count / max(len(ran), 1):.1%})"

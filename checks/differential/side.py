@@ -94,7 +94,7 @@ def observe(function, *, goes_on=False):
         except Exception as error:
             facts["error"] = f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
     facts["falls back"] = bool(handed_over) or any(each.falls_back for each in findings)
-    facts["refusals"] = [f"{each.operator}: {each.limit}" for each in findings if not each.falls_back]
+    facts["refusals"] = [f"{each.operator}: {each.limit}" for each in findings if each.is_refused]
     if IS_REAL:
         idle = [downloads for _, is_computed, downloads in launch.launched if not is_computed]
         facts["blind"] = bool(idle) and launch.counter("downloads") > idle[0]

@@ -58,7 +58,7 @@ def simulation_notice() -> str | None:
 
 @dataclass(frozen=True)
 class Finding:
-    """A call on the simulator that a card refuses or hands to the CPU."""
+    """A call on the simulator that a card refuses, hands to the CPU, or computes with a known defect."""
 
     operator: str
     limit: str
@@ -67,6 +67,12 @@ class Finding:
     location: str
     falls_back: bool = False
     outcome: str = "is refused"  # what a card does, and whether `allow` has accepted that
+    deviates: bool = False
+
+    @property
+    def is_refused(self) -> bool:
+        """A card refuses the call, or may."""
+        return not (self.falls_back or self.deviates)
 
 
 findings: list[Finding] = []

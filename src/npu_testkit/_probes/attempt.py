@@ -88,7 +88,7 @@ class Attempts:
         with backend().collect_findings() as findings:
             outcome = self._judged(variant, reference, accepted)
         for finding in findings:
-            if not finding.falls_back and (finding.operator, finding.limit) not in self._plain_limits:
+            if finding.is_refused and (finding.operator, finding.limit) not in self._plain_limits:
                 raise NotApplicableError(f"a card refuses {finding.operator} there: {finding.limit}")
         return outcome
 

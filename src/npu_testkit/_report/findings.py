@@ -18,7 +18,7 @@ def by_operator(findings: Iterable[Finding]) -> dict[str, dict[Finding, list[str
     for finding in findings:
         places[dataclasses.replace(finding, location="")].add(finding.location)
     operators: dict[str, dict[Finding, list[str]]] = {}
-    for limit in sorted(places, key=lambda limit: (limit.falls_back, dataclasses.astuple(limit))):
+    for limit in sorted(places, key=lambda limit: (not limit.is_refused, dataclasses.astuple(limit))):
         operators.setdefault(limit.operator, {})[limit] = sorted(filter(None, places[limit]), key=_file_and_line)
     return operators
 

@@ -81,9 +81,9 @@ def attempt(case: Case, dtype: torch.dtype, truth: Tensor, backend: Backend) -> 
         actual = result.cpu()
     except Exception as error:  # whatever the device raises is its refusal
         return Result(survey.REFUSED, message=_short(f"{type(error).__name__}: {error}"))
-    if refusal := next((finding for finding in findings if not finding.falls_back), None):
+    if refusal := next((finding for finding in findings if finding.is_refused), None):
         return Result(survey.REFUSED, message=refusal.limit)
-    outcome = survey.FALLS_BACK if findings or handed_over else survey.RUNS
+    outcome = survey.FALLS_BACK if handed_over or any(each.falls_back for each in findings) else survey.RUNS
     if not case.is_compared:
         return Result(outcome)
     leaf = compare(actual, truth, standard=Default()).leaves[0]

@@ -69,7 +69,7 @@ def report(operator: str, limit: Limit, chip: str) -> None:
     outcome = "has a known defect" if limit.deviates else outcome
     is_allowed = limit.is_refusal and "refusals" in allowing.allowed()
     facts = limit.text, limit.source, limit.advice, f"{file}:{line}", limit.falls_back
-    finding = Finding(operator, *facts, outcome + ', which allow("refusals") accepts' * is_allowed)
+    finding = Finding(operator, *facts, outcome + ', which allow("refusals") accepts' * is_allowed, limit.deviates)
     if (collected := _collector()) is not None:
         if finding not in collected:
             collected.append(finding)
