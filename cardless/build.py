@@ -10,10 +10,10 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-LIBRARIES = "acl_op_compiler acl_tdt_channel ge_runner graph hccl nnopbase opapi".split()
+LIBRARIES = "acl_op_compiler acl_tdt_channel atb ge_runner graph hccl nnopbase opapi".split()
 WORDS, REALS = 96, 8
 
-_IMPORTED = re.compile(r" U ((?:acl|rt[A-Z]|Msprof|Hccl|_ZNK?2ge)\w+)$", re.MULTILINE)
+_IMPORTED = re.compile(r" U ((?:acl|rt[A-Z]|Msprof|Hccl|_ZNK?2ge|_ZN3atb)\w+)$", re.MULTILINE)
 _NAME = re.compile(rb"(?<=\0)(?:acl(?:nn|rt|mdl|op)?|Hccl)[A-Z]\w+(?=\0)")
 _KERNEL = re.compile(r"(aclnn\w+?|aclRfft1D|aclStft)(GetWorkspaceSize)?")
 # Where one of these is missing, torch_npu takes a simpler way.
@@ -32,8 +32,8 @@ def _exports(binaries):
     named = {name.decode() for binary in binaries for name in _NAME.findall(binary.read_bytes())}
     names = {name for name in named if not _OPTIONAL.match(name)} | set(_IMPORTED.findall(imported))
     kernels = {found[1] for found in map(_KERNEL.fullmatch, names) if found}
-    collectives = {name for name in names if name.startswith("Hccl")} - {"HcclSetConfig"}
-    idle = names - {f"{name}GetWorkspaceSize" for name in kernels} - collectives | kernels
+    failing = {name for name in names if name.startswith(("Hccl", "_ZN3atb"))} - {"HcclSetConfig"}
+    idle = names - {f"{name}GetWorkspaceSize" for name in kernels} - failing | kernels
     # Integers and floats have registers of their own, so one long signature takes the arguments of any kernel.
     words, reals = [f"w{n}" for n in range(WORDS)], [f"r{n}" for n in range(REALS)]
     parameters = ", ".join([*(f"long {name}" for name in words), *(f"double {name}" for name in reals)])
@@ -45,7 +45,7 @@ def _exports(binaries):
             f"  {{ return cardless_launch(#name, (long[]){{{','.join(words)}}}, (double[]){{{','.join(reals)}}}); }}",
             *(f'long {name}(void) __attribute__((weak, alias("nothing")));' for name in sorted(idle)),
             *(f"LAUNCH({name}GetWorkspaceSize, {name})" for name in sorted(kernels)),
-            *(f"LAUNCH({name}, {name})" for name in sorted(collectives)),
+            *(f"LAUNCH({name}, {name})" for name in sorted(failing)),
         ]
     )
 

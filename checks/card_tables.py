@@ -1,4 +1,4 @@
-"""Write the simulator's table of torch_npu's kernels from the installed wheel, or check that the table is up to date.
+"""Write the simulator's tables of torch_npu's kernels from the installed wheel, or check that they are up to date.
 
 Usage: python -m cardless -- -m checks.card_tables [--write]
 """
@@ -23,7 +23,9 @@ from torchgen.gen import parse_native_yaml
 from cardless import NOTICE, launch
 from npu_testkit._cli.survey import cases
 from npu_testkit._device.selection import backend
+from npu_testkit._sim.distributed import operators  # noqa: F401  # they list themselves as stand-ins
 from npu_testkit._sim.limits import survey, wheel
+from npu_testkit._sim.operators import catalogue, schemas
 from npu_testkit._sim.signature import find_operator
 
 KERNEL_LIST = Path(torch_npu.__file__).parent / "csrc/aten/npu_native_functions_by_codegen.yaml"
@@ -170,10 +172,24 @@ def facts():
     }
 
 
+def schema_lines():
+    """The schemas of the operators that have a stand-in."""
+    found = torch._C._jit_get_schemas_for_operator
+    names = sorted(f"{space}::{name}" for name in catalogue.built_in() for space in ("npu", "atb"))
+    return "".join(f"{schema}\n" for name in names for schema in sorted(found(name), key=lambda x: x.overload_name))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--write", action="store_true", help="replace the table")
-    writes = parser.parse_args().write
+    parser.add_argument("--schemas", action="store_true", help="only the schemas, which takes seconds")
+    options = parser.parse_args()
+    if writes := options.write:
+        schemas.FILE.write_text(schema_lines(), encoding="utf-8")
+    if schemas.FILE.read_text(encoding="utf-8") != schema_lines():
+        return f"{schemas.FILE.name} is out of date"
+    if options.schemas:
+        return 0
     warnings.simplefilter("ignore")
     launch.shapes_only = True
     new = facts()

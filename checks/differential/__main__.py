@@ -9,6 +9,7 @@ from pathlib import Path
 
 from cardless import NOTICE
 from checks import differential
+from checks.differential.stand_ins import FILE_VARIABLE
 
 DTYPES = "float32 float16 bfloat16 float64 int32 int64 int8 uint8 int16 bool complex64".split()
 MOST_DIFFERING = 0.003
@@ -16,9 +17,10 @@ NEVER = "only the simulator raises", "silent fall-back", "a fall-back that the l
 DIFFERENCES = *NEVER, "only the real one raises", "warns of a fall-back in vain", "device", "dtype", "shape"
 DIFFERENCES += "strides", "format label"
 APART = "refused by CANN's kernels, says a source", "depends on a kernel that was not computed", "crashed"
+APART += ("a changed argument that only a kernel can refuse, and the simulator does",)
 
 
-def differences(real, simulated):
+def differences(real, simulated, is_changed):
     """Yield each kind of difference, with its details."""
     if "died" in real or "died" in simulated:
         yield APART[2] if "died" in real else NEVER[0], "the process died"
@@ -26,7 +28,7 @@ def differences(real, simulated):
         if "error" not in simulated and not simulated["refusals"]:
             yield APART[1] if real.get("blind") else "only the real one raises", real["error"]
     elif "error" in simulated:
-        yield NEVER[0], simulated["error"]
+        yield APART[3] if is_changed else NEVER[0], simulated["error"]
     elif simulated["refusals"]:
         yield APART[0], simulated["refusals"][0]
     else:
@@ -45,7 +47,7 @@ def report(real, simulated, options):
     calls = [call for call, line in real.items() if simulated.get(call, {}).get("arguments") == line["arguments"]]
     found = collections.defaultdict(dict)
     for call in calls:
-        for kind, details in differences(real[call], simulated[call]):
+        for kind, details in differences(real[call], simulated[call], "=" in call):
             found[kind][call] = details
     for kind in (kind for kind in (*DIFFERENCES, *APART) if found[kind]):
         print(f"{kind}: {len(found[kind])}")
@@ -63,7 +65,8 @@ def report(real, simulated, options):
 
 def main():
     parser = argparse.ArgumentParser(prog="checks.differential", description=differential.__doc__)
-    parser.add_argument("names", nargs="*", help="only these entries of OpInfo")
+    parser.add_argument("names", nargs="*", help="only these operators")
+    parser.add_argument("--stand-ins", nargs="+", metavar="TESTS", help="take torch_npu's operators, from these tests")
     parser.add_argument("--dtypes", nargs="+", default=DTYPES)
     parser.add_argument("--samples", type=int, default=3, help="for each entry and dtype")
     parser.add_argument("--phase", type=float, default=0, help="from 0 to below 1: which samples are taken")
@@ -78,6 +81,11 @@ def main():
         (folder := options.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
         # Some samples come from sets.
         shared = os.environ | {"NPU_TESTKIT_CHIP": os.environ["CARDLESS_CHIP"], "PYTHONHASHSEED": "0"}
+        shared[FILE_VARIABLE] = str(calls := folder / "calls.pt")
+        if options.stand_ins and not calls.exists():
+            tests = "-m", "pytest", "-q", "-p", "checks.differential.stand_ins", "--npu-compat", *options.stand_ins
+            simulated = shared | {"NPU_TESTKIT_DEVICE": "sim", "PYTEST_PLUGINS": "", "PYTEST_ADDOPTS": "-p no:randomly"}
+            subprocess.run([sys.executable, *tests], env=simulated, stdout=subprocess.DEVNULL, check=False)
         request = json.dumps(vars(options), default=str)
         running, files = {}, {side: folder / f"{side}.jsonl" for side in ("npu", "sim")}
         for side in ["sim"] if files["npu"].exists() else files:

@@ -14,10 +14,12 @@ nt.compat.install()  # before OpInfo, which keeps functions that both devices pa
 
 import torch  # noqa: E402
 import torch_npu  # noqa: E402
-from torch.testing._internal.common_methods_invocations import op_db  # noqa: E402
 from torch.utils import _pytree  # noqa: E402
 
+from checks.differential import stand_ins  # noqa: E402
+from checks.differential.stand_ins import tensors_in  # noqa: E402
 from npu_testkit._device.selection import backend  # noqa: E402
+from npu_testkit._sim.operators import catalogue  # noqa: E402
 
 IS_REAL = os.environ["NPU_TESTKIT_DEVICE"] == "npu"
 SECONDS_FOR_A_CALL, MOST_ELEMENTS = 20, 20_000
@@ -31,10 +33,6 @@ def tree_map(function, tree):
     return _pytree.tree_map(function, tree, is_leaf=lambda value: isinstance(value, torch.Size))
 
 
-def tensors_in(tree):
-    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
 def spell(value):
     if isinstance(value, torch.Tensor):
         return f"{str(value.dtype)[6:]}{list(value.shape)}{'' if value.is_contiguous() else value.stride()}"
@@ -43,6 +41,9 @@ def spell(value):
 
 def samples(entry, options):
     """Yield evenly spaced samples that the CPU takes, in each dtype."""
+    if options["stand_ins"]:
+        yield from entry.samples(options)
+        return
     for name in options["dtypes"]:
         if (dtype := getattr(torch, name)) not in entry.supported_dtypes("cpu"):
             continue
@@ -117,11 +118,15 @@ def passes(entry, call, options):
         args, kwargs = tree_map(lambda value: placed(value, permuted=options["permuted"]), call)
         if entry.name == "tensor_split":  # it takes its indices on the host only
             args = args[0], *call[0][1:]
+        if options["stand_ins"]:  # and so do these their lengths and seeds
+            kwargs |= {
+                name: call[1][name] for name in catalogue.built_in()[entry.name].host_arguments if name in kwargs
+            }
         return args, kwargs
 
-    function, (args, kwargs) = as_the_users(entry.op), arguments()
+    function, (args, kwargs) = entry.op if options["stand_ins"] else as_the_users(entry.op), arguments()
     yield "forward", observe(lambda: function(*args, **kwargs))[1]
-    first = tensors_in(call[0])[:1]
+    first = tensors_in(call[0][:1])[:1] if options["stand_ins"] else tensors_in(call[0])[:1]
     if not (entry.supports_autograd and first and first[0].dtype in entry.supported_backward_dtypes("cpu")):
         return
     args, kwargs = arguments()
@@ -158,7 +163,11 @@ def work(file, entries, options):
 
 def main(file, options):
     warnings.simplefilter("ignore")
-    entries = [each for each in op_db if each.full_name in (options["names"] or [each.full_name])][:: options["every"]]
+    if options["stand_ins"]:
+        known = stand_ins.entries(os.environ[stand_ins.FILE_VARIABLE])
+    else:
+        from torch.testing._internal.common_methods_invocations import op_db as known
+    entries = [each for each in known if each.full_name in (options["names"] or [each.full_name])][:: options["every"]]
     file.write_text("")
     while True:  # the vendor's host code crashes on some calls, so they run in a child, before which no card starts
         before = file.stat().st_size

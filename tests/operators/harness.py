@@ -4,7 +4,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import npu_testkit as nt
-from npu_testkit._sim.operators import catalogue
+from npu_testkit._sim.operators import catalogue, schemas
 
 
 def on_device(tree):
@@ -21,7 +21,7 @@ class _Operators:
             listed = catalogue.built_in().get(name)
             stay = {key: kwargs.pop(key) for key in (listed.host_arguments if listed else ()) if key in kwargs}
             args, kwargs = on_device((args, kwargs))
-            result = getattr(torch.ops.npu, name)(*args, **kwargs, **stay)
+            result = getattr(getattr(torch.ops, schemas.namespace_of(name)), name)(*args, **kwargs, **stay)
             on_host = [place for place, leaf in enumerate(tree_leaves(result)) if torch.is_tensor(leaf) and leaf.is_cpu]
             assert on_host == list(listed.host_results if listed else ())
             return on_cpu(result)

@@ -216,7 +216,7 @@ def test_paged_caches():
     tokens = on_device([FROM_BNSD["TND"](tensor) for tensor in (key, value)])
     plain = [torch.full((4, 4, 2, 8), torch.nan, device="npu") for _ in range(2)]
     blocked = [torch.full((4, 4, 4, 4), torch.nan, device="npu") for _ in range(2)]
-    torch.ops.npu._npu_reshape_and_cache(*tokens, *plain, slots.npu())
+    torch.ops.atb._npu_reshape_and_cache(*tokens, *plain, slots.npu())
     torch.ops.npu.npu_scatter_pa_kv_cache(*tokens, *blocked, slots.npu())
     assert plain[0].isfinite().sum() == 7 * 16
     for caches in (
@@ -227,7 +227,7 @@ def test_paged_caches():
         close(infer(query, *caches, block_table=table, block_size=4, actual_seq_lengths_kv=lengths)[0], expected)
     close(infer(query, key, value, actual_seq_lengths_kv=torch.tensor(lengths))[0], expected)
     out = torch.empty(2, 4, 8, device="npu")
-    torch.ops.npu._npu_paged_attention(
+    torch.ops.atb._npu_paged_attention(
         query[:, :, 0].npu(), *plain, 2, 4, SCALE, table.npu(), torch.tensor(lengths), out
     )
     close(out.cpu(), expected[:, :, 0])
@@ -263,7 +263,7 @@ def test_caching_a_normalised_and_a_rotated_part(mode):
 def test_attention_without_padding():
     tensors, out = torch.randn(3, 2, 4, 3, 8), torch.empty(6, 4, 8, device="npu")
     packed = on_device([FROM_BNSD["TND"](tensor) for tensor in tensors])
-    torch.ops.npu._npu_flash_attention_unpad(*packed, torch.tensor([3, 3]), SCALE, 4, 4, out)
+    torch.ops.atb._npu_flash_attention_unpad(*packed, torch.tensor([3, 3]), SCALE, 4, 4, out)
     close(out.cpu(), FROM_BNSD["TND"](attention(*tensors)))
 
 
@@ -314,4 +314,4 @@ def test_sequence_lengths_must_be_on_the_host():
             x, x, x, 2, "TND", actual_seq_qlen=lengths.npu(), actual_seq_kvlen=lengths
         )
     with pytest.raises(RuntimeError, match=r"seq_len .* must be on the CPU"):
-        torch.ops.npu._npu_flash_attention_unpad(x, x, x, lengths.npu(), 1.0, 2, 2, x.clone())
+        torch.ops.atb._npu_flash_attention_unpad(x, x, x, lengths.npu(), 1.0, 2, 2, x.clone())

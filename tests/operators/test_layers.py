@@ -193,7 +193,7 @@ def test_rotary_embeddings_from_a_cache(mode):
     options = {"mrope_section": [2, 1, 1], "rotary_mode": mode, "cache_mode": "interleave"}
     close(ops.npu_mrope(positions, flat, flat, cache, 10, **options)[0], expected(mixed))
     query, key = on_device((flat, flat))
-    torch.ops.npu._npu_rotary_embedding(positions[0].npu(), query, key, 10, cache.npu(), mode == "half")
+    torch.ops.atb._npu_rotary_embedding(positions[0].npu(), query, key, 10, cache.npu(), mode == "half")
     close(on_cpu([query, key]), [expected(angles[positions[0]])] * 2)
 
 

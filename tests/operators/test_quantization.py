@@ -104,7 +104,7 @@ def test_norms_that_quantise():
     same(ops.npu_add_rms_norm_quant(x, other, gamma, 1 / scale, zero, beta, div_mode=False)[0], expected)
     same(ops.npu_add_rms_norm_quant(x, other, gamma, gamma, None, beta, scale, zero)[1], expected)
     out = torch.empty(3, 8, dtype=torch.int8, device="npu")
-    torch.ops.npu._npu_quant_rms_norm(*on_device((x + other, gamma, beta, scale, zero)), out, 1e-6)
+    torch.ops.atb._npu_quant_rms_norm(*on_device((x + other, gamma, beta, scale, zero)), out, 1e-6)
     same(out.cpu(), expected)
 
 

@@ -249,12 +249,12 @@ def test_dtype_constants(torch_npu):
 
 def test_every_built_in_can_be_defined_and_keeps_its_defaults():
     for name, operator in catalogue.built_in().items():
-        served = getattr(torch.ops.npu, name).default
-        if operator.signatures():
-            defaults = {argument.name: argument.default_value for argument in served._schema.arguments}
+        for overload in list(operator.signatures())[:1]:
+            arguments = getattr(stand_ins.lookup(name), overload or "default")._schema.arguments
+            defaults = {argument.name: argument.default_value for argument in arguments}
             for parameter in inspect.signature(operator.body).parameters.values():
                 default = list(parameter.default) if isinstance(parameter.default, tuple) else parameter.default
-                assert default in (parameter.empty, defaults[parameter.name], [])
+                assert default is parameter.empty or default in (defaults[parameter.name], []), (name, parameter)
 
 
 def test_the_manual_lists_every_built_in():

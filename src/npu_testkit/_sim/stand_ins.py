@@ -23,6 +23,8 @@ _Body = TypeVar("_Body", bound=Callable[..., Any])
 _NAME = re.compile(r"[A-Za-z_]\w*|[A-Za-z_]\w*::[A-Za-z_]\w*(\.\w+)?")
 _FORMAT_OPERATORS = {"npu_format_cast", "npu_format_cast_", "get_npu_format", "empty_with_format", "get_storage_size"}
 
+_NAMESPACES = "npu", "atb"
+
 _users: dict[str, Operator] = {}
 _forwarders: dict[str, _Forwarder] = {}
 _libraries: list[torch.library.Library] = []  # a definition lasts as long as its library
@@ -119,17 +121,18 @@ def _activate(operator: Operator) -> None:
 
         dispatch.register_host_body(operator.name.removesuffix(".default"), operator.body)
     else:
-        vars(torch.ops.npu).pop(operator.name, None)
+        for namespace in _NAMESPACES:
+            vars(getattr(torch.ops, namespace)).pop(operator.name, None)
 
 
-def _is_defined(name: str) -> bool:
-    return bool(torch._C._jit_get_schemas_for_operator(f"npu::{name}"))
+def _is_defined(namespace: str, name: str) -> bool:
+    return bool(torch._C._jit_get_schemas_for_operator(f"{namespace}::{name}"))
 
 
-def _define(operator: Operator) -> Callable[..., Any]:
+def _define(home: str, operator: Operator) -> Callable[..., Any]:
     """Return the operator as torch serves it, or as a plain function if it has no schema."""
     from npu_testkit._sim import tracing
-    from npu_testkit._sim.operators import calling
+    from npu_testkit._sim.operators import calling, compiling
 
     tracing.hide(calling.call)
     signatures = operator.signatures()
@@ -138,7 +141,7 @@ def _define(operator: Operator) -> Callable[..., Any]:
         function.default = function
         return functools.update_wrapper(function, operator.body, updated=())
     # Removing a definition would leave dangling handles in torch, so a replacement is defined elsewhere.
-    namespace = f"npu_stand_in_{len(_libraries)}" if _is_defined(operator.name) else "npu"
+    namespace = f"npu_stand_in_{len(_libraries)}" if _is_defined(home, operator.name) else home
     library = torch.library.Library(namespace, "FRAGMENT")
     _libraries.append(library)
     names = {overload_name: f"{operator.name}.{overload_name}".removesuffix(".") for overload_name in signatures}
@@ -147,9 +150,8 @@ def _define(operator: Operator) -> Callable[..., Any]:
     packet: Callable[..., Any] = getattr(getattr(torch.ops, namespace), operator.name)
     is_users = operator is _users.get(operator.name)  # whose own defaults need not be the schema's
     for overload_name, name in names.items():
-        kernel = calling.kernel_for(operator, getattr(packet, overload_name or "default"), fill_defaults=is_users)
-        tracing.hide(kernel)
-        library.impl(name, kernel, "CompositeImplicitAutograd")
+        overload = getattr(packet, overload_name or "default")
+        compiling.register(library, name, operator, overload, calling.kernel_for(operator, overload, is_users))
     return packet
 
 
@@ -164,20 +166,21 @@ def cpu_reference(name: str) -> Callable[..., Any] | None:
 
 
 class _Namespace(torch._ops._OpNamespace):
-    """What `torch.ops.npu` is once the simulator has started."""
+    """What `torch.ops.npu` and `torch.ops.atb` are once the simulator has started."""
 
     def __getattr__(self, name: str) -> Any:
         with _lock:
             if name in _FORMAT_OPERATORS or name in _being_defined:
                 return super().__getattr__(name)
-            if (operator := _find(name)) is None:
-                if not _is_defined(name):
+            operator = _find(name)
+            if operator is None or (name not in _users and schemas.namespace_of(name) != self.name):
+                if not _is_defined(self.name, name):
                     raise missing(name)
                 return super().__getattr__(name)
             if name not in vars(self):
                 _being_defined.add(name)
                 try:
-                    setattr(self, name, _define(operator))
+                    setattr(self, name, _define(self.name, operator))
                 finally:
                     _being_defined.remove(name)
             return vars(self)[name]
@@ -186,7 +189,8 @@ class _Namespace(torch._ops._OpNamespace):
 def install() -> None:
     """Make `torch.ops.npu.X` exist, and put the stand-ins that were registered early into effect."""
     with _lock:
-        torch.ops.npu.__class__ = _Namespace
+        for namespace in _NAMESPACES:
+            getattr(torch.ops, namespace).__class__ = _Namespace
         for operator in _users.values():
             _activate(operator)
 
@@ -196,14 +200,15 @@ class _Forwarder:
 
     def __init__(self, name: str) -> None:
         self.__name__ = self.__qualname__ = name
+        self._namespace = schemas.namespace_of(name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return getattr(torch.ops.npu, self.__name__)(*args, **kwargs)
+        return getattr(getattr(torch.ops, self._namespace), self.__name__)(*args, **kwargs)
 
     def __getattr__(self, overload_name: str) -> Any:
         if overload_name.startswith("_"):
             raise AttributeError(overload_name)
-        return getattr(getattr(torch.ops.npu, self.__name__), overload_name)
+        return getattr(getattr(getattr(torch.ops, self._namespace), self.__name__), overload_name)
 
     def __repr__(self) -> str:
         return f"<simulated torch_npu.{self.__name__}>"

@@ -15,7 +15,7 @@ def fused_name(function: Any) -> str | None:
     """Return "npu_rms_norm" for `torch.ops.npu.npu_rms_norm` or an overload of it; None for any other function."""
     packet = getattr(function, "overloadpacket", function)
     namespace, _, name = getattr(packet, "_qualified_op_name", "").partition("::")
-    return name if namespace == "npu" or namespace.startswith("npu_stand_in") else None
+    return name if namespace in ("npu", "atb") or namespace.startswith("npu_stand_in") else None
 
 
 def cpu_reference(function: Any) -> Callable[..., Any] | None:

@@ -9,12 +9,9 @@ from npu_testkit._sim.distributed.group import ProcessGroupHCCL, groups
 from npu_testkit._sim.distributed.rules import Reduction
 from npu_testkit._sim.distributed.wire import Call
 from npu_testkit._sim.operators.catalogue import operator
-from npu_testkit._sim.operators.schemas import optional_tensors
 from npu_testkit._sim.operators.support import has_rank, one_of, plus, require, same_dtype, wide
 
 _HALVES = torch.float16, torch.bfloat16
-_SCALES = optional_tensors("x1_scale x2_scale") + "ScalarType? output_dtype=None"
-_SPECIAL_EXPERTS = "int shared_expert_rank_num=0, int zero_expert_num=0, int copy_expert_num=0, int const_expert_num=0"
 _ROUTE_WIDTH = 128  # int32 values of assist_info_for_combine for each row; the first three are rank, token and choice
 
 
@@ -51,13 +48,7 @@ def _summed(group: ProcessGroupHCCL, name: str, part: Tensor, reduce_op: str) ->
     return Reduction("SUM").combine(_from_all(group, name, part))
 
 
-@operator(
-    unmodelled=optional_tensors(
-        "antiquant_scale antiquant_offset dequant_scale pertoken_scale comm_quant_scale_1 comm_quant_scale_2"
-    )
-    + "int antiquant_group_size=0, int[]? group_sizes=None, int? y_dtype=None, int? x1_dtype=None, int? x2_dtype=None, "
-    + "int? dequant_scale_dtype=None, int? pertoken_scale_dtype=None, int comm_quant_mode=0"
-)
+@operator()
 def npu_mm_all_reduce_base(
     x1: Tensor,
     x2: Tensor,
@@ -74,7 +65,7 @@ def npu_mm_all_reduce_base(
     return _summed(_group(hcom), "npu_mm_all_reduce_base", plus(_product(x1, x2, bias), x3).to(x1.dtype), reduce_op)
 
 
-@operator(unmodelled=_SCALES)
+@operator()
 def npu_mm_reduce_scatter_base(
     self: Tensor,
     x2: Tensor,
@@ -93,7 +84,7 @@ def npu_mm_reduce_scatter_base(
     return total.chunk(world_size)[group.rank()]
 
 
-@operator(unmodelled=f"{_SCALES}, int gather_index=0")
+@operator()
 def npu_all_gather_base_mm(
     self: Tensor,
     x2: Tensor,
@@ -121,10 +112,7 @@ def _expert_group(name: str, size: int, rank: int, experts: int, expert_ids: Ten
     return group
 
 
-@operator(
-    unmodelled=optional_tensors("elastic_info performance_info")
-    + f"{_SPECIAL_EXPERTS}, int? y_dtype=None, int? x_dtype=None, int? scales_dtype=None"
-)
+@operator()
 def npu_moe_distribute_dispatch_v2(
     x: Tensor,
     expert_ids: Tensor,
@@ -191,12 +179,7 @@ def npu_moe_distribute_dispatch_v2(
     )
 
 
-@operator(
-    unmodelled=optional_tensors(
-        "elastic_info ori_x const_expert_alpha_1 const_expert_alpha_2 const_expert_v performance_info"
-    )
-    + f"{_SPECIAL_EXPERTS}, int comm_quant_mode=0"
-)
+@operator()
 def npu_moe_distribute_combine_v2(
     expand_x: Tensor,
     expert_ids: Tensor,

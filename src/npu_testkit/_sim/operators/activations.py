@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from npu_testkit._sim.operators.catalogue import operator
-from npu_testkit._sim.operators.schemas import Scalar
 from npu_testkit._sim.operators.support import one_of, pull_back, refuse, require, rounded, wide
 
 _MASKED_LOGIT = -10000.0
@@ -91,7 +90,7 @@ def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int = -1) -> Ten
     return rounded(pull_back(lambda x: swiglu(x, dim), [self], grad_output)[0], self)
 
 
-@operator(unmodelled="Tensor? group_index=None")
+@operator()
 def npu_clipped_swiglu(
     x: Tensor, *, dim: int = -1, alpha: float = 1.702, limit: float = 7.0, bias: float = 1.0, interleaved: bool = True
 ) -> Tensor:
@@ -103,7 +102,7 @@ def npu_clipped_swiglu(
 
 
 @operator(differentiable=True)
-def npu_scaled_masked_softmax(x: Tensor, mask: Tensor, scale: Scalar = 1, fixed_triu_mask: bool = False) -> Tensor:
+def npu_scaled_masked_softmax(x: Tensor, mask: Tensor, scale: float = 1, fixed_triu_mask: bool = False) -> Tensor:
     refuse(fixed_triu_mask=fixed_triu_mask)
     require(mask.dtype == torch.bool, f"mask must hold bools, but is {mask.dtype}")
     return rounded((wide(x) * scale).masked_fill(mask.expand_as(x), _MASKED_LOGIT).softmax(-1), x)

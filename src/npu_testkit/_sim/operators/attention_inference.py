@@ -10,7 +10,6 @@ from torch import Tensor
 from npu_testkit._sim.operators import attending
 from npu_testkit._sim.operators.attending import UNLIMITED, Masking
 from npu_testkit._sim.operators.catalogue import operator
-from npu_testkit._sim.operators.schemas import Lengths, optional_tensors
 from npu_testkit._sim.operators.support import given, has_rank, one_of, refuse, require, rounded, same_dtype, wide
 
 _LAYOUTS = (
@@ -58,16 +57,7 @@ def _pages(
     ]
 
 
-@operator(
-    unmodelled=optional_tensors(
-        "dequant_scale1 quant_scale1 dequant_scale2 quant_scale2 quant_offset2 antiquant_scale antiquant_offset "
-        "key_antiquant_scale key_antiquant_offset value_antiquant_scale value_antiquant_offset query_padding_size "
-        "kv_padding_size key_shared_prefix value_shared_prefix key_rope_antiquant_scale"
-    )
-    + "SymInt[]? actual_shared_prefix_len=None, "
-    "int antiquant_mode=0, int key_antiquant_mode=0, int value_antiquant_mode=0",
-    has_out=True,
-)
+@operator()
 def npu_fused_infer_attention_score(
     query: Tensor,
     key: Tensor,
@@ -75,8 +65,8 @@ def npu_fused_infer_attention_score(
     *,
     pse_shift: Tensor | None = None,
     atten_mask: Tensor | None = None,
-    actual_seq_lengths: Lengths | None = None,
-    actual_seq_lengths_kv: Lengths | None = None,
+    actual_seq_lengths: Sequence[int] | None = None,
+    actual_seq_lengths_kv: Sequence[int] | None = None,
     block_table: Tensor | None = None,
     query_rope: Tensor | None = None,
     key_rope: Tensor | None = None,
@@ -138,18 +128,7 @@ def npu_fused_infer_attention_score(
     return rounded(attending.join(outputs, output_layout or layout, tokens), query), log_sum.float()
 
 
-@operator(
-    unmodelled=optional_tensors(
-        "dequant_scale_query dequant_scale_key dequant_offset_key dequant_scale_value dequant_offset_value "
-        "dequant_scale_key_rope quant_scale_out quant_offset_out quant_scale_p learnable_sink"
-    )
-    + "int query_quant_mode=0, int key_quant_mode=0, int value_quant_mode=0, int? query_dtype=None, "
-    "int? key_dtype=None, int? value_dtype=None, int? query_rope_dtype=None, int? key_rope_dtype=None, "
-    "int? key_shared_prefix_dtype=None, int? value_shared_prefix_dtype=None, int? dequant_scale_query_dtype=None, "
-    "int? dequant_scale_key_dtype=None, int? dequant_scale_value_dtype=None, int? dequant_scale_key_rope_dtype=None, "
-    "int? out_dtype=None",
-    has_out=True,
-)
+@operator()
 def npu_fused_infer_attention_score_v2(
     query: Tensor,
     key: Tensor,
@@ -159,8 +138,8 @@ def npu_fused_infer_attention_score_v2(
     key_rope: Tensor | None = None,
     pse_shift: Tensor | None = None,
     atten_mask: Tensor | None = None,
-    actual_seq_qlen: Lengths | None = None,
-    actual_seq_kvlen: Lengths | None = None,
+    actual_seq_qlen: Sequence[int] | None = None,
+    actual_seq_kvlen: Sequence[int] | None = None,
     block_table: Tensor | None = None,
     num_query_heads: int = 1,
     num_key_value_heads: int = 0,
@@ -182,7 +161,7 @@ def npu_fused_infer_attention_score_v2(
     )  # fmt: skip
 
 
-@operator(unmodelled=optional_tensors("padding_mask deq_scale1 quant_scale1 deq_scale2 quant_scale2 quant_offset2"))
+@operator()
 def npu_prompt_flash_attention(
     query: Tensor,
     key: Tensor,
@@ -208,12 +187,7 @@ def npu_prompt_flash_attention(
     )[0]  # fmt: skip
 
 
-@operator(
-    unmodelled=optional_tensors(
-        "padding_mask antiquant_scale antiquant_offset dequant_scale1 quant_scale1 dequant_scale2 quant_scale2 "
-        "quant_offset2 kv_padding_size"
-    )
-)
+@operator()
 def npu_incre_flash_attention(
     query: Tensor,
     key: Tensor,
@@ -221,7 +195,7 @@ def npu_incre_flash_attention(
     *,
     atten_mask: Tensor | None = None,
     pse_shift: Tensor | None = None,
-    actual_seq_lengths: Lengths | None = None,
+    actual_seq_lengths: Sequence[int] | None = None,
     block_table: Tensor | None = None,
     num_heads: int = 1,
     scale_value: float = 1.0,

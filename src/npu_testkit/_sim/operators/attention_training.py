@@ -14,7 +14,6 @@ from npu_testkit._sim.operators import attending, dropout
 from npu_testkit._sim.operators.attending import UNLIMITED, Masking
 from npu_testkit._sim.operators.catalogue import operator
 from npu_testkit._sim.operators.packing import unpack_bits
-from npu_testkit._sim.operators.schemas import Lengths
 from npu_testkit._sim.operators.support import (
     given,
     has_rank,
@@ -174,7 +173,7 @@ def npu_fusion_attention_v3(
     pre_tockens: int = UNLIMITED,
     next_tockens: int = UNLIMITED,
     inner_precise: int = 0,
-    prefix: Lengths | None = None,
+    prefix: Sequence[int] | None = None,
     actual_seq_qlen: Tensor | None = None,
     actual_seq_kvlen: Tensor | None = None,
     sparse_mode: int = 0,
@@ -192,7 +191,7 @@ def npu_fusion_attention_v3(
     return output, largest, total, unused, torch.tensor([seed]), torch.tensor([offset])
 
 
-@operator(unmodelled="Tensor? pse=None, Tensor? padding_mask=None, Tensor? sink=None")
+@operator()
 def npu_fusion_attention_grad(
     query: Tensor,
     key: Tensor,
@@ -249,7 +248,7 @@ def npu_fusion_attention_grad(
     return rounded(dq, query), rounded(dk, key), rounded(dv, value), query.new_empty(0), query.new_empty(0)
 
 
-@operator(host_arguments=("seed", "offset", "actual_seq_qlen", "actual_seq_kvlen"), has_schema=False)
+@operator(host_arguments=("seed", "offset", "actual_seq_qlen", "actual_seq_kvlen"))
 def npu_fusion_attention_grad_v3(
     *arguments: Any,
     seed: Tensor | None = None,

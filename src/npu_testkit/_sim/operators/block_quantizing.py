@@ -31,7 +31,7 @@ def _spread(scales: Tensor, dim: int, size: int, length: int) -> Tensor:
     return scales.repeat_interleave(size, dim).narrow(dim, 0, length)
 
 
-@operator(unmodelled="float dst_type_max=0.0")
+@operator()
 def npu_dynamic_block_quant(
     x: Tensor,
     *,
@@ -64,7 +64,7 @@ def _to_fp4(values: Tensor, magnitudes: tuple[float, ...], round_mode: str) -> T
     return (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8)
 
 
-@operator(unmodelled="float dst_type_max=0.0, float max_low_bound=0.0")
+@operator()
 def npu_dynamic_mx_quant(
     input: Tensor,
     *,

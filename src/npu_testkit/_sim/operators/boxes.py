@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from npu_testkit._sim.operators.catalogue import operator
-from npu_testkit._sim.operators.schemas import Scalar
 from npu_testkit._sim.operators.support import one_of, refuse, require, rounded, wide
 
 _TINY = 1e-9
@@ -129,7 +128,7 @@ def _suppress(boxes: Tensor, order: Tensor, threshold: float) -> list[int]:
 def npu_nms_v4(
     self: Tensor,
     scores: Tensor,
-    max_output_size: Scalar,
+    max_output_size: float,
     iou_threshold: Tensor,
     scores_threshold: Tensor,
     pad_to_max_output_size: bool = False,  # torch_npu allocates the full length either way
@@ -140,7 +139,7 @@ def npu_nms_v4(
 
 
 @operator()
-def npu_nms_with_mask(input: Tensor, iou_threshold: Scalar) -> tuple[Tensor, Tensor, Tensor]:
+def npu_nms_with_mask(input: Tensor, iou_threshold: float) -> tuple[Tensor, Tensor, Tensor]:
     """The rows are boxes with their scores, best first."""
     order, mask = torch.arange(len(input), dtype=torch.int32), torch.zeros(len(input), dtype=torch.uint8)
     mask[_suppress(input[:, :4], order, iou_threshold)] = 1

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from npu_testkit._sim.operators import norms, rotary
 from npu_testkit._sim.operators.catalogue import operator
-from npu_testkit._sim.operators.schemas import optional_tensors
 from npu_testkit._sim.operators.support import has_rank, one_of, refuse, require, same_dtype
 
 _C0 = 16
@@ -32,9 +31,7 @@ def _npu_reshape_and_cache(
     _store("value", value, value_cache, slot_indices, blocked=blocked)
 
 
-@operator(
-    mutates=("key_cache", "value_cache"), unmodelled=optional_tensors("compress_lens compress_seq_offsets seq_lens")
-)
+@operator(mutates=("key_cache", "value_cache"))
 def npu_scatter_pa_kv_cache(
     key: Tensor,
     value: Tensor,
@@ -73,9 +70,7 @@ def npu_gather_pa_kv_cache(
     value[: len(places)] = value_cache[blocks, places % block_size]
 
 
-@operator(
-    mutates=("k_cache", "ckv_cache"), unmodelled=optional_tensors("k_rope_scale c_kv_scale k_rope_offset c_kv_offset v")
-)
+@operator(mutates=("k_cache", "ckv_cache"))
 def npu_kv_rmsnorm_rope_cache(
     kv: Tensor,
     gamma: Tensor,

@@ -6,9 +6,10 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from npu_testkit._sim.operators import schemas
@@ -33,8 +34,6 @@ class Operator:
         on_device: The body is made of aten operators and runs on the device itself, with its precision rules.
         host_arguments: Tensor arguments that must be on the CPU.
         host_results: The positions of the results that stay on the CPU.
-        unmodelled: Keyword options that raise when they are used, each with its part of the schema.
-        has_out: The result may be delivered through `out=`.
         signatures: Gives the schema of each overload, without the name. With none, torch does not see the call.
     """
 
@@ -44,8 +43,6 @@ class Operator:
     mutates: tuple[str, ...] | None = ()
     on_device: bool = False
     host_arguments: tuple[str, ...] = ()
-    unmodelled: Mapping[str, str] = field(default_factory=dict)
-    has_out: bool = False
     signatures: Callable[[], Mapping[str, str]] = dict
     host_results: tuple[int, ...] = ()
 
@@ -53,15 +50,40 @@ class Operator:
     def parameters(self) -> inspect.Signature:
         return inspect.signature(self.body)
 
+    @functools.cached_property
+    def _arguments(self) -> dict[str, torch.Argument]:
+        """The schema's arguments; those of the first overload come first."""
+        parsed = [torch._C.parse_schema(self.name.rpartition(":")[2] + each) for each in self.signatures().values()]
+        return {argument.name: argument for schema in parsed for argument in schema.arguments}
+
+    @property
+    def has_out(self) -> bool:
+        """The schema has an `out=`, of which the body knows nothing."""
+        return "out" in self._arguments and "out" not in self.parameters.parameters
+
+    def _options(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Return the keywords that the body takes. The schema's others are not modelled, so none may be in use."""
+        if not (kwargs and self._arguments):
+            return kwargs
+        taken = self.parameters.parameters
+        if any(each.kind is each.VAR_KEYWORD for each in taken.values()):
+            return kwargs
+        for name, value in kwargs.items():
+            is_ignored = name in taken or name == "workspace"  # scratch memory
+            if not is_ignored and (isinstance(value, Tensor) or value != self._arguments[name].default_value):
+                raise not_modelled(f"the option {name} of {self.name}")
+        return {name: value for name, value in kwargs.items() if name in taken}
+
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the body on the tensors as they are, with the keywords that the original takes."""
-        for option in kwargs:  # torch passes a keyword only if it differs from its default
-            if option in self.unmodelled:
-                raise not_modelled(f"the option {option} of {self.name}")
+        for name, argument in list(self._arguments.items())[len(args) :]:  # the body may have other names for these
+            if argument.kwarg_only or name not in kwargs:
+                break
+            args = *args, kwargs.pop(name)
         out = kwargs.pop("out", None) if self.has_out else None
+        kwargs = self._options(kwargs)
         if out is None:
             return self.body(*args, **kwargs)
-        kwargs.pop("workspace", None)  # scratch memory
         result = self.body(*args, **kwargs)
         if isinstance(out, Tensor):
             return write_out(out, result)
@@ -76,27 +98,15 @@ def operator(
     on_device: bool = False,
     host_arguments: tuple[str, ...] = (),
     host_results: tuple[int, ...] = (),
-    unmodelled: str = "",
-    has_out: bool = False,
     has_schema: bool = True,
 ) -> Callable[[_Body], _Body]:
-    """List a function as the stand-in for some names, by default its own. `unmodelled` is in schema notation."""
+    """List a function as the stand-in for some names, by default its own."""
 
     def register(body: _Body) -> _Body:
-        options = {part.split()[1].split("=")[0]: part for part in unmodelled.split(", ") if part}
-        signatures = functools.partial(schemas.infer, body, mutates, [*options.values()], has_out)
         for name in names or [body.__name__]:
+            signatures = functools.partial(schemas.of_original, name) if has_schema else dict
             _table[name] = Operator(
-                name,
-                body,
-                differentiable,
-                mutates,
-                on_device,
-                host_arguments,
-                options,
-                has_out,
-                signatures if has_schema else dict,
-                host_results,
+                name, body, differentiable, mutates, on_device, host_arguments, signatures, host_results
             )
         return body
 

@@ -14,7 +14,6 @@ from torch.nn import functional
 
 from npu_testkit._sim.operators.catalogue import operator
 from npu_testkit._sim.operators.packing import pack_bits, unpack_bits
-from npu_testkit._sim.operators.schemas import Scalar
 from npu_testkit._sim.operators.support import require, rounded, wide
 
 _MASK_ALIGNMENT = 128
@@ -79,7 +78,7 @@ def dropout_with_byte_mask(self: Tensor, p: float, train: bool) -> Tensor:
 
 @operator(differentiable=True)
 def npu_dropout_with_add_softmax(
-    self: Tensor, x1: Tensor, alpha: Scalar, prob: float, dim: int
+    self: Tensor, x1: Tensor, alpha: float, prob: float, dim: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     shares = torch.add(wide(x1), wide(self), alpha=alpha).softmax(dim)
     dropped, mask = _npu_dropout(shares, prob)

@@ -26,11 +26,11 @@ CONSTANTS = {name: 256 + number for name, number in _ASCEND_IDS.items()}
 _NAMES = {number: name for table in (_TORCH_IDS, CONSTANTS) for name, number in table.items()}
 
 
-def decode(number: int | None, default: torch.dtype = torch.int8) -> torch.dtype:
+def decode(number: int | torch.dtype | None, default: torch.dtype = torch.int8) -> torch.dtype:
     """Return the dtype that an argument asks for."""
     if number is None:
         return default
-    name = _NAMES.get(number)
+    name = str(number).removeprefix("torch.") if isinstance(number, torch.dtype) else _NAMES.get(number)
     if name is None or name not in _TORCH_IDS:
         raise not_modelled(f"the dtype {name or number}")
     dtype: torch.dtype = _PLAIN.get(name) or getattr(torch, name)

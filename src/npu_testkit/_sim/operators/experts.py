@@ -12,7 +12,6 @@ from torch.nn import functional
 from npu_testkit._sim.operators import activations
 from npu_testkit._sim.operators.catalogue import operator
 from npu_testkit._sim.operators.quantizing import quantize, quantize_rows
-from npu_testkit._sim.operators.schemas import optional_tensors
 from npu_testkit._sim.operators.support import (
     given,
     has_rank,
@@ -75,7 +74,7 @@ def npu_moe_gating_top_k_softmax_v2(
     return rounded(chosen, x), _retire(experts, finished, x.shape[-1]), every_share
 
 
-@operator(differentiable=True, unmodelled="Tensor? input_ids=None, Tensor? tid2eid=None, int renorm=0")
+@operator(differentiable=True)
 def npu_moe_gating_top_k(
     x: Tensor,
     k: int,
@@ -126,7 +125,7 @@ def _token_counts(counts: Tensor, kind: int, first: int, expert_num: int) -> Ten
     return functional.pad(torch.cat([busy + first, counts[busy]], 1), (0, 0, 0, expert_num - len(busy)))
 
 
-@operator(unmodelled="int? x_dtype=None")
+@operator()
 def npu_moe_init_routing_v2(
     x: Tensor,
     expert_idx: Tensor,
@@ -252,12 +251,7 @@ _FFN_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-@operator(
-    unmodelled=optional_tensors(
-        "scale offset deq_scale1 deq_scale2 antiquant_scale1 antiquant_scale2 antiquant_offset1 antiquant_offset2"
-    )
-    + "int? output_dtype=None"
-)
+@operator()
 def npu_ffn(
     x: Tensor,
     weight1: Tensor,

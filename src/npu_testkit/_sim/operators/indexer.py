@@ -9,7 +9,6 @@ from npu_testkit._sim.operators.catalogue import operator
 from npu_testkit._sim.operators.support import given, has_rank, one_of, require, running_to_sizes
 
 _NO_KEY = -1
-_NO_LIMIT = 2**63 - 1
 
 
 def _sequences(name: str, tensor: Tensor, layout: str, lengths: Tensor | None, table: Tensor | None) -> list[Tensor]:
@@ -28,9 +27,7 @@ def _sequences(name: str, tensor: Tensor, layout: str, lengths: Tensor | None, t
     return [row[:size] for row, size in zip(tensor_rows, sizes, strict=True)]
 
 
-@operator(
-    unmodelled=f"int pre_tokens={_NO_LIMIT}, int next_tokens={_NO_LIMIT}, int? query_dtype=None, int? key_dtype=None"
-)
+@operator()
 def npu_quant_lightning_indexer(
     query: Tensor,
     key: Tensor,

@@ -66,7 +66,7 @@ def npu_fused_linear_online_max_sum(
     return largest, shifted.exp().sum(-1), predicted, pack_bits(elsewhere, padding=True), local, kept_logits
 
 
-@operator(unmodelled="float? label_smoothing=0.0, Tensor? input=None, Tensor? weight=None")
+@operator()
 def npu_fused_cross_entropy_loss_with_max_sum(
     logits_max: Tensor, sum_exp_logits: Tensor, predicted_logits: Tensor, *, vocab_parallel_logits: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:

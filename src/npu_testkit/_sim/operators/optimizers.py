@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from npu_testkit._sim.operators.catalogue import operator
-from npu_testkit._sim.operators.schemas import Scalar
 from npu_testkit._sim.operators.support import pull_back, refuse, rounded, wide
 
 _State = tuple[Tensor, Tensor, Tensor]
@@ -87,5 +86,5 @@ def npu_bert_apply_adam(
 
 
 @operator()
-def npu_renorm_backward(grad: Tensor, self: Tensor, p: Scalar, dim: int, maxnorm: Scalar) -> Tensor:
+def npu_renorm_backward(grad: Tensor, self: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     return rounded(pull_back(lambda x: torch.renorm(x, p, dim, maxnorm), [self], grad)[0], self)

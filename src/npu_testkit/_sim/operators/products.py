@@ -24,7 +24,7 @@ def npu_bmmV2(self: Tensor, mat2: Tensor, output_sizes: Sequence[int]) -> Tensor
     return product.reshape(output_sizes) if output_sizes else product
 
 
-@operator(on_device=True, unmodelled="Tensor? bias=None, Tensor? scale=None")
+@operator(on_device=True)
 def npu_transpose_batchmatmul(
     input: Tensor,
     weight: Tensor,
@@ -78,7 +78,7 @@ def npu_convolution_transpose(
     return torch.convolution(input, weight, bias, stride, padding, dilation, True, output_padding, groups)
 
 
-operator("npu_conv2d", "npu_conv3d", on_device=True, has_out=True)(npu_convolution)
+operator("npu_conv2d", "npu_conv3d", on_device=True)(npu_convolution)
 operator("npu_conv_transpose2d", on_device=True)(npu_convolution_transpose)
 
 

@@ -116,10 +116,7 @@ def _scaled_product(
     return plus(result, offset if dtype == torch.int8 else None)
 
 
-@operator(
-    unmodelled="int? x1_dtype=None, int? x2_dtype=None, int? pertoken_scale_dtype=None, int? scale_dtype=None, "
-    "Tensor? y_scale=None"
-)
+@operator()
 def npu_quant_matmul(
     x1: Tensor,
     x2: Tensor,
@@ -183,11 +180,7 @@ def _cut(tensor: Tensor, groups: list[tuple[int, int]], dim: int = 0) -> list[Te
     return list(tensor.narrow(dim, 0, sum(sizes)).split(sizes, dim))
 
 
-@operator(
-    unmodelled="Tensor[]? offset=None, Tensor[]? activation_input=None, Tensor[]? activation_quant_scale=None, "
-    "Tensor[]? activation_quant_offset=None, int? x_dtype=None, int? weight_dtype=None, int? scale_dtype=None, "
-    "int? per_token_scale_dtype=None"
-)
+@operator()
 def npu_grouped_matmul(
     x: list[Tensor],
     weight: list[Tensor],
@@ -264,11 +257,7 @@ def npu_grouped_matmul(
     return [torch.cat([rows, unwritten(rows.new_empty(sum(map(len, x)) - len(rows), rows.shape[1]))])]
 
 
-@operator(
-    unmodelled="Tensor? smooth_scale=None, Tensor[]? weight_assist_matrix=None, Tensor? bias=None, "
-    "int? dequant_mode=0, int? quant_mode=0, int? x_dtype=None, int? weight_dtype=None, int? weight_scale_dtype=None, "
-    "int? x_scale_dtype=None"
-)
+@operator()
 def npu_grouped_matmul_swiglu_quant_v2(
     x: Tensor,
     weight: list[Tensor],

@@ -139,10 +139,7 @@ def npu_group_quant(
     return quantize(plus(_smoothed(x, scale, group_index), offset), dtypes.decode(dst_dtype))
 
 
-_OTHER_GRANULARITIES = "str quant_mode='pertoken', float dst_type_max=0.0"
-
-
-@operator(unmodelled=_OTHER_GRANULARITIES)
+@operator()
 def npu_dynamic_quant(
     input: Tensor,
     *,
@@ -153,7 +150,7 @@ def npu_dynamic_quant(
     return quantize_rows(_smoothed(input, smooth_scales, group_index), dtypes.decode(dst_type))
 
 
-@operator(unmodelled=_OTHER_GRANULARITIES)
+@operator()
 def npu_dynamic_quant_asymmetric(
     input: Tensor,
     *,
@@ -225,7 +222,7 @@ def _npu_quant_rms_norm(
     output.copy_(npu_rms_norm_quant(self, gamma, beta, scale, offset, eps))
 
 
-@operator(unmodelled="int axis=-1")
+@operator()
 def npu_add_rms_norm_quant(
     x1: Tensor,
     x2: Tensor,

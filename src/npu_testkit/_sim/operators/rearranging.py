@@ -10,7 +10,6 @@ from torch.nn import functional
 
 from npu_testkit._sim.operators import dtypes
 from npu_testkit._sim.operators.catalogue import operator
-from npu_testkit._sim.operators.schemas import Scalar
 from npu_testkit._sim.operators.support import has_rank, not_modelled, refuse, require, same_dtype
 
 
@@ -18,7 +17,7 @@ def _fresh(view: Tensor) -> Tensor:
     return view.clone(memory_format=torch.contiguous_format)
 
 
-@operator(on_device=True, has_out=True)
+@operator(on_device=True)
 def npu_transpose(self: Tensor, perm: Sequence[int], require_contiguous: bool = True) -> Tensor:
     refuse(**{"require_contiguous=False for a strided input": not (require_contiguous or self.is_contiguous())})
     return _fresh(self.permute(list(perm)))
@@ -52,18 +51,18 @@ def copy_memory_(self: Tensor, src: Tensor, non_blocking: bool = False) -> Tenso
     return self.copy_(src, non_blocking)
 
 
-@operator(on_device=True, has_out=True)
+@operator(on_device=True)
 def npu_broadcast(self: Tensor, size: Sequence[int]) -> Tensor:
     return _fresh(self.expand(size))
 
 
-@operator(on_device=True, has_out=True)
+@operator(on_device=True)
 def npu_reshape(self: Tensor, shape: Sequence[int], can_refresh: bool = False) -> Tensor:
     refuse(can_refresh=can_refresh)
     return _fresh(self.reshape(shape))
 
 
-@operator(on_device=True, has_out=True)
+@operator(on_device=True)
 def npu_slice(self: Tensor, offsets: Sequence[int], size: Sequence[int]) -> Tensor:
     require(len(offsets) == len(size) == self.dim(), f"offsets and size must each have {self.dim()} entries")
     for dim, (start, length) in enumerate(zip(offsets, size, strict=True)):
@@ -71,7 +70,7 @@ def npu_slice(self: Tensor, offsets: Sequence[int], size: Sequence[int]) -> Tens
     return _fresh(self)
 
 
-@operator(on_device=True, has_out=True)
+@operator(on_device=True)
 def npu_indexing(
     self: Tensor,
     begin: Sequence[int],
@@ -99,7 +98,7 @@ def npu_pad(input: Tensor, paddings: Sequence[int]) -> Tensor:
 
 @operator()
 def npu_one_hot(
-    self: Tensor, num_classes: int = -1, depth: int = 1, on_value: Scalar = 1, off_value: Scalar = 0
+    self: Tensor, num_classes: int = -1, depth: int = 1, on_value: float = 1, off_value: float = 0
 ) -> Tensor:
     """`depth` is the number of classes. Despite its name, `num_classes` is the position of the new axis."""
     refuse(num_classes=num_classes not in (-1, self.dim()))
@@ -119,7 +118,7 @@ def npu_min(self: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tens
     return values, indices.int()
 
 
-@operator(on_device=True, has_out=True)
+@operator(on_device=True)
 def npu_sort_v2(self: Tensor, dim: int = -1, descending: bool = False) -> Tensor:
     return self.sort(dim=dim, descending=descending).values
 

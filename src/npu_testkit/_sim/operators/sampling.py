@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from npu_testkit._sim.operators.catalogue import operator
-from npu_testkit._sim.operators.schemas import Scalar
 from npu_testkit._sim.operators.support import has_rank, pull_back, refuse, require, rounded, wide
 
 _CHANNEL_BLOCK = 16
@@ -151,7 +150,7 @@ def npu_random_choice_with_mask(x: Tensor, count: int = 256, seed: int = 0, seed
 
 
 @operator()
-def npu_stride_add(self: Tensor, other: Tensor, offset1: Scalar, offset2: Scalar, c1_len: Scalar) -> Tensor:
+def npu_stride_add(self: Tensor, other: Tensor, offset1: float, offset2: float, c1_len: float) -> Tensor:
     """Add two runs of channels. The offsets and the length count blocks of 16, and missing channels are zeros."""
 
     def run(tensor: Tensor, offset: float) -> Tensor:

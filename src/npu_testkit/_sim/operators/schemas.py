@@ -2,64 +2,36 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeAlias
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 
-Scalar: TypeAlias = float  # a schema's Scalar, which leaves an int an int
-Lengths: TypeAlias = Sequence[int]  # a schema's SymInt[], for which a tensor may be passed too
-
-_TYPES = {
-    "Lengths": "SymInt[]",
-    "list[Tensor]": "Tensor[]",
-    "Sequence[int]": "int[]",
-    "Sequence[bool]": "bool[]",
-    "None": "()",
-}
-_EITHER = "Tensor | Sequence[int]"  # becomes two overloads
+FILE = Path(__file__).with_name("schemas.txt")
+"""torch_npu's own schemas of the built-in stand-ins, one on each line. checks/card_tables.py writes it."""
 
 
-def optional_tensors(names: str) -> str:
-    """Return the start of a list of options in schema notation."""
-    return "".join(f"Tensor? {name}=None, " for name in names.split())
+@functools.cache
+def _originals() -> dict[str, tuple[str, dict[str, str]]]:
+    found: dict[str, tuple[str, dict[str, str]]] = {}
+    for line in FILE.read_text(encoding="utf-8").splitlines():
+        head, bracket, rest = line.partition("(")
+        namespace, _, qualified = head.partition("::")
+        name, _, overload = qualified.partition(".")
+        found.setdefault(name, (namespace, {}))[1][overload] = bracket + rest
+    return found
 
 
-def _type(annotation: str) -> str:
-    if annotation.startswith("tuple["):
-        return f"({', '.join(_type(part.removesuffix(' | None')) for part in annotation[6:-1].split(', '))})"
-    bare = annotation.removesuffix(" | None")
-    return _TYPES.get(bare, bare) + "?" * (bare != annotation)
+def namespace_of(name: str) -> str:
+    """Return where in `torch.ops` an operator is: "atb" for those of Ascend's Transformer Boost, otherwise "npu"."""
+    return _originals()[name][0] if name in _originals() else "npu"
 
 
-def _argument(parameter: inspect.Parameter, mutates: Collection[str], either: str) -> str:
-    kind = _type(parameter.annotation.replace(_EITHER, either))
-    if parameter.name in mutates:
-        kind = kind.replace("Tensor", f"Tensor({parameter.name}!)")
-    default = list(parameter.default) if isinstance(parameter.default, tuple) else parameter.default
-    return f"{kind} {parameter.name}" + ("" if default is parameter.empty else f"={default!r}")
-
-
-def infer(body: Callable[..., Any], mutates: Collection[str], options: Sequence[str], has_out: bool) -> dict[str, str]:
-    """Return the schema of each overload of a built-in body, from its annotations and further keyword options."""
-    signature = inspect.signature(body)
-    parameters = signature.parameters.values()
-
-    def schema(either: str, *more: str) -> str:
-        positional = [_argument(p, mutates, either) for p in parameters if p.kind is not p.KEYWORD_ONLY]
-        keywords = [*(_argument(p, mutates, either) for p in parameters if p.kind is p.KEYWORD_ONLY), *options, *more]
-        arguments = [*positional, "*", *keywords] if keywords else positional
-        return f"({', '.join(arguments)}) -> {_type(signature.return_annotation)}"
-
-    overloads = {"": schema("Tensor")}
-    if any(_EITHER in parameter.annotation for parameter in parameters):
-        overloads["List"] = schema("Sequence[int]")
-    if has_out:
-        several = signature.return_annotation.startswith("tuple[")
-        outs = ("Tensor? workspace=None", "Tensor(out!)[] out") if several else ("Tensor(out!) out",)
-        overloads["out"] = schema("Tensor", *outs)
-    return overloads
+def of_original(name: str) -> dict[str, str]:
+    """Return the schema of each overload, without the name."""
+    return _originals()[name][1]
 
 
 def checked(name: str, schema: str) -> str:
