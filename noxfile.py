@@ -272,6 +272,7 @@ def real_wheel(session):
     of_the_card = (f"tests/device/test_{name}.py" for name in ("fallbacks", "host_code"))
     without_a_card(session, "pytest", "tests/scenarios", *of_the_card, "-q")
     without_a_card(session, "checks.differential", "--every", "8", "--samples", "2", "--dtypes", "float16", "int32")
+    without_a_card(session, "checks.card_tables", "--schemas")
 
 
 @nox.session
@@ -287,7 +288,7 @@ def differential(session, chip):
     """Hold the simulator to the real torch_npu: its names, the stand-ins, and OpInfo, which takes the arguments."""
     install_real_wheel(session, "scipy", *group("test"))
     without_a_card(session, "checks.wheel_names", chip=chip)
-    without_a_card(session, "checks.wheel_stand_ins", chip=chip)
+    without_a_card(session, "checks.differential", "--stand-ins", "tests/operators", chip=chip)
     without_a_card(session, "checks.differential", *session.posargs, chip=chip)
 
 

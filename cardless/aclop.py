@@ -10,7 +10,7 @@ from cardless.aclnn import shortened
 
 aten = torch.ops.aten
 FORMAT_CHANGES = {"Identity", "TransData"}
-RESIZING = {"NonZero", "MaskedSelect"}
+RESIZING = {"NonZero", "MaskedSelect", "RotatedNMS"}
 
 
 def _axes(axes):

@@ -17,10 +17,10 @@ NEVER = "only the simulator raises", "silent fall-back", "a fall-back that the l
 DIFFERENCES = *NEVER, "only the real one raises", "warns of a fall-back in vain", "device", "dtype", "shape"
 DIFFERENCES += "strides", "format label"
 APART = "refused by CANN's kernels, says a source", "depends on a kernel that was not computed", "crashed"
-APART += ("a changed argument that only a kernel can refuse, and the simulator does",)
+APART += ("a changed argument that only a kernel can refuse, and the simulator does", "warned of a defect")
 
 
-def differences(real, simulated, is_changed):
+def differences(call, real, simulated):
     """Yield each kind of difference, with its details."""
     if "died" in real or "died" in simulated:
         yield APART[2] if "died" in real else NEVER[0], "the process died"
@@ -28,13 +28,15 @@ def differences(real, simulated, is_changed):
         if "error" not in simulated and not simulated["refusals"]:
             yield APART[1] if real.get("blind") else "only the real one raises", real["error"]
     elif "error" in simulated:
-        yield APART[3] if is_changed else NEVER[0], simulated["error"]
+        yield APART[3] if "=" in call else NEVER[0], simulated["error"]
     elif simulated["refusals"]:
         yield APART[0], simulated["refusals"][0]
+    elif simulated["defect"]:
+        yield APART[4], ""
     else:
         if real["falls back"] != simulated["falls back"]:
             yield NEVER[1] if real["falls back"] else "warns of a fall-back in vain", ""
-        if real["round trip"] and not real["falls back"]:
+        if real["round trip"] and not real["falls back"] and not call.startswith("npu_"):
             yield NEVER[2], ""
         comparable = all(real[kind] == simulated[kind] for kind in ("shape", "device"))
         for kind in ("device", "dtype", "shape", *("strides", "format label") * comparable):
@@ -47,7 +49,7 @@ def report(real, simulated, options):
     calls = [call for call, line in real.items() if simulated.get(call, {}).get("arguments") == line["arguments"]]
     found = collections.defaultdict(dict)
     for call in calls:
-        for kind, details in differences(real[call], simulated[call], "=" in call):
+        for kind, details in differences(call, real[call], simulated[call]):
             found[kind][call] = details
     for kind in (kind for kind in (*DIFFERENCES, *APART) if found[kind]):
         print(f"{kind}: {len(found[kind])}")

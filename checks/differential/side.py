@@ -24,7 +24,7 @@ from npu_testkit._sim.operators import catalogue  # noqa: E402
 IS_REAL = os.environ["NPU_TESTKIT_DEVICE"] == "npu"
 SECONDS_FOR_A_CALL, MOST_ELEMENTS = 20, 20_000
 if IS_REAL:
-    from cardless import launch
+    from cardless import aclop, launch
 
     launch.shapes_only = True
 
@@ -96,9 +96,11 @@ def observe(function, *, goes_on=False):
             facts["error"] = f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
     facts["falls back"] = bool(handed_over) or any(each.falls_back for each in findings)
     facts["refusals"] = [f"{each.operator}: {each.limit}" for each in findings if each.is_refused]
+    facts["defect"] = any(each.deviates and each.operator.startswith("torch_npu.") for each in findings)
     if IS_REAL:
         idle = [downloads for _, is_computed, downloads in launch.launched if not is_computed]
         facts["blind"] = bool(idle) and launch.counter("downloads") > idle[0]
+        facts["blind"] |= any(name in aclop.RESIZING and not is_computed for name, is_computed, _ in launch.launched)
         facts["round trip"] = launch.counter("round_trips") > trips
         facts["kernels"] = [name for name, *_ in launch.launched][:30]
     if results is not None:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+import npu_testkit as nt
 from tests.operators.harness import agree_with_gradients, close, on_cpu, on_device, ops, same
 
 pytestmark = pytest.mark.simulator
@@ -99,7 +100,8 @@ def test_rms_and_layer_norms(shape):
         lambda x, other, gamma, beta: functional.layer_norm(x + other, shape, gamma, beta) + x + other,
         *inputs,
     )
-    close(ops.npu_add_layer_norm(*inputs)[:3], torch.native_layer_norm(x + other, shape, gamma, beta, 1e-5))
+    y, *statistics = torch.native_layer_norm(x + other, shape, gamma, beta, 1e-5)
+    close(ops.npu_add_layer_norm(*inputs)[:3], (y, *(each.flatten(-len(shape)) for each in statistics)))
     assert ops.npu_add_layer_norm(*inputs)[3].isnan().all()
     agree_with_gradients(
         lambda x, other, gamma, beta: ops.npu_deep_norm(x, other, beta, gamma)[2],
@@ -160,8 +162,8 @@ def test_rotary_embeddings(mode):
     expected = turned(x, angles, mode)
     matrix = turned(torch.eye(8), torch.tensor(torch.pi / 2), mode)
     close(ops.npu_rotary_mul(x, *tables(angles, mode), rotate=matrix), expected)
-    with pytest.raises(RuntimeError, match="no gradient"):
-        ops.npu_rotary_mul(x.clone().requires_grad_(), x, x, rotate=matrix).sum().backward()
+    with pytest.warns(nt.PortabilityWarning, match="backward pass ignores `rotate`"):
+        ops.npu_rotary_mul(x.clone().requires_grad_(), x, x, rotate=matrix)
     query, key = on_device((x, 2 * x))
     results = torch.ops.npu.npu_apply_rotary_pos_emb(query, key, *on_device(tables(angles, mode)), rotary_mode=mode)
     assert results[0] is query and results[1] is key
@@ -260,7 +262,7 @@ def test_top_k_top_p(p, k, kept):
         (RuntimeError, "tensor of floats", lambda x: ops.npu_fast_gelu(x.int())),
         (RuntimeError, "approximate must be one of", lambda x: ops.npu_gelu(x, approximate="fast")),
         (RuntimeError, "gamma's shape", lambda x: ops.npu_rms_norm(x, x[0, :1])),
-        (RuntimeError, "one shape", lambda x: ops.npu_add_rms_norm(x, x[:1], x[0])),
+        (RuntimeError, "shapes must be equal", lambda x: ops.npu_add_rms_norm(x, x[:1], x[0])),
         (RuntimeError, "x2 is torch.float16", lambda x: ops.npu_add_rms_norm(x, x.half(), x[0])),
         (RuntimeError, "2 dimensions", lambda x: ops.npu_linear(x[None], x)),
         (RuntimeError, "rotary_mode", lambda x: ops.npu_rotary_mul(x, x, x, "quarter")),

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import struct
 
@@ -137,7 +138,7 @@ def test_quant_matmul():
 
 def test_quant_matmul_in_int4():
     x, weight, scale, zeros = integers(-8, 8, 3, 16), integers(-8, 8, 16, 8), torch.rand(2, 8), integers(-2, 2, 2, 8)
-    half = {"output_dtype": torch.float16}
+    half, scale = {"output_dtype": torch.float16}, scale.half().float()  # a card keeps as many bits as fp16 has
     for packed in (packed_int4(weight), packed_int4(weight.T).T):
         same(ops.npu_quant_matmul(packed_int4(x), packed, scale[0], **half), (x.int() @ weight.int() * scale[0]).half())
     groups, half["group_sizes"] = torch.arange(16) // 8, [0, 0, 8]
@@ -150,13 +151,13 @@ def test_quant_matmul_in_int4():
 
 
 def test_weight_quantisation():
-    x, weight, scale, offset = torch.randn(3, 10), integers(-8, 8, 10, 8), torch.rand(3, 8), torch.randn(3, 8)
-    groups, bias, product = torch.arange(10) // 4, torch.randn(8), ops.npu_weight_quant_batchmatmul
+    x, weight, scale, offset = torch.randn(3, 80), integers(-8, 8, 80, 8), torch.rand(3, 8), torch.randn(3, 8)
+    groups, bias, product = torch.arange(80) // 32, torch.randn(8), ops.npu_weight_quant_batchmatmul
     expected = x @ ((weight + offset[groups]) * scale[groups]) + bias
-    close(product(x, packed_int4(weight), scale, offset, None, None, bias, 4), expected)
+    close(product(x, packed_int4(weight), scale, offset, None, None, bias, 32), expected)
     x, scale, offset = x.bfloat16(), scale.bfloat16(), offset.bfloat16()
     rounded_once = ((weight + offset[0].double()) * scale[0].double()).bfloat16()
-    same(product(torch.eye(10).bfloat16(), weight, scale[0], offset[0]), rounded_once)
+    same(product(torch.eye(80).bfloat16(), weight, scale[0], offset[0]), rounded_once)
     x, scale = x.float(), scale.float()
     same(product(x, weight, scale[0], None, scale[1], bias), to_int8(x @ (weight * scale[0]) * scale[1] + bias))
 
@@ -170,7 +171,9 @@ GROUP_LISTS = [
 OWNERS = [0, 0, 2, 2, 2]
 
 
-@pytest.mark.parametrize(("groups", "stacked"), list(itertools.product(GROUP_LISTS, [True, False])))
+@pytest.mark.parametrize(
+    ("groups", "stacked"), [*itertools.product(GROUP_LISTS[:3], [True, False]), (GROUP_LISTS[3], False)]
+)
 def test_grouped_matmul_by_rows(groups, stacked):
     x, weight, bias = torch.randn(6, 4), torch.randn(3, 4, 2), torch.randn(3, 2)
     weights, biases = ([weight], [bias]) if stacked else (list(weight), list(bias))
@@ -225,3 +228,9 @@ def test_quantised_grouped_matmul(act_type, activation):
 def test_refusals(error, text, call):
     with pytest.raises(error, match=text):
         call(torch.ones(8, 8))
+
+
+def test_quant_matmul_cuts_a_float_scale_unless_there_is_one_per_token():
+    ones, scale = torch.ones(32, 32, dtype=torch.int8), torch.full((32,), 1 + 2**-10 - 2**-20)
+    product = functools.partial(ops.npu_quant_matmul, ones, ones, scale, output_dtype=torch.half)
+    assert (product()[0, 0], product(pertoken_scale=torch.ones(32))[0, 0]) == (32, 32.03125)

@@ -34,7 +34,11 @@ def test_only_responsible_boxes_are_assigned():
     overlaps = torch.tensor([[0.9, 0.1, 0.2, 0.8], [0.0, 0.3, 0.1, 0.0]])
     flags, start = torch.tensor([1, 1, 1, 0], dtype=torch.uint8), torch.full((4,), -1.0)
     for assign_all in (True, False):
-        maxima = *overlaps.max(0), *overlaps.max(1)
+        maxima = [
+            each.to(kind)
+            for dim in (0, 1)
+            for each, kind in zip(overlaps.max(dim), (torch.float32, torch.int32), strict=True)
+        ]
         assigned = ops.npu_grid_assign_positive(start, overlaps, flags, *maxima, 2, 0.5, 0.0, assign_all)
         assert assigned.tolist() == [1, 2, -1, -1]
 

@@ -271,3 +271,43 @@ def test_a_replaced_stand_in_keeps_the_limits_of_the_operator(torch_npu):
     nt.sim.stand_in(lambda x: x, name="npu_swiglu")
     with pytest.warns(nt.PortabilityWarning, match="float64"):
         torch_npu.npu_swiglu(torch.ones(2).double().npu())
+
+
+def compiled_with_its_graphs(function):
+    from torch._dynamo.backends.common import aot_autograd
+
+    graphs = []
+
+    def keep(traced, inputs):
+        graphs.append([str(node.target) for node in traced.graph.nodes if node.op == "call_function"])
+        return torch._functorch.aot_autograd.make_boxed_func(traced)
+
+    return torch.compile(function, backend=aot_autograd(fw_compiler=keep), fullgraph=True, dynamic=True), graphs
+
+
+def test_a_compiled_stand_in_is_one_node_and_keeps_its_gradient(torch_npu):
+    def norm(x, weight):
+        return torch_npu.npu_rms_norm(x, weight)[0]
+
+    (compiled, graphs), weight = compiled_with_its_graphs(norm), torch.randn(8).npu().requires_grad_()
+    for rows in (2, 3):
+        x = torch.randn(rows, 8).npu().requires_grad_()
+        actual, expected = (torch.autograd.grad(f(x, weight).square().sum(), (x, weight)) for f in (compiled, norm))
+        nt.assert_close(actual, expected, rtol=0, atol=0)
+    assert len(graphs) == 2 and graphs[0][0] == "npu.npu_rms_norm.default"
+    assert not any("_to_copy" in target for graph in graphs for target in graph)
+
+
+def test_compiled_stand_ins_that_read_values_or_work_in_place(torch_npu):
+    mask = torch.ones(2048, 2048, dtype=torch.bool).triu(1).npu()
+
+    def step(q, cache, rows):
+        options = {"num_heads": 2, "input_layout": "BNSD", "atten_mask": mask, "sparse_mode": 3}
+        attended = torch_npu.npu_fused_infer_attention_score(q, q, q, **options)[0]
+        return torch_npu.npu_scatter_nd_update_(cache, rows, attended[0, 0, :2]) + 1
+
+    compiled, graphs = compiled_with_its_graphs(step)
+    q, rows = torch.randn(1, 2, 4, 16).half().npu(), torch.tensor([[2], [0]]).npu()
+    caches = torch.zeros(2, 3, 16).half().npu().unbind()
+    nt.assert_close(compiled(q, caches[0].clone(), rows), step(q, caches[1], rows), rtol=0, atol=0)
+    assert {"npu.npu_fused_infer_attention_score.default", "npu.npu_scatter_nd_update.default"} <= set(graphs[0])

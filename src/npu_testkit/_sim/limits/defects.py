@@ -31,6 +31,16 @@ def _has_weights_for_each_sample(call: Mapping[str, Any]) -> bool:
     return any(call.get(name) is not None and call[name].numel() > size for name in ("weight", "bias"))
 
 
+_first_expert_counts: list[int] = []
+
+
+def _has_another_default_range(call: Mapping[str, Any]) -> bool:
+    if call["active_expert_range"]:
+        return False
+    _first_expert_counts[:] = _first_expert_counts or [call["expert_num"]]
+    return bool(call["expert_num"] != _first_expert_counts[0])
+
+
 WARNED_OF = (
     Condition(
         "gelu",
@@ -63,6 +73,26 @@ WARNED_OF = (
             "normalize with ones and zeros, then scale and shift",
         ),
         _has_weights_for_each_sample,
+    ),
+    Condition(
+        "npu_moe_init_routing_v2",
+        _defect(
+            "without `active_expert_range`, it keeps the `expert_num` of the first such call in the process",
+            "op-plugin's source",
+            "torch_npu 2.13.0",
+            "pass active_expert_range=[0, expert_num]",
+        ),
+        _has_another_default_range,
+    ),
+    Condition(
+        "npu_rotary_mul",
+        _defect(
+            "its backward pass ignores `rotate`, and goes by `rotary_mode`",
+            "op-plugin's table of derivatives",
+            "torch_npu 2.13.0",
+            "use `rotate` only for inference",
+        ),
+        lambda call: call["rotate"] is not None and any(call[name].requires_grad for name in ("self", "r1", "r2")),
     ),
 )
 # Nearly every call of these is fine, since only a backward pass reads that result. The simulator gives it too.

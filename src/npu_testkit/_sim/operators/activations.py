@@ -48,7 +48,8 @@ def npu_gelu(self: Tensor, *, approximate: str = "none") -> Tensor:
 
 @operator()
 def npu_gelu_backward(grad_output: Tensor, self: Tensor, *, approximate: str = "none") -> Tensor:
-    return rounded(pull_back(lambda x: gelu(x, approximate), [self], grad_output)[0], self)
+    dtype = torch.result_type(grad_output, self)
+    return pull_back(lambda x: gelu(x, approximate), [self], grad_output)[0].to(dtype)
 
 
 @operator()

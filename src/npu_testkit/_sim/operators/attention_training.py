@@ -16,6 +16,7 @@ from npu_testkit._sim.operators.catalogue import operator
 from npu_testkit._sim.operators.packing import unpack_bits
 from npu_testkit._sim.operators.support import (
     given,
+    has_dtype,
     has_rank,
     not_modelled,
     one_of,
@@ -220,7 +221,7 @@ def npu_fusion_attention_grad(
     gen_mask_parallel: bool = True,
     sync: bool = False,
     softmax_layout: str = "",
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, None, Tensor]:
     """Use the statistics and output that are passed in: in ring attention they span more keys than this call sees."""
     refuse(softmax_in=softmax_in is not None and softmax_in.numel() > 0)
     masking = Masking(atten_mask, sparse_mode, pre_tockens, next_tockens, prefix, must_agree=True)
@@ -245,7 +246,7 @@ def npu_fusion_attention_grad(
         return torch.stack(terms).sum()
 
     dq, dk, dv = pull_back(potential, [query, key, value], torch.ones(()))
-    return rounded(dq, query), rounded(dk, key), rounded(dv, value), query.new_empty(0), query.new_empty(0)
+    return rounded(dq, query), rounded(dk, key), rounded(dv, value), None, torch.empty(0, dtype=torch.float32)
 
 
 @operator(host_arguments=("seed", "offset", "actual_seq_qlen", "actual_seq_kvlen"))
@@ -256,11 +257,12 @@ def npu_fusion_attention_grad_v3(
     actual_seq_qlen: Tensor | None = None,
     actual_seq_kvlen: Tensor | None = None,
     **options: Any,
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor | None, ...]:
     """The same as `npu_fusion_attention_grad`, with tensors for its integers."""
     refuse(**{name: options.pop(name, None) for name in ("pse", "padding_mask", "sink")})
     for name, number in (("seed", seed), ("offset", offset)):
-        options[name] = 0 if number is None else int(number)
+        has_dtype(name, given(name, number), torch.int32, torch.int64)
+        options[name] = int(given(name, number))
     for name, ends in (("actual_seq_qlen", actual_seq_qlen), ("actual_seq_kvlen", actual_seq_kvlen)):
         options[name] = None if ends is None else ends.tolist()
     return npu_fusion_attention_grad(*arguments, **options)

@@ -10,7 +10,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from npu_testkit._sim.operators.catalogue import operator
-from npu_testkit._sim.operators.support import one_of, refuse, require, rounded, wide
+from npu_testkit._sim.operators.support import (
+    has_dtype,
+    has_shape,
+    not_negative,
+    one_of,
+    refuse,
+    require,
+    rounded,
+    same_shape,
+    wide,
+)
 
 _TINY = 1e-9
 
@@ -59,16 +69,24 @@ def _diou(first: Tensor, second: Tensor) -> Tensor:
 def _pairs(boxes: Tensor, targets: Tensor, trans: bool, is_cross: bool, mode: int) -> tuple[Tensor, Tensor]:
     """Turn two [4, n] inputs into corners that broadcast to [targets or 1, n, 4]."""
     refuse(mode=mode != 0)
+    has_shape("self", boxes, 4, None)
+    has_shape("gtboxes", targets, 4, None if is_cross else boxes.shape[1])
     first, second = wide(boxes).T, wide(targets).T
     if trans:
         first, second = from_centre(*_corners(first)), from_centre(*_corners(second))
     return first[None], second[:, None] if is_cross else second[None]
 
 
+def _narrower(result: Tensor, boxes: Tensor, targets: Tensor) -> Tensor:
+    return rounded(result, targets if targets.dtype == torch.float16 else boxes)
+
+
 @operator("npu_iou", "npu_ptiou")
 def npu_iou(bboxes: Tensor, gtboxes: Tensor, mode: int = 0) -> Tensor:
     """This kernel works in fp16, and widens each side by 0.01 where it takes a box's own area."""
     one_of("mode", mode, (0, 1))
+    has_shape("bboxes", bboxes, None, 4)
+    has_shape("gtboxes", gtboxes, None, 4)
     boxes, targets = bboxes.half()[None], gtboxes.half()[:, None]
     shared, whole = _intersection(boxes, targets), _area(targets, 0.01)
     return rounded((shared / (whole if mode else whole + _area(boxes, 0.01) - shared)).half(), bboxes)
@@ -76,15 +94,15 @@ def npu_iou(bboxes: Tensor, gtboxes: Tensor, mode: int = 0) -> Tensor:
 
 @operator(differentiable=True)
 def npu_giou(self: Tensor, gtboxes: Tensor, trans: bool = False, is_cross: bool = False, mode: int = 0) -> Tensor:
-    refuse(is_cross=is_cross)
+    require(trans and not is_cross, "npu_giou takes only trans=True and is_cross=False")
     first, second = _pairs(self, gtboxes, trans, is_cross, mode)
     hull = _hull_size(first, second).prod(-1) + _TINY
-    return rounded((_iou(first, second) - (hull - _union(first, second)) / hull).T, self)
+    return _narrower((_iou(first, second) - (hull - _union(first, second)) / hull).T, self, gtboxes)
 
 
 @operator(differentiable=True)
 def npu_diou(self: Tensor, gtboxes: Tensor, trans: bool = False, is_cross: bool = False, mode: int = 0) -> Tensor:
-    return rounded(_diou(*_pairs(self, gtboxes, trans, is_cross, mode)), self)
+    return _narrower(_diou(*_pairs(self, gtboxes, trans, is_cross, mode)), self, gtboxes)
 
 
 @operator(differentiable=True)
@@ -101,7 +119,7 @@ def npu_ciou(
     angle, other_angle = ((size[..., 0] / (size[..., 1] + _TINY)).atan() for size in sizes)
     misshape = (2 / math.pi * (angle - other_angle)).square()
     weight = (misshape / (1 - _iou(first, second) + misshape + _TINY)).detach()
-    return rounded(_diou(first, second) - weight * misshape, self)
+    return _narrower(_diou(first, second) - weight * misshape, self, gtboxes)
 
 
 def survivors(order: Tensor, overlap: Callable[[int, list[int]], Tensor], threshold: float) -> list[int]:
@@ -134,6 +152,7 @@ def npu_nms_v4(
     pad_to_max_output_size: bool = False,  # torch_npu allocates the full length either way
 ) -> tuple[Tensor, Tensor]:
     length = int(max_output_size)
+    not_negative(max_output_size=[length])
     kept = _suppress(self, by_score(scores, float(scores_threshold)), float(iou_threshold))[:length]
     return torch.tensor(kept + [0] * (length - len(kept)), dtype=torch.int32), torch.tensor(len(kept)).int()
 
@@ -158,6 +177,7 @@ def npu_batch_nms(
     transpose_box: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     refuse(change_coordinate_frame=change_coordinate_frame, transpose_box=transpose_box)
+    has_shape("self", self, len(scores), None, None, 4)
     tables, counts = [], []
     for boxes, marks in zip(self.expand(*scores.shape, 4), scores, strict=True):
         labels = torch.arange(marks.shape[1]).expand_as(marks)
@@ -187,6 +207,8 @@ def npu_bounding_box_encode(
     stds2: float,
     stds3: float,
 ) -> Tensor:
+    has_shape("ground_truth_box", ground_truth_box, len(anchor_box), 4)
+    same_shape(anchor_box=anchor_box, ground_truth_box=ground_truth_box)
     (centre, size), (true_centre, true_size) = centre_and_size(anchor_box, 1), centre_and_size(ground_truth_box, 1)
     deltas = torch.cat([(true_centre - centre) / size, (true_size / size).log()], -1)
     means, stds = deltas.new_tensor([[means0, means1, means2, means3], [stds0, stds1, stds2, stds3]])
@@ -208,6 +230,8 @@ def npu_bounding_box_decode(
     max_shape: Sequence[int],
     wh_ratio_clip: float,
 ) -> Tensor:
+    has_shape("rois", rois, None, 4)
+    same_shape(rois=rois, deltas=deltas)
     centre, size = centre_and_size(rois, 1)
     means, stds = centre.new_tensor([[means0, means1, means2, means3], [stds0, stds1, stds2, stds3]])
     shift, growth = _corners(wide(deltas) * stds + means)
@@ -224,15 +248,22 @@ def npu_yolo_boxes_encode(
     stride: Tensor,
     performance_mode: bool = False,  # permits less precision, and does not demand it
 ) -> Tensor:
+    has_shape("self", self, None, 4)
+    same_shape(self=self, gt_bboxes=gt_bboxes)
+    has_shape("stride", stride, len(gt_bboxes))
+    has_dtype("stride", stride, torch.int32)
     (centre, size), (true_centre, true_size) = centre_and_size(self), centre_and_size(gt_bboxes)
     place = ((true_centre - centre) / stride.unsqueeze(-1) + 0.5).clamp(1e-6, 1 - 1e-6)
-    return rounded(torch.cat([place, (true_size / size).clamp(min=1e-6).log()], -1), self)
+    return rounded(torch.cat([place, (true_size / size).clamp(min=1e-6).log()], -1), gt_bboxes)
 
 
 @operator()
 def npu_anchor_response_flags(
     self: Tensor, featmap_size: Sequence[int], stride: Sequence[int], num_base_anchors: int
 ) -> Tensor:
+    has_shape("self", self, None, 4)
+    has_dtype("self", self, torch.float16, torch.float32)
+    require(len(featmap_size) == 2, f"featmap_size must have 2 entries, not {len(featmap_size)}")
     column, row = (centre_and_size(self)[0] / torch.tensor(stride)).floor().long().T
     flags = torch.zeros(*featmap_size, num_base_anchors, dtype=torch.uint8)
     flags[row, column] = 1

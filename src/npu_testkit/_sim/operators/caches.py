@@ -7,7 +7,7 @@ from torch import Tensor
 
 from npu_testkit._sim.operators import norms, rotary
 from npu_testkit._sim.operators.catalogue import operator
-from npu_testkit._sim.operators.support import has_rank, one_of, refuse, require, same_dtype
+from npu_testkit._sim.operators.support import has_rank, has_shape, one_of, refuse, require, same_dtype, same_shape
 
 _C0 = 16
 
@@ -87,6 +87,8 @@ def npu_kv_rmsnorm_rope_cache(
     refuse(**{f"cache_mode={cache_mode!r}": cache_mode.startswith("PA_BLK")})
     one_of("cache_mode", cache_mode, ("Norm", "PA", "PA_BNSD", "PA_NZ"))
     require(kv.dim() == 4 and kv.shape[1] == 1, f"kv must be [batch, 1, token, size], but is {list(kv.shape)}")
+    same_shape(cos=cos, sin=sin)
+    has_shape("cos", cos, None, 1, None, kv.shape[-1] - len(gamma))
     latent = norms.npu_rms_norm(kv[..., : len(gamma)], gamma, epsilon)[0]
     rotated = rotary.npu_interleave_rope(kv[..., len(gamma) :], cos, sin)
     if cache_mode == "Norm":  # each batch entry is a block of its own

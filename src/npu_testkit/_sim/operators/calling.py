@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from npu_testkit._base.operands import tensors_in
-from npu_testkit._sim import queue, state
+from npu_testkit._sim import queue
 from npu_testkit._sim.limits import reporting, stand_in_guard
 from npu_testkit._sim.operators import catalogue, schemas, visibility
 from npu_testkit._sim.operators.catalogue import Operator
-from npu_testkit._sim.operators.support import as_bytes
+from npu_testkit._sim.operators.support import as_bytes, is_on
 from npu_testkit._sim.rules import precision
 
 
@@ -66,7 +66,7 @@ def _common_device(name: str, tensors: list[Tensor]) -> torch.device:
 
 def _require_on_host(operator: Operator, arguments: Mapping[str, list[Tensor]]) -> None:
     # The 310P's kernel for paged attention reads the lengths from the card.
-    if operator.name == "_npu_paged_attention" and state.chip.family.label == "310P":
+    if operator.name == "_npu_paged_attention" and is_on("310P"):
         return
     for name, tensors in arguments.items():
         if any(tensor.device.type == "npu" for tensor in tensors):
@@ -94,6 +94,8 @@ def _run_on_host(
     originals = {id(tensor): tensor for tensor in tensors}
     place = "meta" if device.type == "meta" else "cpu"
     hosts = {key: tensor.to(place, copy=True) for key, tensor in originals.items()}
+    for host in (each for each in hosts.values() if each.requires_grad):  # a kernel allocates its gradients
+        host.register_hook(lambda gradient: None if gradient is None else gradient.contiguous())
     versions = {key: _version(host) for key, host in hosts.items()}
     host_args, host_kwargs = pytree.tree_map_only(Tensor, lambda tensor: hosts[id(tensor)], (args, kwargs))
     with contextlib.nullcontext() if torch.get_default_device().type == place else torch.device(place):

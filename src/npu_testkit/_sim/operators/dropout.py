@@ -82,4 +82,5 @@ def npu_dropout_with_add_softmax(
 ) -> tuple[Tensor, Tensor, Tensor]:
     shares = torch.add(wide(x1), wide(self), alpha=alpha).softmax(dim)
     dropped, mask = _npu_dropout(shares, prob)
+    mask = functional.pad(mask, (0, max(self.numel() - len(mask), 0)))[: self.numel()]  # a byte for each element
     return mask, rounded(shares.detach(), self), rounded(dropped, self)

@@ -8,6 +8,8 @@ from npu_testkit._sim.operators.support import not_modelled
 
 INT4 = torch.quint4x2  # torch_npu's way to ask for signed 4-bit integers, eight to an int32
 
+QUINT8 = 13
+
 _ASCEND_IDS = {
     "float32": 0, "float16": 1, "int8": 2, "int32": 3, "uint8": 4, "int16": 6, "uint16": 7, "uint32": 8, "int64": 9,
     "uint64": 10, "float64": 11, "bool": 12, "string": 13, "complex64": 16, "complex128": 17, "bfloat16": 27,

@@ -15,6 +15,8 @@ from npu_testkit._sim.operators.quantizing import quantize, quantize_rows
 from npu_testkit._sim.operators.support import (
     given,
     has_rank,
+    has_shape,
+    is_on,
     not_modelled,
     one_of,
     plus,
@@ -37,7 +39,8 @@ def _best(scores: Tensor, k: int, name: str = "k") -> Tensor:
 
 def _retire(experts: Tensor, finished: Tensor | None, count: int) -> Tensor:
     """Send finished rows to an expert that does not exist."""
-    return (experts if finished is None else experts.masked_fill(finished.reshape(*experts.shape[:-1], 1), count)).int()
+    has_shape("finished", finished, *experts.shape[:-1])
+    return (experts if finished is None else experts.masked_fill(finished.unsqueeze(-1), count)).int()
 
 
 def _rows_or_zeros(rows: Tensor, positions: Tensor) -> Tensor:
@@ -89,6 +92,8 @@ def npu_moe_gating_top_k(
     eps: float = 1e-20,
 ) -> tuple[Tensor, Tensor, Tensor]:
     has_rank("x", x, 2)
+    has_shape("bias", bias, x.shape[1])
+    same_dtype(x=x, bias=bias)
     one_of("group_select_mode", group_select_mode, (0, 1))
     refuse(norm_type=norm_type not in (0, 1))
     shares = wide(x).sigmoid() if norm_type else wide(x).softmax(-1)
@@ -152,6 +157,9 @@ def npu_moe_init_routing_v2(
     require(offset is None or quant_mode == 0, "only quant_mode=0 takes an offset")
     first, stop = active_expert_range or (0, expert_num)
     require(0 <= first < stop, "expert_num or active_expert_range must name at least one expert")
+    is_older_kernel = is_on("310P")
+    if is_older_kernel:
+        require(not drop_pad_mode and quant_mode == -1, "the 310P's kernel neither drops nor quantises")
 
     # A copy is one token sent to one expert. `sources` holds the copy in each row of the result, or -1.
     experts = expert_idx.flatten().long() - first
@@ -183,13 +191,16 @@ def npu_moe_init_routing_v2(
         expanded = expanded.unflatten(0, (-1, expert_capacity))
     else:
         expanded = torch.cat([expanded[: len(copies)], unwritten(expanded[len(copies) :])])
+    if is_older_kernel:
+        return expanded, row_idx.int(), counts.cumsum(0).int(), unwritten(torch.empty(expert_num, dtype=torch.int32))
     return expanded, row_idx.int(), _token_counts(counts, expert_tokens_num_type, first, expert_num), scales
 
 
 @operator()
 def npu_moe_compute_expert_tokens(sorted_expert_for_source_row: Tensor, num_expert: int) -> Tensor:
     has_rank("sorted_expert_for_source_row", sorted_expert_for_source_row, 1)
-    return torch.searchsorted(sorted_expert_for_source_row.contiguous(), torch.arange(num_expert), right=True).int()
+    ends = torch.searchsorted(sorted_expert_for_source_row.contiguous(), torch.arange(num_expert), right=True)
+    return ends.to(sorted_expert_for_source_row.dtype)
 
 
 @operator()
@@ -237,6 +248,8 @@ def npu_moe_token_unpermute(
 ) -> Tensor:
     refuse(padded_mode=padded_mode, restore_shape=restore_shape)
     has_rank("permuted_tokens", permuted_tokens, 2)
+    has_rank("sorted_indices", sorted_indices, 1)
+    has_shape("probs", probs, None, None)
     copies = _rows_or_zeros(wide(permuted_tokens), sorted_indices.where(sorted_indices < len(permuted_tokens), -1))
     if probs is not None:
         copies = times(copies.unflatten(0, probs.shape), probs.unsqueeze(-1)).sum(1)

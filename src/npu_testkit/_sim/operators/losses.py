@@ -9,12 +9,24 @@ from torch.nn import functional
 
 from npu_testkit._sim.operators.catalogue import operator
 from npu_testkit._sim.operators.packing import pack_bits, unpack_bits
-from npu_testkit._sim.operators.support import given, has_rank, one_of, refuse, require, rounded, same_dtype, wide
+from npu_testkit._sim.operators.support import (
+    given,
+    has_rank,
+    has_shape,
+    one_of,
+    refuse,
+    require,
+    rounded,
+    same_dtype,
+    same_shape,
+    wide,
+)
 
 
 @operator(differentiable=True)
 def npu_softmax_cross_entropy_with_logits(self: Tensor, labels: Tensor) -> Tensor:
     has_rank("self", self, 2)
+    has_rank("labels", labels, 1, 2)
     return rounded(-(wide(labels.detach()) * wide(self).log_softmax(-1)).sum(-1), self)
 
 
@@ -55,6 +67,7 @@ def npu_fused_linear_online_max_sum(
     return_logits: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]:
     same_dtype(input=input, weight=weight)
+    has_shape("target", target, len(input))
     require(0 <= vocab_start_index <= vocab_end_index, "the vocabulary's range must start at 0 or later and not fall")
     logits = wide(input) @ wide(weight).T
     largest = logits.amax(-1)
@@ -70,8 +83,12 @@ def npu_fused_linear_online_max_sum(
 def npu_fused_cross_entropy_loss_with_max_sum(
     logits_max: Tensor, sum_exp_logits: Tensor, predicted_logits: Tensor, *, vocab_parallel_logits: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
+    has_rank("logits_max", logits_max, 1)
+    same_shape(logits_max=logits_max, sum_exp_logits=sum_exp_logits, predicted_logits=predicted_logits)
+    same_dtype(logits_max=logits_max, sum_exp_logits=sum_exp_logits, predicted_logits=predicted_logits)
+    has_shape("vocab_parallel_logits", vocab_parallel_logits, len(logits_max), None)
     softmax = None if vocab_parallel_logits is None else _shares(vocab_parallel_logits, logits_max, sum_exp_logits)
-    return sum_exp_logits.log() - predicted_logits, softmax
+    return sum_exp_logits.log() - predicted_logits, None if softmax is None else softmax.to(logits_max.dtype)
 
 
 @operator()

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from npu_testkit._sim.operators import batch_norm
 from npu_testkit._sim.operators.catalogue import operator
-from npu_testkit._sim.operators.support import plus, require, rounded, same_dtype, times, wide
+from npu_testkit._sim.operators.support import has_shape, plus, require, rounded, same_dtype, same_shape, times, wide
 
 
 def _trailing_dims(x: Tensor, gamma: Tensor) -> list[int]:
@@ -36,7 +36,7 @@ def _layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple
 
 
 def residual_sum(x1: Tensor, x2: Tensor) -> Tensor:
-    require(x1.shape == x2.shape, f"the two inputs must have one shape, not {list(x1.shape)} and {list(x2.shape)}")
+    same_shape(x1=x1, x2=x2)
     return wide(x1) + wide(x2)
 
 
@@ -48,7 +48,7 @@ def _group_norm(
     affine = [None if tensor is None else tensor.to(x.dtype) for tensor in (weight, bias)]
     batch, channels, *space = x.shape
     y, mean, rstd = torch.native_group_norm(x, affine[0], affine[1], batch, channels, math.prod(space), groups, eps)
-    return y, rounded(mean.detach(), input), rounded(rstd.detach(), input)
+    return y, mean.detach(), rstd.detach()
 
 
 @operator(differentiable=True)
@@ -59,6 +59,8 @@ def npu_rms_norm(self: Tensor, gamma: Tensor, epsilon: float = 1e-06) -> tuple[T
 
 @operator()
 def npu_rms_norm_backward(dy: Tensor, self: Tensor, gamma: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
+    same_shape(dy=dy, self=self)
+    require(rstd.dim() <= self.dim(), f"rstd {list(rstd.shape)} has more dimensions than the input")
     normalised, scaled = wide(self) * rstd, wide(dy) * wide(gamma)
     dx = rstd * (scaled - normalised * (scaled * normalised).mean(_trailing_dims(self, gamma), keepdim=True))
     return rounded(dx, self), (wide(dy) * normalised).sum_to_size(gamma.shape).float()
@@ -91,9 +93,10 @@ def npu_add_layer_norm(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     x = residual_sum(x1, x2)
     y, mean, rstd = _layer_norm(x, gamma, beta, epsilon)
-    wider = max(x1, x2, key=Tensor.element_size)
+    like = x1 if x1.dtype == x2.dtype else mean
+    mean, rstd = (each.flatten(-gamma.dim()) for each in (mean, rstd))
     # A card leaves the sum unwritten unless it is asked for.
-    return rounded(y, wider), mean, rstd, rounded(x if additional_output else torch.full_like(x, math.nan), wider)
+    return rounded(y, like), mean, rstd, rounded(x if additional_output else torch.full_like(x, math.nan), like)
 
 
 @operator(differentiable=True)
@@ -120,7 +123,7 @@ def npu_group_norm_silu(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, group: int, eps: float = 1e-05
 ) -> tuple[Tensor, Tensor, Tensor]:
     y, mean, rstd = _group_norm(input, group, weight, bias, eps)
-    return rounded(functional.silu(y), input), mean, rstd
+    return rounded(functional.silu(y), input), rounded(mean, input), rounded(rstd, input)
 
 
 @operator(differentiable=True)
@@ -133,7 +136,8 @@ def npu_group_norm_swish(
     swish_scale: float | None = 1.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     y, mean, rstd = _group_norm(input, num_groups, weight, bias, 1e-05 if eps is None else eps)
-    return rounded(y * torch.sigmoid(y if swish_scale is None else swish_scale * y), input), mean, rstd
+    output = rounded(y * torch.sigmoid(y if swish_scale is None else swish_scale * y), input)
+    return output, rounded(mean, weight), rounded(rstd, weight)
 
 
 @operator()
@@ -155,10 +159,11 @@ def batch_norm_gather_stats_update(
     counts: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Merge the replicas' results of `batch_norm_reduce`: despite their names, mean and invstd hold its sums."""
+    has_shape("mean", mean, None, input.shape[1])
     total = wide(counts).sum()
     overall = wide(mean).sum(0) / total
     variance = wide(invstd).sum(0) / total - overall.square()
     batch_norm.move_towards(running_mean, overall, momentum)
     batch_norm.move_towards(running_var, variance, momentum)
-    dtype = batch_norm.statistics_dtype(input, mean)
+    dtype = mean.dtype
     return overall.to(dtype), (variance + eps).rsqrt().to(dtype)

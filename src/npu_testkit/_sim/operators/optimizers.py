@@ -87,4 +87,4 @@ def npu_bert_apply_adam(
 
 @operator()
 def npu_renorm_backward(grad: Tensor, self: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
-    return rounded(pull_back(lambda x: torch.renorm(x, p, dim, maxnorm), [self], grad)[0], self)
+    return rounded(pull_back(lambda x: torch.renorm(x, p, dim, maxnorm), [self], grad)[0], grad)

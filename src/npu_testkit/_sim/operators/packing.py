@@ -63,6 +63,9 @@ def npu_trans_quant_param(scale: Tensor, offset: Tensor | None = None, round_mod
     one_of("round_mode", round_mode, (None, 0, 1))
     require(scale.dtype == torch.float32, f"scale must be float32, but is {scale.dtype}")
     has_rank("scale", scale, 1, 2)
+    if offset is not None:
+        has_rank("offset", offset, 1, 2)
+    require(scale.numel() and (offset is None or offset.numel()), "scale and offset must not be empty")
     bits = scale.view(torch.int32).long()
     if round_mode:
         bits = bits + 0xFFF + (bits >> 13 & 1)  # to nearest, ties to even
@@ -76,6 +79,7 @@ def npu_convert_weight_to_int4pack(weight: Tensor, inner_k_tiles: int = 0) -> Te
         raise not_modelled("the option inner_k_tiles" if inner_k_tiles else "packing float32 into 4-bit floats")
     require(weight.dtype == torch.int32, f"weight must be int32, but is {weight.dtype}")
     has_rank("weight", weight, 2, 3)
+    require(weight.numel(), "weight must not be empty")
     return pack_int4(weight)
 
 

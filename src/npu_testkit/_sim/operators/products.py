@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from npu_testkit._sim.operators.catalogue import operator
-from npu_testkit._sim.operators.support import has_rank, one_of, require
+from npu_testkit._sim.operators.support import has_rank, one_of, require, same_dtype, wide
 
 
 @operator(differentiable=True, on_device=True)
 def npu_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     has_rank("input", input, 2)
     has_rank("weight", weight, 2)
+    same_dtype(input=input, weight=weight, bias=bias)
     return torch.mm(input, weight.T) if bias is None else torch.addmm(bias, input, weight.T)
 
 
@@ -48,6 +49,13 @@ def npu_transpose_batchmatmul(
     return product.contiguous()
 
 
+def _check_window(input: Tensor, **options: Sequence[int]) -> None:
+    """Unlike torch, a card does not let one number stand for every dimension."""
+    has_rank("input", input, 4, 5)
+    for name, numbers in options.items():
+        require(len(numbers) >= input.dim() - 2, f"{name} must have {input.dim() - 2} entries, not {len(numbers)}")
+
+
 @operator(differentiable=True, on_device=True)
 def npu_convolution(
     input: Tensor,
@@ -58,7 +66,7 @@ def npu_convolution(
     dilation: Sequence[int],
     groups: int,
 ) -> Tensor:
-    has_rank("input", input, 4, 5)
+    _check_window(input, stride=stride, padding=padding, dilation=dilation)
     padding = padding[: input.dim() - 2]  # a card reads no further
     return torch.convolution(input, weight, bias, stride, padding, dilation, False, [0], groups)
 
@@ -74,7 +82,7 @@ def npu_convolution_transpose(
     dilation: Sequence[int],
     groups: int,
 ) -> Tensor:
-    has_rank("input", input, 4, 5)
+    _check_window(input, stride=stride, padding=padding, dilation=dilation)
     return torch.convolution(input, weight, bias, stride, padding, dilation, True, output_padding, groups)
 
 
@@ -93,7 +101,8 @@ def npu_conv2d_backward(
     groups: int,
     output_mask: Sequence[bool],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    _check_window(input, stride=stride, padding=padding, dilation=dilation)
     grad_input, grad_weight, grad_bias = torch.ops.aten.convolution_backward(
         grad_output, input, weight, [len(weight)], stride, padding[:2], dilation, False, [0], groups, output_mask
     )
-    return grad_input, grad_weight, grad_bias
+    return grad_input, None if grad_weight is None else wide(grad_weight), grad_bias

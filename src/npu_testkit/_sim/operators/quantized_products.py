@@ -12,12 +12,14 @@ from torch.nn import functional
 
 from npu_testkit._sim.operators import activations, dtypes
 from npu_testkit._sim.operators.catalogue import operator
-from npu_testkit._sim.operators.packing import unpack_int4, unpack_scale, unpack_weight
+from npu_testkit._sim.operators.packing import npu_trans_quant_param, unpack_int4, unpack_scale, unpack_weight
 from npu_testkit._sim.operators.quantizing import quantize, quantize_rows
 from npu_testkit._sim.operators.support import (
     given,
     has_rank,
+    has_shape,
     not_modelled,
+    not_negative,
     one_of,
     plus,
     refuse,
@@ -60,8 +62,8 @@ def _dequantized_weight(x: Tensor, weight: Tensor, scale: Tensor, offset: Tensor
     working = torch.float32 if x.dtype == torch.bfloat16 else x.dtype  # as in the vendor's references
     values = unpack_weight(weight, depth).to(working)
     if offset is not None:
-        values = values + _along_depth(offset, depth, group_size).to(working)
-    return wide((values * _along_depth(scale, depth, group_size).to(working)).to(x.dtype))
+        values = values + _along_depth(offset, depth, group_size).to(working).expand_as(values)
+    return wide((values * _along_depth(scale, depth, group_size).to(working).expand_as(values)).to(x.dtype))
 
 
 def _integer_product(x: Tensor, weight: Tensor) -> Tensor:
@@ -132,6 +134,8 @@ def npu_quant_matmul(
     one_of("output_dtype", dtype, (torch.int8, torch.int32, torch.float16, torch.bfloat16, torch.float32))
     has_rank("x1", x1, 2, 3, 4, 5, 6)
     has_rank("x2", x2, 2, 3, 4, 5, 6)
+    require(len(group_sizes or ()) in (0, 3), f"group_sizes must have 3 entries, not {group_sizes}")
+    not_negative(group_sizes=group_sizes or ())
     *other_groups, depth_group = group_sizes or [0]
     if _has_groups(x1, x2, scale):
         refuse(bias=bias, group_sizes=max(other_groups, default=0) > 1)
@@ -139,6 +143,8 @@ def npu_quant_matmul(
             times(_int4_product_by_groups(x1, x2, scale, offset, depth_group), _column(pertoken_scale)), dtype
         )
     refuse(group_sizes=any(group_sizes or ()), offset=offset is not None and dtype == torch.int32)
+    if scale.dtype == torch.float32 and pertoken_scale is None and dtype not in (torch.bfloat16, torch.int32):
+        scale = npu_trans_quant_param(scale)  # as torch_npu does, which cuts it
     return _finish(plus(_scaled_product(x1, x2, scale, pertoken_scale, bias, dtype), offset), dtype)
 
 
@@ -159,6 +165,10 @@ def npu_weight_quant_batchmatmul(
     one_of("inner_precise", inner_precise, (0, 1))  # 1 permits less precision, and does not demand it
     has_rank("x", x, 2)
     has_rank("weight", weight, 2)
+    require(
+        antiquant_group_size % 32 == 0 and 0 <= antiquant_group_size < max(x.shape[1], 1),
+        f"antiquant_group_size must be 0, or a multiple of 32 below the depth {x.shape[1]}, not {antiquant_group_size}",
+    )
     y = plus(wide(x) @ _dequantized_weight(x, weight, antiquant_scale, antiquant_offset, antiquant_group_size), bias)
     if quant_scale is None and quant_offset is None:
         return y.to(x.dtype)
@@ -208,6 +218,7 @@ def npu_grouped_matmul(
     dtype, activate = dtypes.decode(output_dtype, x[0].dtype), _ACTIVATIONS[act_type or 0]
     stacked, joined = len(weight) == 1 and weight[0].dim() == 3, split_item in (2, 3)
     weights = list(weight[0]) if stacked else weight
+    require(not (stacked and isinstance(group_list, Sequence)), "a stacked weight takes a tensor for group_list")
 
     groups = [(number, len(part)) for number, part in enumerate(x)]
     parts, token_scales = x, per_token_scale
@@ -277,8 +288,10 @@ def npu_grouped_matmul_swiglu_quant_v2(
     require(x.dtype.itemsize == experts.dtype.itemsize == 1, f"x and weight must have 8-bit dtypes, not {x.dtype}")
     has_rank("x", x, 2)
     has_rank("weight", experts, 3, 5)
+    has_shape("x_scale", x_scale, len(x))
     if experts.dim() == 5:  # [expert, column block, row block, row, column]
         experts = experts.permute(0, 2, 3, 1, 4).flatten(3).flatten(1, 2)
+    has_shape("weight_scale", scales, None, experts.shape[-1])
     sizes = running_to_sizes((group_list.cumsum(0) if group_list_type else group_list).tolist(), len(x), "group_list")
     require(len(sizes) == len(experts) == len(scales), "group_list, weight and weight_scale must have as many groups")
     groups = zip(x[: sum(sizes)].split(sizes), experts, scales, strict=True)

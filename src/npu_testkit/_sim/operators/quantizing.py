@@ -13,6 +13,7 @@ from npu_testkit._sim.operators.catalogue import operator
 from npu_testkit._sim.operators.packing import pack_int4, unpack_int4
 from npu_testkit._sim.operators.support import (
     given,
+    has_dtype,
     has_rank,
     one_of,
     plus,
@@ -86,6 +87,7 @@ def npu_quantize(
 
     scaled = wide(self) / along_axis(scales) if div_mode else wide(self) * along_axis(scales)
     target = dtypes.decode(dtype)
+    require(div_mode or dtype != dtypes.QUINT8, "quint8 needs div_mode=True")
     require(not (div_mode and target == dtypes.INT4), "int4 needs div_mode=False")
     if not div_mode and target == torch.int32:
         target = dtypes.INT4
@@ -126,6 +128,7 @@ def npu_anti_quant(
     dst_dtype: int | None = None,
     src_dtype: int | None = None,
 ) -> Tensor:
+    has_dtype("x", x, torch.int8, torch.uint8, torch.int32, *_FP8)
     stored = dtypes.INT4 if x.dtype == torch.int32 else x.dtype
     require(dtypes.decode(src_dtype, stored) == stored, f"src_dtype does not describe x, which holds {stored}")
     values = unpack_int4(x) if stored == dtypes.INT4 else x
@@ -197,7 +200,8 @@ def npu_ifmr(
         for scale, offset in zip(scales, offsets, strict=True)
     ]
     best = torch.stack(losses).argmin(keepdim=True, dim=0)
-    return scales[best], offsets[best]
+    scale, offset = (rounded(each[best], data_min).reshape(data_min.shape) for each in (scales, offsets))
+    return scale, offset
 
 
 @operator()
@@ -269,6 +273,8 @@ def npu_dequant_swiglu_quant(
     glu_bias: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     refuse(round_mode=bool(round_mode), activate_dim=activate_dim not in (None, -1), swiglu_mode=swiglu_mode > 1)
+    require(swiglu_mode >= 0 and clamp_limit > 0, "swiglu_mode must not be negative, and clamp_limit must be positive")
+    require(x.dim() > 1 and x.shape[-1] % 2 == 0, f"x must have rows of an even length, not shape {list(x.shape)}")
     one_of("quant_mode", quant_mode, (0, 1))
     refuse(**{"quant_offset with quant_mode=1": quant_offset if quant_mode else None})
     ends = None if group_index is None else group_index.cumsum(0)

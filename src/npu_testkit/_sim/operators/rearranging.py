@@ -10,7 +10,16 @@ from torch.nn import functional
 
 from npu_testkit._sim.operators import dtypes
 from npu_testkit._sim.operators.catalogue import operator
-from npu_testkit._sim.operators.support import has_rank, not_modelled, refuse, require, same_dtype
+from npu_testkit._sim.operators.support import (
+    has_rank,
+    not_modelled,
+    not_negative,
+    one_of,
+    refuse,
+    require,
+    same_dtype,
+    same_shape,
+)
 
 
 def _fresh(view: Tensor) -> Tensor:
@@ -20,11 +29,13 @@ def _fresh(view: Tensor) -> Tensor:
 @operator(on_device=True)
 def npu_transpose(self: Tensor, perm: Sequence[int], require_contiguous: bool = True) -> Tensor:
     refuse(**{"require_contiguous=False for a strided input": not (require_contiguous or self.is_contiguous())})
+    not_negative(perm=perm)
     return _fresh(self.permute(list(perm)))
 
 
 @operator(differentiable=True, on_device=True)
 def npu_confusion_transpose(self: Tensor, perm: Sequence[int], shape: Sequence[int], transpose_first: bool) -> Tensor:
+    not_negative(perm=perm, shape=shape)
     return _fresh(
         self.permute(list(perm)).reshape(shape) if transpose_first else self.reshape(shape).permute(list(perm))
     )
@@ -47,7 +58,7 @@ def npu_dtype_cast_(self: Tensor, src: Tensor) -> Tensor:
 @operator(on_device=True, mutates=("self",))
 def copy_memory_(self: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
     same_dtype(self=self, src=src)
-    require(self.shape == src.shape, f"the shapes must be equal, but are {list(self.shape)} and {list(src.shape)}")
+    same_shape(self=self, src=src)
     return self.copy_(src, non_blocking)
 
 
@@ -59,14 +70,16 @@ def npu_broadcast(self: Tensor, size: Sequence[int]) -> Tensor:
 @operator(on_device=True)
 def npu_reshape(self: Tensor, shape: Sequence[int], can_refresh: bool = False) -> Tensor:
     refuse(can_refresh=can_refresh)
+    not_negative(shape=shape)
     return _fresh(self.reshape(shape))
 
 
 @operator(on_device=True)
 def npu_slice(self: Tensor, offsets: Sequence[int], size: Sequence[int]) -> Tensor:
     require(len(offsets) == len(size) == self.dim(), f"offsets and size must each have {self.dim()} entries")
+    not_negative(size=size)
     for dim, (start, length) in enumerate(zip(offsets, size, strict=True)):
-        self = self.narrow(dim, start, self.shape[dim] - start if length == -1 else length)
+        self = self.narrow(dim, start, length)
     return _fresh(self)
 
 
@@ -85,7 +98,9 @@ def npu_indexing(
     refuse(begin_mask=begin_mask != 0, end_mask=end_mask != 0, ellipsis_mask=ellipsis_mask != 0)
     refuse(new_axis_mask=new_axis_mask != 0, shrink_axis_mask=shrink_axis_mask != 0)
     refuse(**{"strides below 1": min(strides, default=1) < 1})
-    require(len(begin) == len(end) == len(strides), "begin, end and strides must have one length")
+    require(len(begin) == len(end) == len(strides) == self.dim(), "begin, end and strides must each match the rank")
+    fits = all(0 <= first <= last <= size for first, last, size in zip(begin, end, self.shape, strict=True))
+    require(fits, f"{list(begin)} to {list(end)} must lie within the shape {list(self.shape)}")
     return _fresh(self[tuple(map(slice, begin, end, strides))])
 
 
@@ -132,6 +147,7 @@ def npu_gather_sparse_index(input: Tensor, index: Tensor) -> Tensor:
 @operator(mutates=("self",))
 def npu_scatter_nd_update_(self: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     same_dtype(self=self, updates=updates)
+    require(indices.ge(0).all(), "indices holds a negative number, for which a card's result is not defined")
     return self.index_put_(indices.long().unbind(-1), updates)
 
 
@@ -162,6 +178,8 @@ def npu_masked_fill_range(self: Tensor, start: Tensor, end: Tensor, value: Tenso
     """Fill [start[i, j], end[i, j]) along `axis` with value[i]. Along the last axis, j is the batch entry."""
     has_rank("self", self, 1, 2, 3)
     has_rank("start", start, 2)
+    same_dtype(self=self, value=value)
+    one_of("axis", axis, range(-self.dim(), self.dim()))
     result = self.clone()
     per_entry = self.dim() > 1 and axis % self.dim() == self.dim() - 1
     for starts, ends, filler in zip(start.tolist(), end.tolist(), value, strict=True):
@@ -176,6 +194,7 @@ def npu_prefetch(self: Tensor, dependency: Tensor | None, max_size: int, offset:
     require(
         max_size > 0 and offset >= 0, f"max_size must be positive and offset not negative, not {max_size}, {offset}"
     )
+    require(offset < self.nbytes, f"offset {offset} lies outside the tensor's {self.nbytes} bytes")
 
 
 @operator(on_device=True)

@@ -11,7 +11,17 @@ from torch import Tensor
 
 from npu_testkit._sim.operators import boxes
 from npu_testkit._sim.operators.catalogue import operator
-from npu_testkit._sim.operators.support import has_rank, one_of, pull_back, refuse, require, rounded, wide
+from npu_testkit._sim.operators.support import (
+    has_rank,
+    has_shape,
+    one_of,
+    pull_back,
+    refuse,
+    require,
+    rounded,
+    same_shape,
+    wide,
+)
 
 _Polygon = list[complex]
 
@@ -108,6 +118,8 @@ def _parts(rotated: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 @operator()
 def npu_rotated_box_encode(self: Tensor, gt_bboxes: Tensor, weight: Tensor) -> Tensor:
+    has_shape("self", self, None, 5, None)
+    same_shape(self=self, gt_bboxes=gt_bboxes)
     (centre, size, slope), (true_centre, true_size, true_slope) = _parts(self), _parts(gt_bboxes)
     deltas = torch.cat([(true_centre - centre) / size, (true_size / size).log(), true_slope - slope], -1)
     return rounded((deltas * wide(weight)).mT, self)
@@ -115,6 +127,8 @@ def npu_rotated_box_encode(self: Tensor, gt_bboxes: Tensor, weight: Tensor) -> T
 
 @operator()
 def npu_rotated_box_decode(self: Tensor, deltas: Tensor, weight: Tensor) -> Tensor:
+    has_shape("self", self, None, 5, None)
+    same_shape(self=self, deltas=deltas)
     centre, size, slope = _parts(self)
     shift, growth, tilt = (wide(deltas).mT / wide(weight)).split(2, -1)
     corners = boxes.from_centre(centre + size * shift, size * growth.exp())

@@ -43,10 +43,7 @@ def npu_rotary_mul(
     self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half", rotate: Tensor | None = None
 ) -> Tensor:
     one_of("rotary_mode", rotary_mode, ("half", "interleave"))
-    result = _rotate(self, r1, r2, rotary_mode if rotate is None else rotate)
-    if rotate is not None and result.requires_grad:
-        result.register_hook(lambda _: require(False, "npu_rotary_mul has no gradient when it is given `rotate`"))
-    return result
+    return _rotate(self, r1, r2, rotary_mode if rotate is None else rotate)
 
 
 @operator(mutates=("query", "key"))

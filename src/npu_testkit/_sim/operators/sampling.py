@@ -9,9 +9,24 @@ import torch
 from torch import Tensor
 
 from npu_testkit._sim.operators.catalogue import operator
-from npu_testkit._sim.operators.support import has_rank, pull_back, refuse, require, rounded, wide
+from npu_testkit._sim.operators.support import (
+    has_dtype,
+    has_rank,
+    has_shape,
+    pull_back,
+    refuse,
+    require,
+    rounded,
+    same_shape,
+    wide,
+)
 
 _CHANNEL_BLOCK = 16
+
+
+def _allocated(values: Tensor) -> Tensor:
+    """A view would carry the format label of the tensor that it was made from."""
+    return values.new_empty(values.shape).copy_(values)
 
 
 def _sample(
@@ -64,8 +79,10 @@ def npu_deformable_conv2d(
 ) -> tuple[Tensor, Tensor]:
     refuse(**{"modulated=False": not modulated})
     tiles = _sample(wide(input), wide(offset).contiguous(), kernel_size, stride, padding, dilation, deformable_groups)
-    tiles = rounded(tiles, input)
-    return torch.conv2d(tiles, weight, bias, kernel_size, groups=groups), tiles
+    # Both results are fp32, whatever the operands are.
+    return torch.conv2d(
+        tiles, wide(weight), None if bias is None else wide(bias), kernel_size, groups=groups
+    ), _allocated(tiles)
 
 
 @operator(on_device=True)
@@ -83,12 +100,14 @@ def npu_deformable_conv2dbk(
     deformable_groups: int = 1,
     modulated: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    has_rank("offset_out", offset_out, 4)
+
     def forward(input: Tensor, weight: Tensor, offset: Tensor, bias: Tensor) -> Tensor:
         options = kernel_size, stride, padding, dilation, groups, deformable_groups, modulated
         return npu_deformable_conv2d(input, weight, offset, bias, *options)[0]
 
     gradients = pull_back(forward, [input, weight, offset, weight.new_zeros(len(weight))], grad_output)
-    return tuple(rounded(gradient, input) for gradient in gradients)  # type: ignore[return-value]
+    return tuple(map(_allocated, gradients))  # type: ignore[return-value]
 
 
 @operator(differentiable=True)
@@ -127,6 +146,10 @@ def npu_grid_assign_positive(
     gt_max_assign_all: bool,
 ) -> Tensor:
     """YOLO's assignment of boxes to true boxes, which are numbered from 1."""
+    has_dtype("argmax_overlaps", argmax_overlaps, torch.int32)
+    has_dtype("gt_argmax_overlaps", gt_argmax_overlaps, torch.int32)
+    has_shape("overlaps", overlaps, None, self.numel())
+    same_shape(self=self, flags=box_responsible_flags, max_overlaps=max_overlaps, argmax_overlaps=argmax_overlaps)
     responsible = box_responsible_flags.bool()
     assigned = torch.where(responsible & (max_overlaps > pos_iou_thr), (argmax_overlaps + 1).to(self.dtype), self)
     for number, (row, best, place) in enumerate(
@@ -140,9 +163,10 @@ def npu_grid_assign_positive(
 @operator()
 def npu_random_choice_with_mask(x: Tensor, count: int = 256, seed: int = 0, seed2: int = 0) -> tuple[Tensor, Tensor]:
     """Return the places of up to `count` true elements, and which rows of that result are in use."""
-    require(x.dtype == torch.bool and count >= 0, f"x must be bool and count at least 0, not {x.dtype} and {count}")
+    require(x.dtype == torch.bool and count > 0, f"x must be bool and count positive, not {x.dtype} and {count}")
+    has_rank("x", x, 1, 2, 3, 4, 5)
     places = x.nonzero().int()
-    if 0 < count < len(places):
+    if count < len(places):
         generator = torch.Generator().manual_seed(seed or seed2) if seed or seed2 else None
         places = places[torch.randperm(len(places), generator=generator)[:count]]
     unused = max(count - len(places), 0)

@@ -8,6 +8,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from npu_testkit._base import chips
+
 _Value = TypeVar("_Value")
 
 
@@ -34,11 +36,12 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 def plus(tensor: Tensor, term: Tensor | None) -> Tensor:
-    return tensor if term is None else tensor + wide(term)
+    """As in a kernel, only the second operand is broadcast."""
+    return tensor if term is None else tensor + wide(term).expand_as(tensor)
 
 
 def times(tensor: Tensor, factor: Tensor | None) -> Tensor:
-    return tensor if factor is None else tensor * wide(factor)
+    return tensor if factor is None else tensor * wide(factor).expand_as(tensor)
 
 
 def require(condition: object, message: str) -> None:
@@ -64,6 +67,31 @@ def same_dtype(**tensors: Tensor | None) -> None:
     require(len(set(dtypes.values())) <= 1, f"the dtypes must be equal, but {listed}")
 
 
+def same_shape(**tensors: Tensor | None) -> None:
+    shapes = {name: list(tensor.shape) for name, tensor in tensors.items() if tensor is not None}
+    first = next(iter(shapes.values()))
+    require(all(shape == first for shape in shapes.values()), f"the shapes must be equal, but are {shapes}")
+
+
+def has_shape(name: str, tensor: Tensor | None, *sizes: int | None) -> None:
+    """None stands for any size."""
+    if tensor is not None and not (
+        tensor.dim() == len(sizes) and all(size in (None, real) for size, real in zip(sizes, tensor.shape, strict=True))
+    ):
+        wanted = ", ".join("any" if size is None else str(size) for size in sizes)
+        raise RuntimeError(f"{name} must have shape [{wanted}], but has {list(tensor.shape)}")
+
+
+def has_dtype(name: str, tensor: Tensor, *dtypes: torch.dtype) -> None:
+    one_of(f"the dtype of {name}", tensor.dtype, dtypes)
+
+
+def not_negative(**sequences: Sequence[int]) -> None:
+    """Unlike torch's own operators, these do not count from the end, or work a size out."""
+    for name, numbers in sequences.items():
+        require(min(numbers, default=0) >= 0, f"{name} must hold no negative number, but is {list(numbers)}")
+
+
 def has_rank(name: str, tensor: Tensor, *ranks: int) -> None:
     wanted = " or ".join(map(str, ranks))
     require(tensor.dim() in ranks, f"{name} must have {wanted} dimensions, but has shape {list(tensor.shape)}")
@@ -77,6 +105,12 @@ def running_to_sizes(ends: Sequence[int], total: int, name: str) -> list[int]:
         f"{name} must give running totals that never fall and end at {total} at most, not {list(ends)}",
     )
     return sizes
+
+
+def is_on(family: str) -> bool:
+    """Tell whether the device is of a family. As the CPU's reference, a body also runs beside a real card."""
+    chip = chips.identify(npu.get_device_name()) if (npu := getattr(torch, "npu", None)) else None
+    return chip is not None and chip.family.label == family
 
 
 def not_modelled(what: str) -> NotImplementedError:
