@@ -19,29 +19,28 @@ def failing_queue():
     """Yield `fail`. After `fail()`, the next operator or synchronize raises, once; later work is dropped in silence."""
     nt.device()
     from npu_testkit._sim import deferred, queue
+    from npu_testkit._sim.npu import streams
+    from npu_testkit._sim.ordering import races
 
-    class Queue(deferred.WithoutEffect):
+    class Queue:
         failed = reported = False
 
-        def run(self, work):
-            self.synchronize(work.name, None)
-            if not self.failed or work.blocks_the_host():
-                return work.run()
-            result, _ = self.run_and_find_new(work)
-            self.take_back()
-            return result
+        def take(self, work, timeline):
+            self.before_host_waits(work.name)
+            return deferred.record_alone(work)[0] if self.failed else queue.execute(work, timeline, races.stamp(""))
 
-        def run_part(self, work):
-            return super().run_part(work) if self.failed else work.run()
-
-        def synchronize(self, caller, until):
+        def before_host_waits(self, caller):
             if self.failed and not self.reported:
                 self.reported = True
                 raise RuntimeError(QUEUED_ERROR)
 
-    mode = Queue()
-    with queue.using(mode), mock.patch.object(started_backend(), "fatal_error", None):
-        yield lambda: setattr(mode, "failed", True)
+    holder, timeline = Queue(), streams.timeline_of(None)
+    timeline.hold(holder)
+    try:
+        with mock.patch.object(started_backend(), "fatal_error", None):
+            yield lambda: setattr(holder, "failed", True)
+    finally:
+        timeline.hold(None)
 
 
 @contextlib.contextmanager

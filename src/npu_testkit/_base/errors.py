@@ -66,3 +66,7 @@ class UnsupportedError(RuntimeError):
     """The simulator refused a call that a card refuses; in strict mode also one that would give a warning."""
 
     __module__ = "npu_testkit"
+
+
+class RaceError(RuntimeError):
+    """Nothing orders two uses of the same memory, so on a card the result would depend on timing."""

@@ -18,7 +18,7 @@ CLASSES = {
     "formats": ("internal", "plain"),
     "sizes": ("empty", "one", "unaligned", "aligned", "large"),
     "values": ("large", "tiny", "signs", "zeros", "nan", "inf", "integers", "scalars"),
-    "memory": ("allocations", "inputs", "outputs", "lanes", "copies"),
+    "memory": ("allocations", "inputs", "outputs", "lanes"),
     "repeat": ("runs", "order", "autotune"),
     "opcheck": ("schema", "fake"),
 }

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import re
+import unicodedata
 from collections.abc import Sequence
 
 DEVICE_VARIABLE = "NPU_TESTKIT_DEVICE"
 CHIP_VARIABLE = "NPU_TESTKIT_CHIP"
 STRICT_VARIABLE = "NPU_TESTKIT_STRICT"
 DEVICE_COUNT_VARIABLE = "NPU_TESTKIT_DEVICE_COUNT"
+MEMORY_VARIABLE = "NPU_TESTKIT_MEMORY"
 SURVEY_VARIABLE = "NPU_TESTKIT_SURVEY"
 STANDARD_VARIABLE = "NPU_TESTKIT_STANDARD"
 TRITON_COMPILE_VARIABLE = "NPU_TESTKIT_TRITON_COMPILE"
@@ -68,6 +70,21 @@ def parse_seed(text: str, source: str) -> int:
     if not (digits.isascii() and digits.isdigit() and int(digits) < _SEED_LIMIT):
         raise ValueError(f"{source} is {text!r}; valid values are whole numbers from 0 to {_SEED_LIMIT - 1}")
     return int(digits)
+
+
+def parse_size(text: str, source: str) -> int:
+    """Return bytes. As on a card's data sheet, GB means GiB."""
+    found = re.fullmatch(
+        r"(\d+(?:\.\d+)?)([kmgt]?)i?b?", unicodedata.normalize("NFKC", "".join(text.split())).lower().strip("\"'")
+    )
+    size = int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " ")) if found else 0
+    if size < 1 << 20:  # so that "64" is not taken for bytes
+        raise ValueError(f"{source} is {text!r}; valid values are sizes from 1MiB, such as 512MiB or 2GiB")
+    return size
+
+
+def card_memory() -> int | None:
+    return parse_size(os.environ[MEMORY_VARIABLE], MEMORY_VARIABLE) if read(MEMORY_VARIABLE) else None
 
 
 def flag(variable: str) -> bool:

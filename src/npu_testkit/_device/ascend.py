@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 
@@ -94,10 +94,13 @@ class AscendBackend(Backend):
 
 
 class SimulatedBackend(AscendBackend):
-    def delayed_host_copies(self) -> contextlib.AbstractContextManager[None]:
-        from npu_testkit._sim import deferred
+    def note_use(self, tensors: Iterable[torch.Tensor], what: str, *, writes: bool) -> None:
+        from npu_testkit._sim import queue
+        from npu_testkit._sim.ordering import races, timelines
 
-        return deferred.delayed_host_copies()
+        for tensor in (each for each in tensors if each.device.type == "npu"):
+            with queue.working(timelines.chosen.timelines[tensor.device.index], races.stamp(what)):
+                queue.touch(tensor, writes)
 
 
 def load_torch_npu(reason: str) -> ModuleType:

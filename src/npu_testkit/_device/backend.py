@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -126,9 +126,11 @@ class Backend:
         """Yield a list that, after the block, names the operators which the device handed to the CPU in it."""
         yield []
 
-    def delayed_host_copies(self) -> contextlib.AbstractContextManager[None]:
-        """On the simulator, leave poison in a non-blocking copy to the host until this thread waits for the device."""
-        return contextlib.nullcontext()
+    def is_capturing(self) -> bool:
+        return bool(getattr(self._module, "is_current_stream_capturing", bool)())
+
+    def note_use(self, tensors: Iterable[torch.Tensor], what: str, *, writes: bool) -> None:
+        """On the simulator, have the current stream use these tensors, so that a race with that use is seen."""
 
     def collect_findings(self) -> contextlib.AbstractContextManager[list[Finding]]:
         """Yield a list that gets the limits of a card which the block breaks on the simulator, in place of warnings."""

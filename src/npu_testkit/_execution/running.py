@@ -13,6 +13,7 @@ import torch
 
 from npu_testkit._base import walker
 from npu_testkit._base.errors import DeviceError
+from npu_testkit._base.operands import tensors_in
 from npu_testkit._base.user_code import is_interruption
 from npu_testkit._device.selection import backend
 from npu_testkit._execution import caches, graph
@@ -132,7 +133,11 @@ class Run:
             self._case.random_state.restore()
         self._setting.start()
         with self.entered():
+            # In a program, earlier work of the current stream makes the inputs, and later work reads the results.
+            note_use = backend().note_use if self._on_device else lambda *_, **__: None
+            note_use(self._inputs.values(), "the caller, as an input,", writes=True)
             result = self.function(*self._args, **self._kwargs)
+            note_use(tensors_in(result), "the caller, as a result,", writes=False)
         self._record_outputs(walker.parts(result, "output"))
         successors, others = watch.changes(self._inputs)
         self.record.replaced = {name: self._differs(name) for name in successors}

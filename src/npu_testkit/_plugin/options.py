@@ -20,6 +20,7 @@ _VALUES = {
     "device": ("DEVICE", "the device under test: auto, sim, npu, npu:N, or another torch device such as cuda"),
     "chip": ("CHIP", "the chip to simulate, such as 910B or 310P (default: 910B)"),
     "device_count": ("N", "the number of simulated cards (default: 1)"),
+    "memory": ("SIZE", "the memory of each simulated card, such as 2GiB (default: the chip's, if the host has room)"),
     "survey": ("PATH", "a file from `python -m npu_testkit survey`; the simulator refuses what that card refused"),
     "triton_compile": ("ON|OFF", "also compile Triton kernels with Huawei's compiler (default: on if it is installed)"),
     "seed": ("SEED", f"the seed from which every test's inputs are drawn (default: {settings.DEFAULT_SEED})"),
@@ -39,7 +40,7 @@ _SWITCHES = {
 }
 _PATHS = ("survey", "reproducers", "report")
 _LISTS = ("allow", "probes", "skip_probes", "may_refuse", "roles")
-_SIMULATOR_SETTINGS = ("chip", "device_count", "survey")
+_SIMULATOR_SETTINGS = ("chip", "device_count", "memory", "survey")
 
 
 def _parse_count(text: str, source: str) -> int:
@@ -70,6 +71,7 @@ _VARIABLES: dict[str, tuple[str, Callable[[str, str], object]]] = {
     "device": (settings.DEVICE_VARIABLE, settings.parse_device),
     "chip": (settings.CHIP_VARIABLE, chips.parse),
     "device_count": (settings.DEVICE_COUNT_VARIABLE, _parse_count),
+    "memory": (settings.MEMORY_VARIABLE, settings.parse_size),
     "survey": (settings.SURVEY_VARIABLE, _parse_file),
     "triton_compile": (settings.TRITON_COMPILE_VARIABLE, settings.parse_flag),
     "seed": (settings.SEED_VARIABLE, settings.parse_seed),

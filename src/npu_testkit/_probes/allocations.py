@@ -75,7 +75,7 @@ class Allocations(Interceptor):
         if base_name(operator) in ("resize_", "resize_as_"):
             self._release(args[0])
         result = operator(*args, **kwargs)
-        if operator.is_view or operator._schema.is_mutable:
+        if operator.is_view or operator._schema.is_mutable or backend().is_capturing():  # a capture forbids our copies
             return result
         is_blank = base_name(operator) in _UNINITIALISED
         self._count += 1

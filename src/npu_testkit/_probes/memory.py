@@ -1,4 +1,4 @@
-"""Poison and guard bands: finds outputs never written, reads and writes outside a tensor, and reads made too early."""
+"""Poison and guard bands: finds outputs never written, and reads and writes outside a tensor."""
 
 from __future__ import annotations
 
@@ -71,6 +71,3 @@ def probe(subject: Subject) -> Iterator[Variant]:
     if "output" in subject.roles.values():  # the plain input has NaN in them
         description = "output arguments poisoned with large values"
         yield Variant("outputs", description, poisoned(case, subject.roles, finite=True))
-    if backend().info.kind == "simulated":
-        description = "non_blocking copies to the host delayed until a synchronize (one may be read too early)"
-        yield Variant("copies", description, case, Setting(context=backend().delayed_host_copies))

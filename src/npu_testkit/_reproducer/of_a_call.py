@@ -22,7 +22,7 @@ from npu_testkit._probes.search import Result
 from npu_testkit._reproducer.writer import Expected, Reproducer, expecting
 from npu_testkit._verdict.reference import Reference
 
-_SIMULATED_ONLY = ("lanes", "copies", "order", "autotune")
+_SIMULATED_ONLY = ("lanes", "order", "autotune")
 
 
 def save(failure: Result, title: str, folder: Path) -> Path:

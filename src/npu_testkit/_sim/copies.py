@@ -11,6 +11,7 @@ from npu_testkit._base import user_code
 from npu_testkit._layout.ids import BASE_OF, Format
 from npu_testkit._sim import memory, nested, state
 from npu_testkit._sim.memory import Memory
+from npu_testkit._sim.ordering import races, timelines
 from npu_testkit._sim.patches import storages
 from npu_testkit._sim.rules import placement, precision
 from npu_testkit._sim.signature import Signature
@@ -108,6 +109,11 @@ def _as_strided(tensor: torch.Tensor, size: Sequence[int], *rest: Any) -> torch.
     return _native_as_strided(memory.CPU_KEYS, tensor, size, *rest)  # type: ignore[no-any-return]
 
 
+def _record_stream(tensor: torch.Tensor, stream: torch.Stream) -> None:
+    timeline = timelines.of_stream(stream.device_index, stream.stream_id)
+    races.record_stream(memory.memory_of(tensor.untyped_storage()), timeline.clocked)
+
+
 def _zero_tensor(size: Sequence[int], **options: Any) -> torch.Tensor:
     return torch.zeros(size, dtype=options.get("dtype"), device=options["device"])
 
@@ -132,5 +138,5 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "aten::_nested_view_from_buffer": nested.view_of_buffer,
     "aten::_efficientzerotensor": _zero_tensor,
     "aten::_lazy_clone": torch.clone,
-    "aten::record_stream": lambda tensor, stream: None,
+    "aten::record_stream": _record_stream,
 }

@@ -1,23 +1,26 @@
-"""Work whose effects come later than its call: in a captured graph, and in a non-blocking copy to the host."""
+"""Work whose effects come later than its call: in a captured graph, or behind a wait that has stopped its stream."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import hashlib
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from npu_testkit._sim import memory, queue
+from npu_testkit._sim.operators.support import not_modelled
+from npu_testkit._sim.ordering import host_copies, races
+from npu_testkit._sim.ordering.races import Stamp
+from npu_testkit._sim.ordering.timelines import Timeline
 from npu_testkit._sim.queue import Work
 from npu_testkit._sim.rules import randomness
 from npu_testkit._sim.transfer import Transfer
 
-_ticks = itertools.count(1)
+RandomState = tuple[bytes, ...]
 
 
 @contextlib.contextmanager
@@ -32,64 +35,120 @@ def _unobserved() -> Iterator[None]:
         yield
 
 
-def _dense_tensors(tree: object) -> list[torch.Tensor]:
-    leaves = pytree.tree_leaves(tree)
-    return [each for each in leaves if isinstance(each, torch.Tensor) and each.layout == torch.strided]
+def _dense_tensors(tree: object) -> list[Tensor]:
+    return [each for each in pytree.tree_leaves(tree) if isinstance(each, Tensor) and queue.is_dense(each)]
 
 
-def _host_bytes(tensor: torch.Tensor) -> torch.UntypedStorage:
+def _host_bytes(tensor: Tensor) -> torch.UntypedStorage:
     storage = tensor.untyped_storage()
     return storage if tensor.is_cpu else memory.memory_of(storage).host
 
 
-def _same_memory(tensor: torch.Tensor) -> torch.Tensor:
+def _same_memory(tensor: Tensor) -> Tensor:
     """Return a tensor that keeps this one's address and shape, whatever is assigned to this one later."""
     if tensor.is_cpu:
         return memory.host_view(tensor.untyped_storage(), memory.geometry_of(tensor))
-    return tensor.detach()
+    return memory.by_address(tensor)
 
 
-def _write(target: torch.Tensor, values: torch.Tensor) -> None:
+def _write(target: Tensor, values: Tensor) -> None:
     transfer = Transfer()
     transfer.write(target).copy_(transfer.read(values))
     transfer.finish()
 
 
-def _poison(tensor: torch.Tensor) -> None:
-    """Fill a tensor with what cannot pass for its values: NaN, or other integers."""
-    values = Transfer().read(tensor)
-    if tensor.is_floating_point() or tensor.is_complex():
-        _write(tensor, torch.full((), torch.nan, device=memory.HOST))
-    else:
-        _write(tensor, values == 0 if tensor.dtype == torch.bool else (~values.long()).to(tensor.dtype))
+class _Generators:
+    def __init__(self) -> None:
+        self._generators = randomness.live_generators()
+
+    def state(self) -> RandomState:
+        with _unobserved():
+            return tuple(bytes(generator.get_state().tolist()) for generator in self._generators)
+
+    def restore(self, state: RandomState) -> None:
+        with _unobserved():
+            for generator, part in zip(self._generators, state, strict=True):
+                generator.set_state(torch.tensor(list(part), dtype=torch.uint8, device=memory.HOST))
 
 
-def _digest(states: list[torch.Tensor]) -> bytes:
-    with _unobserved():
-        return hashlib.sha256(b"".join(state.numpy().tobytes() for state in states)).digest()
+@dataclasses.dataclass
+class Step:
+    """Work that was recorded.
+
+    Attributes:
+        targets: For each tensor that it returns, the memory of that result; None if it is an argument.
+        drew_from: If it draws random numbers, the state in which it began when it was recorded.
+    """
+
+    work: Work
+    at: Stamp
+    targets: list[Tensor | None]
+    generators: _Generators
+    drew_from: RandomState | None
+
+    def freed_argument(self) -> Tensor | None:
+        operands = _dense_tensors((self.work.args, self.work.kwargs))
+        return next((x for x in operands if not x.is_cpu and memory.memory_of(x.untyped_storage()).is_freed), None)
+
+    def run(self, timeline: Timeline, at: Stamp, states: dict[RandomState, RandomState]) -> None:
+        """Steps that began in one random state do so again, as when checkpointing repeats a dropout."""
+        at = at[0], f"{self.work.name}{at[1]}", at[2], at[3]
+        with _unobserved(), contextlib.ExitStack() as stack:
+            if self.drew_from in states:
+                stack.callback(self.generators.restore, self.generators.state())
+                self.generators.restore(states[self.drew_from])
+            elif self.drew_from:
+                states[self.drew_from] = self.generators.state()
+            results = _dense_tensors(queue.execute(self.work, timeline, at))
+            with queue.working(timeline, at):
+                for target, values in zip(self.targets, results, strict=True):
+                    if target is None:
+                        continue
+                    if target.is_cpu:
+                        host_copies.hand_over(values, target, timeline, queue.running.at)
+                    else:
+                        queue.touch(target, True)
+                        _write(target, values)
 
 
-class WithoutEffect(queue.Mode):
+class Recorder:
     """Runs work for the shapes of its results, and can then take back all that it did."""
 
     def __init__(self) -> None:
         self._before: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
-        self._results: list[torch.Tensor] = []
+        self._results: list[Tensor] = []
+        self._generators = _Generators()
+        self._first_random_state = self._generators.state()
 
-    def run_part(self, work: Work) -> Any:
-        for stored in map(_host_bytes, _dense_tensors(work.written)):
+    def _keep(self, written: Sequence[Tensor]) -> None:
+        for stored in map(_host_bytes, _dense_tensors(written)):
             if stored not in self._before:
                 self._before[stored] = stored.clone()
-        return work.run()
 
-    def run_and_find_new(self, work: Work) -> tuple[Any, list[torch.Tensor | None]]:
-        """Return the result; and for each tensor in it, that tensor's memory unless it is an argument's."""
-        result = self.run_part(work)
-        given = {tensor.untyped_storage() for tensor in _dense_tensors((work.args, work.kwargs))}
+    def record(self, work: Work, timeline: Timeline | None) -> tuple[Any, Step]:
+        """Return the result, and the step that computes it again. With a timeline, races are looked for."""
+        at, may_draw = races.stamp(work.name), work.signature is None or work.signature.random
+        before = self._generators.state() if may_draw else None
+        result = queue.execute(work, timeline, at, self._keep)
+
+        def fixed(tensor: Tensor) -> Tensor:
+            # A card keeps the addresses of tensors, but the values of those that the host reads for the call.
+            by_address = not tensor.is_cpu or (
+                tensor.is_pinned() and (work.copy_direction() or work.notes_its_accesses)
+            )
+            return _same_memory(tensor) if by_address else tensor.clone()
+
         with _unobserved():
-            new = [None if each.untyped_storage() in given else _same_memory(each) for each in _dense_tensors(result)]
-        self._results += [tensor for tensor in new if tensor is not None]
-        return result, new
+            operands = _dense_tensors((work.args, work.kwargs))
+            given, kept = {x.untyped_storage() for x in operands}, {id(x): fixed(x) for x in operands}
+            targets = [
+                None if each.untyped_storage() in given else _same_memory(each) for each in _dense_tensors(result)
+            ]
+            parts = pytree.tree_map_only(Tensor, lambda x: kept.get(id(x), x), (work.args, work.kwargs, work.written))
+        self._results += [target for target in targets if target is not None]
+        later = dataclasses.replace(work, args=parts[0], kwargs=parts[1], written=parts[2])
+        has_drawn = before is not None and before != self._generators.state()
+        return result, Step(later, at, targets, self._generators, before if has_drawn else None)
 
     def take_back(self) -> None:
         with _unobserved():
@@ -97,127 +156,26 @@ class WithoutEffect(queue.Mode):
                 if stored.nbytes() == before.nbytes():
                     stored.copy_(before)
             for tensor in self._results:
-                _poison(tensor)
+                transfer = Transfer()
+                memory.poison(transfer.write(tensor))
+                transfer.finish()
+        self._generators.restore(self._first_random_state)
         self._before, self._results = {}, []
 
 
-@dataclasses.dataclass
-class _Step:
-    """Captured work, the memory of its new results and, if it may draw, a digest of the random state before it."""
-
-    work: Work
-    targets: list[torch.Tensor | None]
-    random_state: bytes | None
-
-
-class Capture(WithoutEffect):
-    """Records work for a graph. As on a card, none of it takes effect until the graph is replayed."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._steps: list[_Step] = []
-        self._generators = randomness.live_generators()
-        self._first_random_state = self._random_state()
-
-    def _random_state(self) -> list[torch.Tensor]:
-        with _unobserved():
-            return [generator.get_state() for generator in self._generators]
-
-    def _set_random_state(self, states: list[torch.Tensor]) -> None:
-        for generator, state in zip(self._generators, states, strict=True):
-            generator.set_state(state)
-
-    def take_back(self) -> None:
-        super().take_back()
-        self._set_random_state(self._first_random_state)
-
-    def run(self, work: Work) -> Any:
-        if work.blocks_the_host():
-            name = (
-                "Reading a value, as .item() or `if tensor:` does," if work.name == "_local_scalar_dense" else work.name
-            )
-            direction = work.copy_direction()
-            self.synchronize("A blocking copy from {} to {}".format(*direction) if direction else name, None)
-        may_draw = work.signature is None or work.signature.random
-        random_state = _digest(self._random_state()) if may_draw else None
-        result, new = self.run_and_find_new(work)
-
-        def fixed(tensor: torch.Tensor) -> torch.Tensor:
-            # A graph keeps the addresses of tensors, but the values of scalars.
-            is_scalar = tensor.is_cpu and tensor.dim() == 0 and work.name not in ("_to_copy", "copy_")
-            return tensor.clone() if is_scalar else _same_memory(tensor)
-
-        with _unobserved():
-            given = work.args, work.kwargs
-            kept = {id(tensor): fixed(tensor) for tensor in _dense_tensors(given)}
-            args, kwargs = pytree.tree_map_only(torch.Tensor, lambda tensor: kept.get(id(tensor), tensor), given)
-        self._steps.append(_Step(dataclasses.replace(work, args=args, kwargs=kwargs, written=()), new, random_state))
-        return result
-
-    def synchronize(self, caller: str, until: int | None) -> None:
-        raise RuntimeError(
-            f"{caller} makes the host wait for the card, which is not allowed while an NPU graph is captured. "
-            "Move it out of the capture, or keep the value on the device."
-        )
-
-    def replay(self) -> None:
-        # Steps that began in one random state do so again, as when checkpointing repeats a dropout.
-        states: dict[bytes, list[torch.Tensor]] = {}
-        latest = self._random_state()
-        with _unobserved():
-            for step in self._steps:
-                if step.random_state is None:
-                    result = step.work.run()
-                else:
-                    begins_at = states.setdefault(step.random_state, latest)
-                    self._set_random_state(begins_at)
-                    result = step.work.run()
-                    if begins_at is latest and _digest(reached := self._random_state()) != _digest(latest):
-                        latest = reached
-                for target, values in zip(step.targets, _dense_tensors(result), strict=True):
-                    if target is not None:
-                        _write(target, values)
-        self._set_random_state(latest)
-
-
-class DelayedHostCopies(queue.Mode):
-    """The target of a non-blocking copy to the host holds poison until the host has waited for the card."""
-
-    def __init__(self) -> None:
-        self._pending: list[tuple[int, torch.Tensor, torch.Tensor]] = []
-
-    def position(self) -> int:
-        return next(_ticks)
-
-    def run(self, work: Work) -> Any:
-        if work.blocks_the_host():
-            self.synchronize(work.name, None)
-            return work.run()
-        # The card works in order, so its later work on that host memory comes after the copy.
-        hosts = {tensor.untyped_storage() for tensor in _dense_tensors(work.args) if tensor.is_cpu}
-        touched = [tick for tick, target, _ in self._pending if target.untyped_storage() in hosts]
-        if touched and work.copy_direction() == ("cpu", "npu"):
-            self.synchronize(work.name, touched[-1])
-        result = work.run()
-        if work.copy_direction() == ("npu", "cpu") and result.layout == torch.strided:
-            with _unobserved():
-                target = _same_memory(result)
-                self._pending.append((self.position(), target, target.clone()))
-                _poison(target)
-        return result
-
-    def synchronize(self, caller: str, until: int | None) -> None:
-        with _unobserved():
-            while self._pending and (until is None or self._pending[0][0] <= until):
-                _, target, values = self._pending.pop(0)
-                target.copy_(values)
-
-
-@contextlib.contextmanager
-def delayed_host_copies() -> Iterator[None]:
-    mode = DelayedHostCopies()
+def record_alone(work: Work) -> tuple[Any, Step]:
+    """Return results that hold poison until the step has run."""
+    recorder = Recorder()
     try:
-        with queue.using(mode):
-            yield
+        return recorder.record(work, None)
     finally:
-        mode.synchronize("the end of the block", None)
+        recorder.take_back()
+
+
+def postpone(work: Work, timeline: Timeline) -> Any:
+    """Queue work behind what has stopped its stream."""
+    if work.name.startswith("c10d::"):
+        raise not_modelled(f"a collective on a stream that is stopped at {timeline.stopped_at}")
+    result, step = record_alone(work)
+    timeline.enqueue(lambda: step.run(timeline, (0, "", *step.at[2:]), {}))
+    return result

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from npu_testkit._base import settings, user_code
-from npu_testkit._sim import copies, kernel, memory, nested, queue, shortcut, sparse, state, tracing
+from npu_testkit._sim import capacity, copies, kernel, memory, nested, queue, shortcut, sparse, state, tracing
 from npu_testkit._sim.kernel import Body
 from npu_testkit._sim.limits import guard, wheel
 from npu_testkit._sim.limits.torch_operators import HIGHEST_RANK
+from npu_testkit._sim.npu import streams
 from npu_testkit._sim.signature import Arguments, Signature, find_operator, returns_view
 
 DENSE = "PrivateUse1"
@@ -51,7 +52,12 @@ def _register_lazily(qualified_name: str, build: Callable[[Signature], Body]) ->
     """Register a kernel that is built on its first call: a process uses few of the two thousand."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return (_entries.get(qualified_name) or _build(qualified_name, build))(args, kwargs)
+        try:
+            return (_entries.get(qualified_name) or _build(qualified_name, build))(args, kwargs)
+        except RuntimeError as error:  # the host may have refused a result for which the card has no room either
+            if not isinstance(error, torch.OutOfMemoryError):
+                capacity.require_room(find_operator(qualified_name), args, kwargs)
+            raise
 
     _registered.add(qualified_name)
     register(qualified_name, DENSE, call)
@@ -61,11 +67,14 @@ def _build(qualified_name: str, build: Callable[[Signature], Body]) -> shortcut.
     """Make the operator's entry: check the call against a card's limits, then submit it to the queue."""
     signature = Signature(find_operator(qualified_name))
     check, run = guard.check_for(signature), build(signature)
+    makes_any_size = signature.moves_data and "size" in signature.names
 
     def general(args: tuple[Any, ...], kwargs: Arguments) -> Any:
         if check:
             check(args, kwargs)
-        result = queue.submit_operator(signature, run, args, kwargs) if queue.modes else run(*args, **kwargs)
+        if makes_any_size:
+            capacity.require_room(signature.operator, args, kwargs)
+        result = queue.submit_operator(signature, run, args, kwargs) if signature.moves_data else run(*args, **kwargs)
         if check and type(result) is torch.Tensor and result.dim() > HIGHEST_RANK:
             guard.check_result(signature, args, result)
         return result
@@ -125,8 +134,10 @@ def _fall_back(operator: torch._ops.OpOverload[..., Any], *args: Any, **kwargs: 
             "and will fall back to run on the CPU.",
             stacklevel=user_code.caller()[1],
         )
-    queue.synchronize(f"{operator.name()}, which falls back to the CPU,")
-    return queue.submit_operator(signature, run, args, kwargs)
+    queue.synchronize(f"{operator.name()}, which falls back to the CPU,", timeline := streams.timeline_of(None))
+    result = queue.submit_operator(signature, run, args, kwargs)
+    queue.synchronize(operator.name(), timeline)
+    return result
 
 
 def install(bodies: dict[str, Body]) -> None:

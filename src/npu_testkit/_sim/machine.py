@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from pathlib import Path
 
 import torch
 
@@ -11,6 +12,7 @@ from npu_testkit._base import settings
 from npu_testkit._base.errors import DeviceError
 
 MOST_CARDS = 64
+_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 count = 1
 """The number of visible cards. They are numbered from 0. It is set when the simulator starts."""
@@ -54,6 +56,18 @@ def count_from_environment() -> int:
             f"machine has {size or MOST_CARDS}. Change that variable or {settings.DEVICE_COUNT_VARIABLE}."
         )
     return visible
+
+
+def host_memory() -> int:
+    """Return the most bytes that this process can get: the machine's, unless a container or a ulimit allows less."""
+    import resource
+
+    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    texts = (file.read_text().strip() for file in map(Path, _CONTAINER_LIMITS) if file.exists())
+    limits += [int(text) for text in texts if _is_number(text)]
+    return min(
+        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(each for each in limits if each > 0), 1 << 62
+    )
 
 
 def require(card: int) -> int:

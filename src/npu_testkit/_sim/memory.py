@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +13,10 @@ import torch
 from npu_testkit._layout import blocking
 from npu_testkit._layout.ids import BASE_OF, Format
 from npu_testkit._sim import machine, usage
+from npu_testkit._sim.ordering import races, timelines
+from npu_testkit._sim.ordering.footprints import Geometry as Geometry, bytes_needed as bytes_needed
+from npu_testkit._sim.ordering.races import Stamp, Tracked
 from npu_testkit._sim.unsafe import addresses
-
-Geometry = tuple[torch.dtype, Sequence[int], Sequence[int], Any]
-"""A tensor's dtype, sizes, strides and storage offset."""
 
 DEVICES = [torch.device("npu", card) for card in range(machine.MOST_CARDS)]
 HOST = torch.device("cpu")
@@ -26,6 +27,7 @@ _DEFAULT_FORMAT_BY_RANK = {4: Format.NCHW, 5: Format.NCDHW}
 _storage_over: Any = torch._C._construct_storage_from_data_pointer
 _bare_tensor = torch._C._acc.create_empty_tensor  # always on card 0
 _FIRST_CARD, _record_on_first_card = DEVICES[0], usage.of_card[0].record
+_crowded = timelines.crowded
 # These kernels of the CPU only edit metadata, so they serve device tensors too.
 _view_as_dtype = torch.ops.aten.view.dtype._handle.redispatch_boxed
 _set_storage = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
@@ -58,7 +60,7 @@ class Blocks:
         return blocking.pack(values, self.format).untyped_storage()
 
 
-class Memory:
+class Memory(Tracked):
     """What stands behind one device storage. It is an attribute of that storage, so it lives as long as any view.
 
     Attributes:
@@ -68,19 +70,45 @@ class Memory:
         alias: That tensor on the host, kept because making it again costs more than a small operator.
         label: The storage format, once it differs from the default for the rank.
         blocks: Set when the format is an internal one.
+        twin: What recorded work holds in its place: the same bytes, which do not count as allocated.
+        original: For such a twin, the memory that it stands for.
     """
 
-    __slots__ = ("__weakref__", "alias", "blocks", "card", "geometry", "host", "label")
+    label: Format | None = None
+    blocks: Blocks | None = None
+    twin: Memory | None = None
+    original: weakref.ref[Memory] | None = None
 
     def __init__(
-        self, card: int, host: torch.UntypedStorage, geometry: Geometry, alias: torch.Tensor | None = None
+        self,
+        card: int,
+        host: torch.UntypedStorage,
+        geometry: Geometry,
+        alias: torch.Tensor | None = None,
+        write: Stamp | None = None,
     ) -> None:
         self.card = card
         self.host = host
         self.geometry = geometry
         self.alias = alias
-        self.label: Format | None = None
-        self.blocks: Blocks | None = None
+        self.write = write
+
+    def describe(self) -> str:
+        return f"a tensor of shape {list(self.geometry[1])} ({str(self.geometry[0]).removeprefix('torch.')})"
+
+    def block_size(self) -> int:
+        return 0 if self.original else self.host.nbytes()
+
+    @property
+    def tracked(self) -> Memory:
+        """Where its reads and writes are noted."""
+        original = self.original and self.original()
+        return original if original and original.twin is self else self
+
+    @property
+    def is_freed(self) -> bool:
+        """It is a twin, and the original has gone. What was allocated in a capture stays in the graph's pool."""
+        return self.original is not None and self.tracked is self and not (self.home and self.home.capture)
 
     @property
     def format(self) -> Format:
@@ -88,6 +116,7 @@ class Memory:
 
     def reset(self, host: torch.UntypedStorage, geometry: Geometry) -> None:
         self.host, self.geometry, self.alias, self.label, self.blocks = host, geometry, None, None, None
+        self.twin = None
 
 
 def default_format(rank: int) -> Format:
@@ -100,14 +129,6 @@ def geometry_of(tensor: torch.Tensor) -> Geometry:
 
 def byte_geometry(size: int) -> Geometry:
     return torch.uint8, (size,), (1,), 0
-
-
-def bytes_needed(geometry: Geometry) -> int:
-    dtype, sizes, strides, offset = geometry
-    if 0 in sizes:
-        return 0
-    last = offset + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-    return int((last + 1) * dtype.itemsize)
 
 
 def host_view(storage: torch.UntypedStorage, geometry: Geometry) -> torch.Tensor:
@@ -131,13 +152,19 @@ def memory_of(storage: torch.UntypedStorage) -> Memory:
     return memory
 
 
+def storage_of(memory: Memory) -> torch.UntypedStorage:
+    storage = _storage_over(memory.host.data_ptr(), DEVICES[memory.card], memory.host.nbytes())
+    storage._npu_memory = memory
+    return storage  # type: ignore[no-any-return]
+
+
 def device_storage(memory: Memory) -> torch.UntypedStorage:
     """Return a new device storage for the memory, and count it as allocated."""
-    size = memory.host.nbytes()
-    storage = _storage_over(memory.host.data_ptr(), DEVICES[memory.card], size)
-    storage._npu_memory = memory
-    usage.of_card[memory.card].record(memory, size)
-    return storage  # type: ignore[no-any-return]
+    usage.of_card[memory.card].record(memory, memory.host.nbytes())
+    memory.twin = None
+    if timelines.crowded or memory.home:
+        races.allocate(memory)
+    return storage_of(memory)
 
 
 def point(tensor: torch.Tensor, storage: torch.UntypedStorage, geometry: Geometry) -> torch.Tensor:
@@ -159,17 +186,40 @@ def device_view(storage: torch.UntypedStorage, geometry: Geometry) -> torch.Tens
     return point(_tensor_on(storage.device.index, geometry[0]), storage, geometry)
 
 
-def adopt(host: torch.Tensor, card: int) -> torch.Tensor:
+def by_address(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor over the same bytes that does not keep them allocated, as a graph holds its operands."""
+    held = memory_of(tensor.untyped_storage())
+    if held.original is None and held.twin is None:
+        twin = held.twin = Memory(held.card, held.host, held.geometry)
+        twin.label, twin.blocks, twin.home, twin.original = held.label, held.blocks, held.home, weakref.ref(held)
+    view = device_view(storage_of(held.twin or held), geometry_of(tensor))
+    torch._C._set_conj(view, tensor.is_conj())
+    torch._C._set_neg(view, tensor.is_neg())
+    return view
+
+
+def poison(host: torch.Tensor) -> None:
+    """Fill a host tensor with what cannot pass for its values: NaN, or other integers."""
+    with torch._C._DisableTorchDispatch(), torch.inference_mode():
+        cells = host_view(host.untyped_storage(), geometry_of(host))  # its own version stays as it is
+        if host.is_floating_point() or host.is_complex():
+            cells.copy_(torch.full((), torch.nan, device=HOST))
+        else:
+            cells.copy_(cells == 0 if host.dtype == torch.bool else (~cells.long()).to(host.dtype))
+
+
+def adopt(host: torch.Tensor, card: int, write: Stamp | None = None) -> torch.Tensor:
     """Return a device tensor that takes over a host tensor's bytes. Nothing else may use the host tensor after."""
-    return adopt_resolved(host.resolve_conj().resolve_neg() if host.is_conj() or host.is_neg() else host, card)
+    resolved = host.resolve_conj().resolve_neg() if host.is_conj() or host.is_neg() else host
+    return adopt_resolved(resolved, card, write)
 
 
-def adopt_resolved(host: torch.Tensor, card: int) -> torch.Tensor:
+def adopt_resolved(host: torch.Tensor, card: int, write: Stamp | None = None) -> torch.Tensor:
     """Do as `adopt`, for a tensor that is known to be no lazy conjugate or negation."""
     dtype, shape, strides, offset = geometry = host.dtype, host.shape, host.stride(), host.storage_offset()
     stored = host.untyped_storage()
-    held = Memory(card, stored, geometry, host)
-    if card or offset or not CAN_SWAP_BYTES or (tensor := _bare_tensor(shape, dtype)).stride() != strides:
+    held = Memory(card, stored, geometry, host, write)
+    if card or offset or _crowded or not CAN_SWAP_BYTES or (tensor := _bare_tensor(shape, dtype)).stride() != strides:
         return device_view(device_storage(held), geometry)
     # A bare tensor is contiguous already, and giving its storage the bytes is much cheaper than `point`.
     storage: Any = tensor.untyped_storage()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
@@ -9,13 +10,14 @@ from typing import Any, NoReturn
 import torch
 
 from npu_testkit._layout.ids import Format
-from npu_testkit._sim import format_api, stand_ins
+from npu_testkit._sim import capture, format_api, stand_ins
 from npu_testkit._sim.distributed import (
     group,
     operators as operators,  # they list themselves as stand-ins
     torch_npu_api,
 )
 from npu_testkit._sim.npu import allocator, amp, cards, config, graphs, memory, random, streams, tensor_types, utils
+from npu_testkit._sim.operators.support import not_modelled
 from npu_testkit._sim.package import contrib, missing, mstx, optim, profiler, sharing, torchair
 
 
@@ -27,11 +29,23 @@ def _some(piece: ModuleType, names: str) -> dict[str, Any]:
     return {name: getattr(piece, name) for name in names.split()}
 
 
-def _operator(name: str) -> Any:
-    found = stand_ins.lookup(name)
+def _operator(name: str, module: str = "torch_npu") -> Any:
+    found = stand_ins.lookup(name, module)
     if found is None:
         raise stand_ins.missing(name)
     return found
+
+
+def _needing_a_card(module: str, names: str) -> dict[str, Callable[..., NoReturn]]:
+    """Functions that programs import at their start, and call only for a special job."""
+
+    def refusing(name: str) -> Callable[..., NoReturn]:
+        def function(*args: object, **kwargs: object) -> NoReturn:
+            raise not_modelled(f"{module}.{name}, which needs a card")
+
+        return function
+
+    return {name: refusing(name) for name in names.split()}
 
 
 def _explaining(module: ModuleType) -> Callable[[str], NoReturn]:
@@ -44,6 +58,8 @@ def _explaining(module: ModuleType) -> Callable[[str], NoReturn]:
 def build() -> dict[str, ModuleType]:
     modules: dict[str, ModuleType] = {}
     contents: dict[str, dict[str, Any]] = {
+        "acl": {},
+        "acl.rt": _needing_a_card("acl.rt", "memcpy"),
         "torch_npu": {
             **_exports(format_api),
             "Format": Format,
@@ -54,6 +70,7 @@ def build() -> dict[str, ModuleType]:
             "__version__": f"{torch.__version__.partition('+')[0]}+simulated",
         },
         "torch_npu._C": {
+            "_NPUTaskGroupHandle": capture.TaskGroup,
             "_npu_getOption": config.get_option,
             "_npu_get_soc_version": cards.get_soc_version,
             "_npu_setOption": config.set_native_options,
@@ -61,6 +78,8 @@ def build() -> dict[str, ModuleType]:
             "_weak_ref_tensor": sharing.weak_ref_tensor,
         },
         "torch_npu._C._distributed_c10d": {"ProcessGroupHCCL": group.ProcessGroupHCCL},
+        "torch_npu._inductor": {},
+        "torch_npu.atb": {"__getattr__": functools.partial(_operator, module="torch_npu.atb")},
         "torch_npu.contrib": {"NpuDropPath": contrib.NpuDropPath},
         "torch_npu.contrib.function": {},
         "torch_npu.contrib.function.npu_functional": {"dropout_with_byte_mask": contrib.dropout_with_byte_mask},
@@ -95,7 +114,7 @@ def build() -> dict[str, ModuleType]:
             **_some(config, "set_option"),
         },
         "torch_npu.npu.random": _exports(random),
-        "torch_npu.npu.streams": _some(streams, "Event Stream"),
+        "torch_npu.npu.streams": _some(streams, "Event ExternalEvent Stream"),
         "torch_npu.npu.utils": {
             **_exports(utils),
             **_some(allocator, "ipc_collect"),
@@ -103,8 +122,12 @@ def build() -> dict[str, ModuleType]:
             **_some(cards, "set_device synchronize"),
             **_some(streams, "StreamContext current_stream default_stream set_stream stream"),
         },
+        "torch_npu.op_plugin": {},
+        "torch_npu.op_plugin.atb": {},
+        "torch_npu.op_plugin.atb._atb_ops": {"_register_atb_extensions": stand_ins.define_atb_operators},
         "torch_npu.optim": _exports(optim),
         "torch_npu.profiler": _exports(profiler),
+        "torch_npu.profiler.dynamic_profile": _needing_a_card("torch_npu.profiler.dynamic_profile", "init start step"),
         "torch_npu.profiler.profiler": {
             **_some(profiler, "ProfilerAction ProfilerActivity _ExperimentalConfig _KinetoProfile analyse profile"),
             **_some(profiler, "supported_activities tensorboard_trace_handler"),

@@ -1,4 +1,4 @@
-"""The card's queue of work. Work is done when its call returns, unless a mode of the calling thread holds it back."""
+"""Submitting work to a card's current stream, and waiting for it."""
 
 from __future__ import annotations
 
@@ -9,11 +9,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from npu_testkit._base.operands import tensors_in
+from npu_testkit._sim import machine, memory
+from npu_testkit._sim.ordering import footprints, host_copies, races, timelines
+from npu_testkit._sim.ordering.footprints import Footprint
+from npu_testkit._sim.ordering.races import Stamp
+from npu_testkit._sim.ordering.timelines import Mark, Timeline
 from npu_testkit._sim.signature import Arguments, Signature
+from npu_testkit._sim.transfer import Transfer
 
-_COPIES = ("_to_copy", "copy_")
+COPIES = ("_to_copy", "copy_")
+OF_A_STAND_IN = "npu_testkit.stand_in"
+"""In the metadata of autograd's nodes for a stand-in's copies to and from the host, which a card does not make."""
 # torch tags these as having results whose shape depends on values, but that holds only for some arguments.
 _SHAPE_DEPENDS_ON_VALUES: dict[str, Callable[[Arguments], bool]] = {
     "index": lambda call: any(
@@ -21,8 +30,11 @@ _SHAPE_DEPENDS_ON_VALUES: dict[str, Callable[[Arguments], bool]] = {
     ),
     "one_hot": lambda call: call.get("num_classes", -1) == -1,
     "repeat_interleave": lambda call: call.get("output_size") is None,
-    "_ctc_loss": lambda call: isinstance(call["input_lengths"], torch.Tensor),
+    "_ctc_loss": lambda call: isinstance(call["input_lengths"], Tensor),
 }
+
+waits: list[Callable[[], None]] = []
+"""Each waits for work that really takes time, such as a collective. Synchronizing the whole device calls them."""
 
 
 @dataclass
@@ -30,122 +42,207 @@ class Work:
     """One call that a card would queue.
 
     Attributes:
-        written: The tensors that it changes, apart from those that other work inside it changes.
+        written: The tensors that it may change, apart from those that other work inside it changes.
+        names: Those of its positional arguments.
         signature: Set for one of torch's operators.
+        notes_its_accesses: It calls `touch` itself, since only it knows which bytes it reads and writes.
     """
 
     name: str
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Arguments
-    written: Sequence[torch.Tensor]
+    written: Sequence[Tensor] = ()
+    names: Sequence[str] = ()
     signature: Signature | None = None
-
-    def run(self) -> Any:
-        return self.function(*self.args, **self.kwargs)
+    notes_its_accesses: bool = False
 
     @property
     def arguments(self) -> Arguments:
-        return self.signature.bind(self.args, self.kwargs) if self.signature else {}
+        return dict(zip(self.names, self.args, strict=False), **self.kwargs)
 
-    def copy_direction(self) -> tuple[str, str] | None:
-        """Return the device types that a copy goes from and to."""
-        if self.name not in _COPIES:
+    def copy_direction(self) -> tuple[torch.device, torch.device] | None:
+        """Return the devices that a copy goes from and to."""
+        if self.name not in COPIES:
             return None
-        call = self.arguments
         if self.name == "_to_copy":
-            return call["self"].device.type, (call.get("device") or call["self"].device).type
-        is_scalar = not isinstance(call["src"], torch.Tensor) or (call["src"].is_cpu and call["src"].dim() == 0)
-        return None if is_scalar else (call["src"].device.type, call["self"].device.type)
+            return self.args[0].device, self.kwargs.get("device") or self.args[0].device
+        target, source = self.args[:2]
+        is_scalar = not isinstance(source, Tensor) or (source.is_cpu and source.dim() == 0 and not source.is_pinned())
+        return None if is_scalar else (source.device, target.device)
 
     def blocks_the_host(self) -> bool:
-        """Tell whether the call returns only once the card has finished all earlier work."""
+        """Tell whether the call returns only once the card has finished all earlier work of the stream."""
         if self.signature is None:
             return False
-        call = self.arguments
         if direction := self.copy_direction():
-            # A card can write to the host later only if that memory is pinned.
-            pageable = self.name == "copy_" and call["self"].is_cpu and not call["self"].is_pinned()
-            return "cpu" in direction and (pageable or not call.get("non_blocking"))
+            if direction[0].type == direction[1].type:
+                return direction[1].index not in (None, direction[0].index)
+            if (node := torch._C._current_autograd_node()) and OF_A_STAND_IN in node.metadata:  # type: ignore[attr-defined]
+                return False
+            # A card can reach the host's memory later only if that is pinned, and in one piece.
+            hosts = (each for each in tensors_in(self.args) if each.is_cpu)
+            is_late = self.arguments.get("non_blocking") and all(x.is_pinned() and x.is_contiguous() for x in hosts)
+            return "meta" not in (direction[0].type, direction[1].type) and not is_late
         if rule := _SHAPE_DEPENDS_ON_VALUES.get(self.name):
-            return rule(call)
-        tags = self.signature.operator.tags
-        return torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
+            return rule(self.arguments)
+        return self.signature.depends_on_values
 
 
-class Mode:
-    """Decides what becomes of the work that one thread submits."""
+class _Running(threading.local):
+    """The work that this thread is computing. Without a timeline, it is run only for the shapes of its results."""
 
-    running = False
-
-    def run(self, work: Work) -> Any:
-        return work.run()
-
-    def run_part(self, work: Work) -> Any:
-        """Run work that is submitted from inside other work."""
-        return work.run()
-
-    def position(self) -> int:
-        """Return a mark of the work so far, for `synchronize`."""
-        return 0
-
-    def synchronize(self, caller: str, until: int | None) -> None:
-        """The host waits for the work before a mark, or for all of it."""
+    is_inside = False
+    timeline: Timeline | None = None
+    at: Stamp
+    before_writing: Callable[[Sequence[Tensor]], None] | None = None
+    capture: Any = None
+    """A capture that this thread has begun, and during which it may wait for no stream."""
 
 
-modes: dict[int, Mode] = {}
-"""The innermost mode of each thread that has one."""
-
-waits: list[Callable[[], None]] = []
-"""Each waits for work on a stream of its own, such as a collective. Synchronizing the whole device calls them."""
+running = _Running()
 
 
-def current_mode() -> Mode | None:
-    return modes.get(threading.get_ident())
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested and torch._C._has_storage(tensor)
+
+
+def touch(tensor: Tensor, writes: bool, part: Footprint = None, timeline: Timeline | None = None) -> None:
+    """Tell the race detector what the running work does to a device tensor: by default, to all its elements."""
+    if (
+        running.timeline is None
+        or not (is_dense(tensor) and tensor.numel())
+        or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    ):
+        return
+    held = memory.memory_of(tensor.untyped_storage())
+    if part is None and (geometry := memory.geometry_of(tensor)) != held.geometry:
+        part = geometry
+    timeline = timeline or running.timeline
+    if timeline.card != held.card:  # a copy between cards, which waits for both
+        timeline = timelines.chosen.timelines[held.card]
+    tracked = held.tracked
+    if tracked.home and tracked.home.has_forward and torch._C._current_graph_task_id() != -1:
+        races.record_stream(tracked, timeline)  # on a card, the backward pass runs on the forward pass's stream
+    races.touch(tracked, (timeline, writes, part), running.at)
+
+
+def _slices(work: Work) -> dict[int, footprints.Slices]:
+    call, found = work.arguments, {}
+    family = work.signature.family if work.signature else work.name
+    for name, (dim, indices, step) in footprints.selections(family, call).items():
+        if isinstance(call[name], Tensor) and is_dense(call[name]) and is_dense(indices):
+            with torch._C._DisableTorchDispatch():
+                chosen = Transfer().read(indices).long()
+                chosen = chosen.clone() if work.signature else chosen[chosen >= 0] // step  # -1 pads a table
+            found[id(call[name])] = footprints.Slices(memory.geometry_of(call[name]), dim, chosen)
+    return found
+
+
+def _run_and_note(work: Work, timeline: Timeline, is_outermost: bool) -> Any:
+    operands, at = tensors_in(work.args, work.kwargs), running.at
+    written, slices = {*map(id, work.written)}, _slices(work) if timelines.has_had_streams() else {}
+    is_copy = is_outermost and work.name in COPIES
+    pinned = [each for each in operands if is_copy and each.is_cpu and is_dense(each) and each.is_pinned()]
+    for tensor in pinned:
+        host_copies.before_use(tensor, timeline, id(tensor) in written, at)
+    if work.signature is None or work.signature.reads_values:
+        for tensor in operands:
+            if not (tensor.is_cpu or tensor.is_meta):
+                touch(tensor, id(tensor) in written, slices.get(id(tensor)))
+    result = work.function(*work.args, **work.kwargs)
+    given = {*map(id, operands)}
+    for tensor in tensors_in(result):
+        if id(tensor) in given or tensor.is_meta:
+            continue
+        if not tensor.is_cpu:
+            touch(tensor, True)
+        elif is_copy and is_dense(tensor) and tensor.is_pinned():
+            pinned.append(tensor)
+            written.add(id(tensor))
+    if pinned and not work.blocks_the_host():
+        for tensor in pinned:
+            host_copies.after_use(tensor, timeline, id(tensor) in written, at)
+    if timelines.crowded and torch.is_grad_enabled() and any(each.requires_grad for each in operands):
+        timeline.has_forward = timeline is not timelines.defaults[timeline.card]
+    return result
+
+
+def _run(work: Work, *, is_outermost: bool) -> Any:
+    if running.before_writing:
+        running.before_writing(work.written)
+    if running.timeline is None or work.notes_its_accesses:
+        return work.function(*work.args, **work.kwargs)
+    return _run_and_note(work, running.timeline, is_outermost)
 
 
 @contextlib.contextmanager
-def using(mode: Mode) -> Iterator[None]:
-    thread, outer = threading.get_ident(), current_mode()
+def working(
+    timeline: Timeline | None, at: Stamp, before_writing: Callable[[Sequence[Tensor]], None] | None = None
+) -> Iterator[None]:
+    """Make all that the block does one piece of work on a timeline."""
+    outer = dict(vars(running))
     try:
-        modes[thread] = mode
-        yield
+        vars(running).update(is_inside=True, timeline=timeline, before_writing=before_writing)
+        running.at = timelines.clock.now, *at[1:]
+        if timeline:
+            timeline.begin_work()
+        with torch._C.DisableTorchFunctionSubclass():
+            yield
     finally:
-        if outer is None:
-            modes.pop(thread, None)
-        else:
-            modes[thread] = outer
+        vars(running).clear()
+        vars(running).update(outer)
 
 
-def submit(
-    name: str,
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: Arguments,
-    written: Sequence[torch.Tensor] = (),
-    signature: Signature | None = None,
+def execute(
+    work: Work, timeline: Timeline | None, at: Stamp, before_writing: Callable[[Sequence[Tensor]], None] | None = None
 ) -> Any:
+    with working(timeline, at, before_writing):
+        return _run(work, is_outermost=True)
+
+
+def _cards_of(work: Work) -> list[int]:
+    if machine.count == 1:
+        return [0]
+    devices = [each.device for each in tensors_in(work.args, work.kwargs)] + [work.kwargs.get("device")]
+    cards = {machine.card_of(each): None for each in devices if isinstance(each, torch.device) and each.type == "npu"}
+    return list(cards) or [machine.chosen.card]
+
+
+def submit(work: Work) -> Any:
     """Run a function as one piece of the card's work, whatever operators and copies to the host it is made of."""
-    mode = current_mode()
-    if mode is None:
-        return function(*args, **kwargs)
-    work = Work(name, function, args, kwargs, written, signature)
-    if mode.running:
-        return mode.run_part(work)
-    try:
-        mode.running = True
-        return mode.run(work)
-    finally:
-        mode.running = False
+    if running.is_inside:
+        return _run(work, is_outermost=False)
+    streams = [timelines.chosen.timelines[card] for card in _cards_of(work)]
+    timeline = streams[0]
+    if not work.blocks_the_host():
+        if timeline.holder:
+            return timeline.holder.take(work, timeline)
+        if timeline.backlog:
+            from npu_testkit._sim import deferred
+
+            return deferred.postpone(work, timeline)
+        return execute(work, timeline, races.stamp(work.name))
+    caller = "Reading a value, as .item() or `if tensor:` does," if work.name == "_local_scalar_dense" else work.name
+    if direction := work.copy_direction():
+        caller = f"A blocking copy from {direction[0].type} to {direction[1].type}"
+    synchronize(caller, *streams)
+    result = execute(work, timeline, races.stamp(work.name))
+    synchronize(caller, *streams)
+    return result
 
 
 def submit_operator(signature: Signature, kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: Arguments) -> Any:
-    if not signature.moves_data:
-        return kernel(*args, **kwargs)
-    written = tensors_in(*map(signature.bind(args, kwargs).get, signature.written))
-    return submit(signature.name, kernel, args, kwargs, written, signature)
+    written = tensors_in(*map(signature.bind(args, kwargs).get, signature.written)) if signature.written else ()
+    return submit(Work(signature.name, kernel, args, kwargs, written, signature.positional, signature))
 
 
-def synchronize(caller: str, until: int | None = None) -> None:
-    if (mode := current_mode()) and not mode.running:
-        mode.synchronize(caller, until)
+def synchronize(caller: str, *targets: Timeline | Mark) -> None:
+    """The host waits for the work so far of some streams, or up to some marks."""
+    if running.is_inside:
+        return
+    for target in targets:
+        holder = target.holder if isinstance(target, Timeline) else None
+        for each in filter(None, (holder, running.capture)):
+            each.before_host_waits(caller)
+        timelines.host_waits(caller, target.mark() if isinstance(target, Timeline) else target)

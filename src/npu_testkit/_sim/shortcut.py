@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_testkit._base.operands import HALVES, map_tensors
+from npu_testkit._base.operands import HALVES, map_tensors, tensors_in
 from npu_testkit._sim import memory, queue, state
 from npu_testkit._sim.limits import guard
 from npu_testkit._sim.limits.torch_operators import HIGHEST_RANK
+from npu_testkit._sim.ordering import footprints, races, timelines
 from npu_testkit._sim.rules import formats, precision, results
 from npu_testkit._sim.signature import Arguments, Signature, Step
 from npu_testkit._sim.transfer import Transfer
@@ -28,7 +29,7 @@ def applies_to(signature: Signature) -> bool:
     may_reshape = signature.written and not (signature.pointwise and signature.written == ["self"])
     all_positional = signature.tensors and set(signature.tensors) <= set(signature.positional)
     needs_steps = may_reshape or signature.random or not {"device", "running_mean"}.isdisjoint(signature.names)
-    has_rules = results.have_a_rule(signature) or formats.of_older_kernel(signature)
+    has_rules = signature.depends_on_values or results.have_a_rule(signature) or formats.of_older_kernel(signature)
     return bool(all_positional) and not (needs_steps or has_rules)
 
 
@@ -54,7 +55,8 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
     positions = [index for index, name in enumerate(signature.positional) if name in signature.tensors]
     is_list = positions == [0] and str(signature.operator._schema.arguments[0].type) == "List[Tensor]"
     operator, name, in_place = _quickest_binding(signature), signature.operator.name(), bool(signature.written)
-    halves, switches, modes = HALVES, state.switches, queue.modes
+    halves, switches, crowded, stamp, note = HALVES, state.switches, timelines.crowded, races.stamp, races.note
+    label, reads, is_indexed = signature.name, signature.reads_values, signature.family in footprints.INDEXED
     shortens, needs_widening = precision.shortening_test(signature), precision.widening_test(signature)
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
     # torch resolves a lazy conjugate or negation before it calls a kernel, unless the operator handles them itself.
@@ -66,16 +68,16 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
     any_autocast, adopt_resolved = torch._C._is_any_autocast_enabled, memory.adopt_resolved
 
     def run(args: tuple[Any, ...], kwargs: Arguments) -> Any:
-        if modes or switches.jit_compile or (not is_one_loop and any_autocast() and torch.is_autocast_enabled("cpu")):
+        if crowded or switches.jit_compile or (not is_one_loop and any_autocast() and torch.is_autocast_enabled("cpu")):
             return general(args, kwargs)
-        if kwargs and "memory_format" in kwargs:
+        if (kwargs and "memory_format" in kwargs) or (is_indexed and timelines.has_had_streams()):
             return general(args, kwargs)
         if check is None:
             safe_dtypes, safe_rank, needs_check = (), _NO_LIMITS, False
         else:
             chip, _, safe_dtypes, safe_rank, _ = check.plan
             needs_check = chip is not state.chip or kwargs.get("dtype") not in safe_dtypes
-        hosts, card, has_halves = [*args], None, False
+        hosts, card, has_halves, at = [*args], None, False, stamp(label, 3)
         if is_list:
             operands = hosts[0] = [*args[0]]
             places: Iterable[int] = range(len(operands))
@@ -93,8 +95,16 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
             dtype, shape, strides, offset = geometry = value.dtype, value.shape, value.stride(), value.storage_offset()
             if dtype is not held.geometry[0] or (card is not None and held.card != card):
                 return general(args, kwargs)
-            operands[position] = host if geometry == held.geometry else host.as_strided(shape, strides, offset)
             card = held.card
+            if geometry != held.geometry:
+                host = host.as_strided(shape, strides, offset)
+                if reads:
+                    note(held, (timelines.defaults[card], in_place and not position, geometry), at)
+            elif in_place and not position:
+                held.write = at
+            elif reads:
+                held.read = at
+            operands[position] = host
             if dtype not in safe_dtypes or len(shape) > safe_rank:
                 needs_check = True
             if dtype in halves:
@@ -116,7 +126,7 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
             if packs and not (type(result) is Tensor and result.layout is torch.strided and result.is_contiguous()):
                 result = map_tensors(results.packed, result)
             if gives_plain and type(result) is Tensor:
-                return adopt_resolved(result, card)
+                return adopt_resolved(result, card, at)
             if (
                 type(result) is Tensor
                 and result.layout is torch.strided
@@ -124,8 +134,11 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
             ):
                 if check and result.dim() > HIGHEST_RANK:
                     guard.check_result(signature, args, result)
-                return memory.adopt(result, card)
-            return Transfer().results_to_device(result, card)
+                return memory.adopt(result, card, at)
+            result = Transfer().results_to_device(result, card)
+            for tensor in filter(queue.is_dense, tensors_in(result)):
+                memory.memory_of(tensor.untyped_storage()).write = at
+            return result
         return unchecked(*args, **kwargs)  # Ascend may accept what the CPU refused; if not, this raises it again
 
     return run

@@ -24,6 +24,8 @@ class Signature:
         written: Those of them that the operator changes.
         outs: Those of them that only receive results.
         moves_data: False for an operator that only makes a view, allocates, or edits metadata.
+        reads_values: False for one that takes only a shape and a dtype from its operand.
+        depends_on_values: The host must read from the card before it can return.
     """
 
     def __init__(self, operator: torch._ops.OpOverload[..., Any]) -> None:
@@ -41,6 +43,10 @@ class Signature:
             self.written += [name for name in self.tensors if name.startswith("running_") and name not in self.written]
         self.inputs = [name for name in self.tensors if name not in self.outs]
         self.moves_data = not returns_view(schema) and self.family not in _ONLY_METADATA
+        self.reads_values = not (self.name.endswith("_like") or self.name.startswith("new_"))
+        self.depends_on_values = not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.isdisjoint(
+            operator.tags
+        )
         self.pointwise = torch.Tag.pointwise in operator.tags
         self.random = torch.Tag.nondeterministic_seeded in operator.tags
         self.takes_numbers = torch._C._should_allow_numbers_as_tensors(self.name)

@@ -214,16 +214,30 @@ class _Forwarder:
         return f"<simulated torch_npu.{self.__name__}>"
 
 
-def lookup(name: str) -> Callable[..., Any] | int | None:
-    """Return `torch_npu.<name>` if it is an operator with a stand-in or one of the dtype constants."""
+def _module_of(name: str) -> str:
+    """torch_npu keeps ATB's newer operators in a module of their own."""
+    return "torch_npu.atb" if schemas.namespace_of(name) == "atb" and not name.startswith("_") else "torch_npu"
+
+
+def lookup(name: str, module: str = "torch_npu") -> Callable[..., Any] | int | None:
+    """Return `<module>.<name>` if it is an operator with a stand-in or one of the dtype constants."""
+    if name not in _users and _module_of(name) != module:
+        return None
     if name in dtypes.CONSTANTS:
         return dtypes.CONSTANTS[name]
     return _forwarders.setdefault(name, _Forwarder(name)) if _find(name) else None
 
 
 def names() -> list[str]:
-    """Return every name that `lookup` serves."""
-    return sorted({*dtypes.CONSTANTS, *catalogue.built_in(), *(name for name in _users if "::" not in name)})
+    """Return every name that `lookup` serves in torch_npu itself."""
+    built_in = (name for name in catalogue.built_in() if _module_of(name) == "torch_npu")
+    return sorted({*dtypes.CONSTANTS, *built_in, *(name for name in _users if "::" not in name)})
+
+
+def define_atb_operators() -> None:
+    for name in catalogue.built_in():
+        if schemas.namespace_of(name) == "atb":
+            getattr(torch.ops.atb, name)
 
 
 def missing(name: str) -> Exception:

@@ -34,6 +34,7 @@ def start() -> dict[str, ModuleType]:
     # A misspelt setting fails here, while nothing has changed yet.
     environment.read(chips.simulated_chip())
     survey.in_use()
+    settings.card_memory()
     machine.count = machine.count_from_environment()
 
     # The other parts use private APIs of a recent torch as they load, and most name the device, so they wait.

@@ -1,4 +1,4 @@
-"""Counting the memory that is alive on each card."""
+"""Counting the memory that is alive on each card, and refusing more than the card has."""
 
 from __future__ import annotations
 
@@ -6,12 +6,24 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from npu_testkit._base import settings
 from npu_testkit._sim import environment, machine, state
 
 _GRAIN = 512  # the caching allocator's smallest block
 _ROUNDING = _GRAIN - 1 + (0 if state.chip.family.label == "950" else 32)  # it pads a request before it rounds
 _MIB = 1 << 20
 _LARGE = 10 * _MIB
+_CHIPS = state.chip.memory_gib << 30
+
+# The other half of the host is for Python, the CPU's side of a check, and the wider copies in which operators compute.
+CAPACITY = settings.card_memory() or min(_CHIPS, machine.host_memory() // 2 // machine.count // _MIB * _MIB)
+
+
+def _spelled(size: int) -> str:
+    power = sum(size > 1 << bits for bits in (10, 20, 30))
+    return f"{size / 1024**power:.2f} {'KMG'[power - 1]}iB" if power else f"{size} bytes"
 
 
 def _with_the_rest_of_its_segment(size: int) -> int:
@@ -35,14 +47,34 @@ class Counter:
 class Usage:
     """One card's counters."""
 
-    __slots__ = ("_blocks", "_bytes", "_dead", "_on_death", "_reserved", "_sizes")
+    __slots__ = ("_blocks", "_bytes", "_dead", "_on_death", "_reserved", "_sizes", "fraction", "limit", "number")
 
-    def __init__(self) -> None:
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.set_fraction(float(environment.allocator.get("per_process_memory_fraction", 1)))
         self._bytes, self._reserved, self._blocks = Counter(), Counter(), Counter()
         self._sizes: dict[weakref.ref[object], int] = {}
         # Filled by a builtin, so no Python code runs, and can be interrupted, while a tensor dies.
         self._dead: list[weakref.ref[object]] = []
         self._on_death = self._dead.append
+
+    def set_fraction(self, fraction: float) -> None:
+        self.fraction, self.limit = fraction, int(CAPACITY * fraction)
+
+    def has_room(self, size: int) -> bool:
+        return self.allocated().current + size <= self.limit
+
+    def require_room(self, size: int) -> None:
+        """Raise in the words of torch_npu, which programs match."""
+        if self.has_room(size):
+            return
+        used, allowed = _spelled(self._bytes.current), f"{_spelled(self.limit)} allowed; " * (self.fraction < 1)
+        why = f" A real {state.chip.name} has {_spelled(_CHIPS)}; {settings.MEMORY_VARIABLE} sets the simulated size."
+        raise torch.OutOfMemoryError(
+            f"NPU out of memory. Tried to allocate {_spelled(size)} (NPU {self.number}; {_spelled(CAPACITY)} total "
+            f"capacity; {used} already allocated; {used} current active; {_spelled(CAPACITY - self._bytes.current)} "
+            f"free; {allowed}{used} reserved in total by PyTorch). The card is simulated.{why * (CAPACITY != _CHIPS)}"
+        )
 
     def _settle(self) -> None:
         dead, sizes, counter = self._dead, self._sizes, self._bytes
@@ -61,6 +93,8 @@ class Usage:
         size = size and (size + _ROUNDING) & -_GRAIN
         if size >= _LARGE:
             size = _with_the_rest_of_its_segment(size)
+        if counter.current + size > self.limit and size:
+            self.require_room(size)
         sizes[weakref.ref(owner, self._on_death)] = size
         blocks.allocated += 1
         if len(sizes) > blocks.peak:
@@ -94,7 +128,7 @@ class Usage:
         return self._reserved
 
 
-of_card = [Usage() for _ in range(machine.MOST_CARDS)]
+of_card = [Usage(card) for card in range(machine.MOST_CARDS)]
 
 
 def live() -> list[Any]:

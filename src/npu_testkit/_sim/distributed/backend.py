@@ -17,11 +17,13 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from npu_testkit._base.operands import tensors_in
-from npu_testkit._sim import deferred, dispatch, queue, tracing
+from npu_testkit._sim import dispatch, queue, tracing
 from npu_testkit._sim.distributed import collectives, loopback, torch_npu_api, work
 from npu_testkit._sim.distributed.group import ProcessGroupHCCL, backend_of, create
 from npu_testkit._sim.distributed.rules import Reduction
+from npu_testkit._sim.npu import graphs, streams
 from npu_testkit._sim.operators.support import not_modelled
+from npu_testkit._sim.ordering import timelines
 
 _REDUCING_OPTIONS = c10d.AllreduceOptions, c10d.AllreduceCoalescedOptions, c10d.ReduceOptions, c10d.ReduceScatterOptions
 _last_chosen = threading.local()
@@ -53,11 +55,15 @@ def _kernel(operator: Any, body: Callable[..., Any], other_backends: Any) -> Cal
         given.pop("timeout", None)
         if "reduce_op" in given:
             given["reduce_op"] = _reduction(given["reduce_op"])
-        if isinstance(queue.current_mode(), deferred.Capture):
+        if graphs.is_current_stream_capturing():
             if "async_op" not in given:
                 raise not_modelled("send and recv in a captured graph")
             given["async_op"] = False  # the next step of a replay does not wait
-        started = queue.submit(operator.name(), body, (backend, *given.values()), {}, tensors_in(args[0])).boxed()
+        call = queue.Work(operator.name(), body, (backend, *given.values()), {}, tensors_in(args[0]))
+        call.notes_its_accesses = True
+        started = queue.submit(call).boxed()
+        if body is collectives.barrier:  # HCCL's also waits for the card
+            queue.synchronize("A barrier", streams.timeline_of(None), *timelines.busy())
         return (args[0], started) if returns_tensors else started
 
     tracing.hide(kernel)

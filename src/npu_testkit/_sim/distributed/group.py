@@ -12,10 +12,12 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from npu_testkit._base import settings
-from npu_testkit._sim import environment
+from npu_testkit._sim import environment, machine, queue
 from npu_testkit._sim.distributed import leaving, loopback, rules, work
 from npu_testkit._sim.distributed.wire import Call, Parts, Wire
 from npu_testkit._sim.operators.support import require
+from npu_testkit._sim.ordering import races, timelines
+from npu_testkit._sim.ordering.timelines import Mark, Timeline
 from npu_testkit._sim.transfer import Transfer
 
 groups: dict[str, ProcessGroupHCCL] = {}
@@ -63,6 +65,7 @@ class ProcessGroupHCCL(c10d.ProcessGroupGloo):
         self._wire = Wire(self, self._ranks)
         self._batch: list[work.Job] | None = None
         self._last_jobs: dict[object, work.Job] = {}
+        self._timelines: dict[object, Timeline] = {}
         self._comm_name = str(options.hccl_config.get("group_name") or f"group_name_{options.group_id}")
         groups[self._comm_name] = self
         self._is_connected = False
@@ -200,12 +203,31 @@ class Collective:
             if transfer.met_internal_format:
                 transfer.finish()
 
-        job = self.group._start(str(self._calls[0]) if self._calls else self._name, run, lane)
         # An internal format has been unpacked into a copy, which a later collective would not see.
-        if is_async and (lane is not None or not transfer.met_internal_format):
+        runs_beside = is_async and (lane is not None or not transfer.met_internal_format)
+        mark = self._note_accesses(lane, is_async)
+        job = self.group._start(str(self._calls[0]) if self._calls else self._name, run, lane)
+        job.mark = mark
+        if runs_beside:
             return work.Work([job], self._results)
         job.wait()
-        return work.finished(self._results)
+        return work.Work([job], self._results) if is_async else work.finished(self._results)
+
+    def _note_accesses(self, lane: object, is_async: bool) -> Mark | None:
+        """An asynchronous call runs on a stream of the group's own, behind the current stream's work so far."""
+        own = None
+        if not queue.running.is_inside:  # torch_npu's own collectives come here without an operator
+            with queue.working(timelines.chosen.timelines[machine.chosen.card].clocked, races.stamp(self._name)):
+                return self._note_accesses(lane, is_async)
+        if is_async and (current := queue.running.timeline):
+            new = Timeline("the stream of its group", current.card, is_collective=True)
+            own = self.group._timelines.setdefault((lane, current.card), new)
+            own.learn(current.times())
+            queue.running.at = timelines.clock.now, self._name, *queue.running.at[2:]
+            own.begin_work()
+        for tensor in self._tensors:
+            queue.touch(tensor, any(tensor is each for each in self._results), timeline=own)
+        return own and own.mark()
 
     def _accept(self, tensor: Tensor, contiguous: bool) -> None:
         rules.check_tensor(tensor, contiguous=contiguous)

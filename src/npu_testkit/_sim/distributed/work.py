@@ -13,6 +13,9 @@ from typing import Any
 import torch
 from torch._C import _distributed_c10d as c10d
 
+from npu_testkit._sim import queue
+from npu_testkit._sim.ordering import timelines
+
 # C++ may call a Work whose Python half has gone, and would then wait for ever.
 _kept: collections.deque[Work] = collections.deque(maxlen=4096)
 _unchecked: dict[Job, None] = {}
@@ -29,6 +32,7 @@ class Job:
     def __init__(self, description: str, function: Callable[[], None], after: Job | None) -> None:
         self.description, self.number = description, next(_numbers)
         self.error: Exception | None = None
+        self.mark: timelines.Mark | None = None
         self._thread = threading.Thread(target=self._run, args=(function, after), name="hccl", daemon=True)
         _unchecked[self] = None
         self._thread.start()
@@ -89,6 +93,8 @@ class Work(c10d.Work):
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         for job in self._jobs:
             job.wait(timeout.total_seconds() or None)
+            if job.mark:  # on a card it is the current stream that waits, and not the host
+                timelines.chosen.timelines[job.mark.timeline.card].wait_for(job.mark)
         self._held = []
         return True
 
@@ -99,7 +105,9 @@ class Work(c10d.Work):
         self.wait()
 
     def is_completed(self) -> bool:
-        return all(job.is_done for job in self._jobs)
+        if is_done := all(job.is_done for job in self._jobs):
+            queue.synchronize("Work.is_completed()", *(job.mark for job in self._jobs if job.mark))
+        return is_done
 
     def is_success(self) -> bool:
         return self.exception() is None

@@ -40,6 +40,8 @@ _INFERENCE = (
     "npu_fused_infer_attention_score npu_fused_infer_attention_score_v2 npu_prompt_flash_attention "
     "npu_incre_flash_attention"
 )
+_DELTA_RULE = "npu_chunk_gated_delta_rule"
+_INDEXERS = "npu_lightning_indexer npu_quant_lightning_indexer"
 _DYNAMIC_QUANT = "npu_dynamic_quant npu_dynamic_quant_asymmetric"
 _QUANT_SCATTER = "npu_quant_scatter npu_quant_scatter_"
 _SCATTER = "scatter_update scatter_update_"
@@ -127,9 +129,11 @@ DTYPES = (
     ),
     _takes(
         f"""{_DYNAMIC_QUANT} npu_dynamic_block_quant npu_dynamic_mx_quant npu_interleave_rope npu_kv_rmsnorm_rope_cache
-        npu_fused_linear_online_max_sum npu_weight_quant_batchmatmul""",
+        npu_fused_linear_online_max_sum npu_weight_quant_batchmatmul npu_add_rms_norm_dynamic_quant
+        npu_kronecker_quant npu_lightning_indexer npu_sparse_flash_attention""",
         HALVES,
     ),
+    _takes(_DELTA_RULE, {bfloat16}),
     _takes(f"{_INFERENCE} npu_ffn", {*HALVES, *FP8, int8}),
     _takes("npu_rms_norm_quant npu_add_rms_norm_quant", HALVES, _BEFORE_950),
     _takes("npu_dequant_swiglu_quant", {*HALVES, int32}),
@@ -181,17 +185,28 @@ CONDITIONS = (
     *_dtype(_INFERENCE, "atten_mask", {torch.bool, int8, uint8}, (*A2_A3, "950")),
     *_dtype(
         """npu_fused_infer_attention_score npu_fused_infer_attention_score_v2 npu_incre_flash_attention
-        _npu_paged_attention npu_quant_lightning_indexer""",
+        _npu_paged_attention npu_lightning_indexer npu_quant_lightning_indexer npu_sparse_flash_attention""",
         "block_table",
         {int32},
     ),
     *_dtype("npu_scatter_pa_kv_cache", "slot_mapping", {int32, int64}),
     *_dtype("npu_kv_rmsnorm_rope_cache", "index", {int64}),
     *_dtype("npu_quant_lightning_indexer", "weights query_dequant_scale key_dequant_scale", {float16}, A2_A3),
-    *_dtype("npu_quant_lightning_indexer", "actual_seq_lengths_query actual_seq_lengths_key", {int32}),
-    *_size("npu_quant_lightning_indexer", "query key", -1, least=128, most=128),
-    *_size("npu_quant_lightning_indexer", "query", -2, most=64),
+    *_dtype(_INDEXERS, "actual_seq_lengths_query actual_seq_lengths_key", {int32}),
+    *_size(_INDEXERS, "query key", -1, least=128, most=128),
+    *_size(_INDEXERS, "query", -2, most=64),
     *_rule("npu_quant_lightning_indexer", "sparse_count must be at most 2048", lambda c: c["sparse_count"] > 2048),
+    *_size("npu_sparse_flash_attention", "query key", -1, least=512, most=512),
+    *_size("npu_sparse_flash_attention", "query_rope key_rope", -1, least=64, most=64),
+    *_dtype("npu_sparse_flash_attention", "sparse_indices actual_seq_lengths_query actual_seq_lengths_kv", {int32}),
+    *_dtype("npu_attention_update", "lse", {float32}),
+    *_size("npu_attention_update", "local_out", -1, least=8, most=512, multiple=8),
+    *_dtype(_DELTA_RULE, "key value beta", {bfloat16}),
+    *_dtype(_DELTA_RULE, "initial_state", {bfloat16}, _BEFORE_950),
+    *_dtype(_DELTA_RULE, "g", {float32}),
+    *_dtype(_DELTA_RULE, "actual_seq_lengths", {int32}),
+    *_size(_DELTA_RULE, "key value", 1, most=64),
+    *_size(_DELTA_RULE, "key value", 2, most=128),
     # Norms, activations and rotary embeddings
     *_rule(
         "npu_rms_norm",

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from npu_testkit._sim import environment, machine, usage
+from npu_testkit._sim import machine, usage
 from npu_testkit._sim.npu.cards import DeviceLike, _get_device_index
 from npu_testkit._sim.npu.streams import Stream
 
@@ -25,7 +25,6 @@ __all__ = [
 ]
 
 _raw: dict[int, torch.Tensor] = {}
-_fractions: dict[int, float] = {}
 
 
 def _card(device: DeviceLike) -> int:
@@ -47,16 +46,15 @@ def caching_allocator_delete(mem_ptr: int) -> None:
 
 
 def set_per_process_memory_fraction(fraction: float, device: DeviceLike = None) -> None:
-    """Keep the fraction. A simulated card never runs out of memory."""
     if not isinstance(fraction, float):
         raise TypeError(f"fraction must be a float, not {type(fraction).__name__}")
     if not 0 <= fraction <= 1:
         raise ValueError(f"fraction is {fraction}; valid values are from 0 to 1")
-    _fractions[_card(device)] = fraction
+    usage.of_card[_card(device)].set_fraction(fraction)
 
 
 def get_per_process_memory_fraction(device: DeviceLike = None) -> float:
-    return _fractions.get(_card(device), float(environment.allocator.get("per_process_memory_fraction", 1)))
+    return usage.of_card[_card(device)].fraction
 
 
 def get_allocator_backend() -> str:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 import torch
 
-from npu_testkit._sim import machine, queue, state
+from npu_testkit._sim import machine, queue, state, usage
+from npu_testkit._sim.ordering import timelines
 
 __all__ = [
     "_get_device_index",
@@ -88,8 +89,9 @@ def _exchange_device(device: int) -> int:
 
 
 def synchronize(device: DeviceLike = None) -> None:
-    card_index(device)
-    queue.synchronize("torch.npu.synchronize()")
+    card = card_index(device)
+    others = (each for each in timelines.busy() if each.card == card and not each.capture)
+    queue.synchronize("torch.npu.synchronize()", timelines.chosen.timelines[card], timelines.defaults[card], *others)
     for wait in queue.waits:
         wait()
 
@@ -144,7 +146,7 @@ def get_device_properties(device_name: DeviceLike = None) -> DeviceProperties:
     if not 0 <= _get_device_index(device_name, optional=True) < machine.count:
         raise AssertionError("Invalid device id")  # torch_npu's choice of exception
     chip = state.chip
-    return DeviceProperties(chip.name, chip.memory_gib << 30, chip.cube_cores, chip.vector_cores)
+    return DeviceProperties(chip.name, usage.CAPACITY, chip.cube_cores, chip.vector_cores)
 
 
 def get_device_limit(device: int) -> dict[str, int]:

@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from typing import Any
 
-from npu_testkit._sim import deferred, environment, queue
+from npu_testkit._sim import environment, queue
+from npu_testkit._sim.capture import Capture, TaskGroup, Update
 from npu_testkit._sim.npu import cards, streams
+from npu_testkit._sim.operators.support import require
 
-__all__ = ["NPUGraph", "graph", "graph_pool_handle", "is_current_stream_capturing"]
+__all__ = [
+    "NPUGraph",
+    "graph",
+    "graph_pool_handle",
+    "graph_task_group_begin",
+    "graph_task_group_end",
+    "graph_task_update_begin",
+    "graph_task_update_end",
+    "is_current_stream_capturing",
+]
 
 Pool = tuple[int, int]
 
@@ -23,14 +35,55 @@ def graph_pool_handle() -> Pool:
 
 
 def is_current_stream_capturing() -> bool:
-    return isinstance(queue.current_mode(), deferred.Capture)
+    return isinstance(streams.timeline_of(None).holder, Capture)
+
+
+def _capture_of(stream: streams.Stream, caller: str) -> Capture:
+    if not isinstance(capture := streams.timeline_of(stream).holder, Capture):
+        raise RuntimeError(f"{caller} needs a stream that is being captured")
+    return capture
+
+
+def graph_task_group_begin(stream: streams.Stream) -> None:
+    capture = _capture_of(stream, "graph_task_group_begin")
+    require(not capture.open_group, "Task groups cannot be nested. Call graph_task_group_end first.")
+    capture.open_group = TaskGroup(stream.device_index)
+    capture.nodes.append(capture.open_group)
+
+
+def graph_task_group_end(stream: streams.Stream) -> TaskGroup:
+    capture = _capture_of(stream, "graph_task_group_end")
+    group, capture.open_group = capture.open_group, None
+    if group is None:
+        raise RuntimeError("graph_task_group_end was called before graph_task_group_begin")
+    return group
+
+
+def graph_task_update_begin(stream: streams.Stream, handle: TaskGroup) -> None:
+    if not isinstance(handle, TaskGroup):
+        raise TypeError(f"handle must come from graph_task_group_end, but is {handle!r}")
+    timeline = streams.timeline_of(stream)
+    require(not timeline.holder, "A task update cannot begin on a stream that is in a capture or in another update")
+    timeline.hold(Update(handle))
+
+
+def graph_task_update_end(stream: streams.Stream) -> None:
+    timeline = streams.timeline_of(stream)
+    if not isinstance(update := timeline.holder, Update):
+        raise RuntimeError("graph_task_update_end was called before graph_task_update_begin")
+    timeline.hold(None)
+    update.group.replace(update.steps, timeline)
+
+
+@functools.cache
+def _update_stream(card: int) -> streams.Stream:
+    return streams.Stream(card)
 
 
 class NPUGraph:
     def __init__(self) -> None:
-        self._capturing: tuple[deferred.Capture, streams.Stream, Pool] | None = None
-        self._captured: tuple[deferred.Capture, Pool] | None = None
-        self._modes = contextlib.ExitStack()
+        self._capturing: tuple[Capture, streams.Stream, Pool] | None = None
+        self._captured: tuple[Capture, Pool] | None = None
         self.auto_dispatch_capture = False
 
     def capture_begin(self, pool: Pool | None = None, capture_error_mode: str = "global") -> None:
@@ -52,26 +105,29 @@ class NPUGraph:
             raise RuntimeError("An NPU graph is already being captured, and captures cannot be nested.")
         if streams.current_stream() == streams.default_stream():
             raise RuntimeError("NPU graphs must be captured on a non-default stream. Use `with torch.npu.graph(g):`.")
-        self._capturing = deferred.Capture(), streams.current_stream(), pool or graph_pool_handle()
-        self._modes.enter_context(queue.using(self._capturing[0]))
+        capture = Capture(streams.timeline_of(None), groups_attention=self.auto_dispatch_capture)
+        self._capturing = capture, streams.current_stream(), pool or graph_pool_handle()
+        queue.running.capture = None if capture_error_mode == "relaxed" else capture
 
     def capture_end(self) -> None:
         if self._capturing is None:
             raise RuntimeError("capture_end() was called before capture_begin()")
-        (capture, stream, pool), self._capturing = self._capturing, None
-        self._modes.close()
-        capture.take_back()
-        if streams.current_stream() != stream:
-            raise RuntimeError("Capture must end on the same stream it began on.")
+        (capture, stream, pool), self._capturing, queue.running.capture = self._capturing, None, None
+        refusal = capture.end()
+        require(streams.current_stream() == stream, "Capture must end on the same stream it began on.")
+        require(not refusal, refusal)
         self._captured = capture, pool
 
-    def _require_captured(self, method: str) -> tuple[deferred.Capture, Pool]:
+    def _require_captured(self, method: str) -> tuple[Capture, Pool]:
         if self._captured is None:
             raise RuntimeError(f"Called NPUGraph.{method} without a preceding successful capture.")
         return self._captured
 
     def replay(self) -> None:
-        queue.submit("NPUGraph.replay", self._require_captured("replay")[0].replay, (), {})
+        capture = self._require_captured("replay")[0]
+        timeline = streams.timeline_of(streams.current_stream(capture.streams[0].card))
+        require(not timeline.holder, "An NPU graph cannot be replayed during a capture or a task update.")
+        capture.replay(timeline)
 
     def register_generator_state(self, generator: Any) -> None:
         """A capture follows every generator of the device anyway."""
@@ -85,7 +141,8 @@ class NPUGraph:
     def update(self, cpu_update_input: Any) -> None:
         if not self.auto_dispatch_capture:
             raise RuntimeError("NPUGraph.update needs a graph that was captured with auto_dispatch_capture=True")
-        raise NotImplementedError("the simulator does not model NPUGraph.update; capture a new graph")
+        capture = self._require_captured("update")[0]
+        capture.update(list(cpu_update_input), streams.timeline_of(_update_stream(capture.streams[0].card)))
 
 
 class graph:
@@ -113,4 +170,5 @@ class graph:
             self._entered = stack.pop_all()
 
     def __exit__(self, *exception: object) -> None:
-        self._entered.close()
+        with contextlib.suppress(RuntimeError) if exception[0] else contextlib.nullcontext():  # the first error counts
+            self._entered.close()

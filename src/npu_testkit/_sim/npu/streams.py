@@ -1,4 +1,4 @@
-"""Streams and events. Work runs in the order of its calls, so one stream never has to wait for another."""
+"""Streams and events."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ from typing import Any, NoReturn
 import torch
 
 from npu_testkit._sim import machine, queue
+from npu_testkit._sim.capture import Capture, Flag, Signal
 from npu_testkit._sim.npu.cards import DeviceLike, card_index
 from npu_testkit._sim.operators.support import not_modelled, require
+from npu_testkit._sim.ordering import races, timelines
 
 __all__ = [
     "Event",
+    "ExternalEvent",
     "Stream",
     "StreamContext",
     "current_stream",
@@ -34,11 +37,18 @@ def _require_ints(**values: object) -> None:
             raise TypeError(f"{name} must be a bool or an int, not {type(value).__name__}")
 
 
+def timeline_of(stream: torch.Stream | None) -> timelines.Timeline:
+    """None is the current stream."""
+    if stream is None:
+        return timelines.chosen.timelines[machine.chosen.card]
+    return timelines.of_stream(stream.device_index, stream.stream_id)
+
+
 class Event(torch.Event):
     _timed: bool
     _card: int | None = None  # that of the first stream that records it
     _recorded_at: float | None = None
-    _position = 0
+    _mark: timelines.Mark | None = None
 
     def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Event:
         _require_ints(enable_timing=enable_timing, blocking=blocking, interprocess=interprocess)
@@ -59,16 +69,37 @@ class Event(torch.Event):
         card = machine.chosen.card if stream is None else stream.device_index
         require(self._card in (None, card), f"An event of {self.device} cannot be recorded on a stream of npu:{card}")
         self._card, self._recorded_at = card, time.perf_counter()
-        self._position = mode.position() if (mode := queue.current_mode()) else 0
+        self._mark = timeline_of(stream).mark()
+
+    def _capture(self) -> Capture | None:
+        """Return the capture in which it was recorded, if that is still going on."""
+        timeline = self._mark and self._mark.timeline
+        return timeline.capture if timeline and not timeline.done else None  # type: ignore[return-value]
 
     def wait(self, stream: torch.Stream | None = None) -> None:
-        """Later work comes later anyway."""
+        if self._mark is None:
+            return
+        timeline = timeline_of(stream)
+        if isinstance(timeline.holder, Capture):
+            timeline.holder.require_inside(self._mark)
+        elif capture := self._capture():
+            capture.join(timeline)
+        timeline.wait_for(self._mark)
+
+    def _wait_on_the_host(self, caller: str) -> None:
+        if capture := self._capture():
+            capture.before_host_waits(caller)
+        if self._mark:
+            queue.synchronize(caller, self._mark)
 
     def synchronize(self) -> None:
-        queue.synchronize("Event.synchronize()", self._position)
+        self._wait_on_the_host("Event.synchronize()")
 
     def query(self) -> bool:
-        queue.synchronize("Event.query()", self._position)
+        """A program that is told True relies on that, so this counts as a wait."""
+        if self._mark and self._mark.times is None:
+            return False
+        self._wait_on_the_host("Event.query()")
         return True
 
     def elapsed_time(self, end_event: Event) -> float:  # type: ignore[override]
@@ -77,6 +108,8 @@ class Event(torch.Event):
             raise RuntimeError("Both events must be created with enable_timing=True to measure the time between them")
         if self._recorded_at is None or end_event._recorded_at is None:
             raise RuntimeError("Both events must be recorded before calculating elapsed time")
+        self.synchronize()
+        end_event.synchronize()
         return (end_event._recorded_at - self._recorded_at) * 1000
 
     def recorded_time(self) -> int:
@@ -92,6 +125,25 @@ class Event(torch.Event):
     @classmethod
     def from_ipc_handle(cls, device: DeviceLike, handle: bytes) -> NoReturn:
         raise not_modelled("events that are shared between processes")
+
+
+class ExternalEvent:
+    """An event that a stream or a graph may wait for before it is recorded."""
+
+    def __init__(self) -> None:
+        self._flag, self._is_awaited = Flag(), False
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        self._is_awaited = False
+        Signal(self._flag, False, races.stamp("record")).submit(timeline_of(stream))
+
+    def wait(self, stream: torch.Stream | None = None) -> None:
+        require(not self._is_awaited, "One record of an ExternalEvent cannot serve several waits")
+        self._is_awaited = True
+        Signal(self._flag, True, races.stamp("wait")).submit(timeline_of(stream))
+
+    def reset(self, stream: torch.Stream | None = None) -> None:
+        """With CANN 9 the wait itself clears the flag, and this does nothing."""
 
 
 class Stream(torch.Stream):
@@ -118,10 +170,12 @@ class Stream(torch.Stream):
         self.priority_range()
 
     def synchronize(self) -> None:
-        queue.synchronize("Stream.synchronize()")
+        queue.synchronize("Stream.synchronize()", timeline_of(self))
 
     def query(self) -> bool:
-        queue.synchronize("Stream.query()")
+        if timeline_of(self).backlog:
+            return False
+        queue.synchronize("Stream.query()", timeline_of(self))
         return True
 
     def wait_event(self, event: Event) -> None:  # type: ignore[override]
@@ -169,6 +223,7 @@ def set_stream(stream: Stream | None) -> None:
     if stream is not None:
         machine.chosen.card = stream.device_index
         _current.streams[stream.device_index] = stream
+        timelines.choose(timeline_of(stream))
 
 
 class StreamContext:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +12,21 @@ from torch import Tensor
 from npu_testkit._sim.operators import attending
 from npu_testkit._sim.operators.attending import UNLIMITED, Masking
 from npu_testkit._sim.operators.catalogue import operator
-from npu_testkit._sim.operators.support import given, has_rank, one_of, refuse, require, rounded, same_dtype, wide
+from npu_testkit._sim.operators.support import (
+    given,
+    has_rank,
+    has_shape,
+    one_of,
+    plus,
+    refuse,
+    require,
+    rounded,
+    same_dtype,
+    times,
+    wide,
+)
 
+_WORKSPACE_BYTES = 512
 _LAYOUTS = (
     *("BSH", "BSND", "BNSD", "TND", "NTD", "BNSD_BSND", "BSND_BNSD", "BSH_BNSD", "TND_NTD", "NTD_TND"),
     *("BSH_NBSD", "BSND_NBSD", "BNSD_NBSD"),
@@ -57,16 +72,30 @@ def _pages(
     ]
 
 
+def _dequantized(parts: list[Tensor], scale: Tensor | None, offset: Tensor | None) -> list[Tensor]:
+    """Apply one scale to all, or one for each channel, to sequences of [head, token, size]."""
+
+    def table(numbers: Tensor | None, like: Tensor) -> Tensor | None:
+        return numbers if numbers is None or numbers.numel() == 1 else numbers.reshape(len(like), 1, like.shape[2])
+
+    return [times(plus(part, table(offset, part)), table(scale, part)) for part in parts]
+
+
 @operator()
 def npu_fused_infer_attention_score(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    sink: Tensor | None = None,  # only for the second version
     *,
     pse_shift: Tensor | None = None,
     atten_mask: Tensor | None = None,
     actual_seq_lengths: Sequence[int] | None = None,
     actual_seq_lengths_kv: Sequence[int] | None = None,
+    key_antiquant_scale: Tensor | None = None,
+    key_antiquant_offset: Tensor | None = None,
+    value_antiquant_scale: Tensor | None = None,
+    value_antiquant_offset: Tensor | None = None,
     block_table: Tensor | None = None,
     query_rope: Tensor | None = None,
     key_rope: Tensor | None = None,
@@ -81,7 +110,15 @@ def npu_fused_infer_attention_score(
     block_size: int = 0,
     softmax_lse_flag: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    same_dtype(query=query, key=key, value=value, query_rope=query_rope, key_rope=key_rope)
+    if key_antiquant_scale is value_antiquant_scale is key_antiquant_offset is value_antiquant_offset is None:
+        same_dtype(query=query, key=key, value=value)
+    else:
+        require(
+            key_antiquant_scale is not None and value_antiquant_scale is not None, "key and value each need a scale"
+        )
+        refuse(**{"a quantised cache that is not int8": not key.dtype == value.dtype == torch.int8})
+    same_dtype(query=query, query_rope=query_rope, key_rope=key_rope)
+    has_shape("learnable_sink", sink, num_heads)
     one_of("input_layout", input_layout, _LAYOUTS)
     one_of("sparse_mode", sparse_mode, range(5))
     require((query_rope is None) == (key_rope is None), "query_rope and key_rope come together")
@@ -98,6 +135,8 @@ def npu_fused_infer_attention_score(
 
     queries, keys, values = of_queries("query", query), of_keys("key", key), of_keys("value", value)
     require(len(queries) == len(keys) == len(values), "query, key and value must hold as many sequences")
+    keys = _dequantized(keys, key_antiquant_scale, key_antiquant_offset)
+    values = _dequantized(values, value_antiquant_scale, value_antiquant_offset)
     if query_rope is not None and key_rope is not None:
         queries = [torch.cat(pair, -1) for pair in zip(queries, of_queries("query_rope", query_rope), strict=True)]
         keys = [torch.cat(pair, -1) for pair in zip(keys, of_keys("key_rope", key_rope), strict=True)]
@@ -118,7 +157,7 @@ def npu_fused_infer_attention_score(
         place = entry, rows.shape[1], columns.shape[1]
         bias = None if pse_shift is None else attending.of_entry("pse_shift", pse_shift, *place)
         weights, largest, total = attending.softmax(
-            attending.logits(rows, columns, scale, bias, masking.hidden(*place))
+            attending.logits(rows, columns, scale, bias, masking.hidden(*place)), sink
         )
         outputs.append(weights @ attending.for_each_query_head(payload, num_heads))
         log_sums.append(largest + total.log())
@@ -141,6 +180,7 @@ def npu_fused_infer_attention_score_v2(
     actual_seq_qlen: Sequence[int] | None = None,
     actual_seq_kvlen: Sequence[int] | None = None,
     block_table: Tensor | None = None,
+    learnable_sink: Tensor | None = None,
     num_query_heads: int = 1,
     num_key_value_heads: int = 0,
     softmax_scale: float = 1.0,
@@ -153,7 +193,8 @@ def npu_fused_infer_attention_score_v2(
     return_softmax_lse: bool = False,
 ) -> tuple[Tensor, Tensor]:
     return npu_fused_infer_attention_score(
-        query, key, value, pse_shift=pse_shift, atten_mask=atten_mask, actual_seq_lengths=actual_seq_qlen,
+        query, key, value, learnable_sink, pse_shift=pse_shift, atten_mask=atten_mask,
+        actual_seq_lengths=actual_seq_qlen,
         actual_seq_lengths_kv=actual_seq_kvlen, block_table=block_table, query_rope=query_rope, key_rope=key_rope,
         num_heads=num_query_heads, scale=softmax_scale, pre_tokens=pre_tokens, next_tokens=next_tokens,
         input_layout=input_layout, num_key_value_heads=num_key_value_heads, sparse_mode=sparse_mode,
@@ -253,3 +294,31 @@ def _npu_flash_attention_unpad(
         input_layout="TND", num_key_value_heads=num_kv_heads,
     )  # fmt: skip
     out.copy_(output.reshape(out.shape))
+
+
+@operator(
+    "_npu_fused_infer_attention_score_get_max_workspace",
+    "_npu_fused_infer_attention_score_v2_get_max_workspace",
+    on_device=True,
+)
+def _workspace(query: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    """Return scratch memory. A stand-in needs none, so its size says nothing about a card's."""
+    return torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=query.device)
+
+
+@operator(on_device=True, host_arguments=("context_lens",))
+@functools.wraps(_npu_paged_attention, assigned=())  # for its parameters
+def _npu_paged_attention_get_workspace(*arguments: Any, **options: Any) -> Tensor:
+    return _workspace(*arguments, **options)
+
+
+@operator()
+def npu_attention_update(lse: list[Tensor], local_out: list[Tensor], update_type: int) -> tuple[Tensor, Tensor | None]:
+    """Merge attention over several parts of the keys, given each part's result and its log of the sum."""
+    one_of("update_type", update_type, (0, 1))
+    require(0 < len(lse) == len(local_out), "lse and local_out must hold as many tensors")
+    logs, parts = wide(torch.stack(lse)), wide(torch.stack(local_out))
+    has_shape("each of local_out", parts[0], logs[0].numel(), None)
+    total = logs.logsumexp(0)
+    merged = (parts * (logs - total).exp().unsqueeze(-1)).sum(0)
+    return rounded(merged, local_out[0]), rounded(total, lse[0]) if update_type else None

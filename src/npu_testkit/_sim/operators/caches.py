@@ -70,6 +70,27 @@ def npu_gather_pa_kv_cache(
     value[: len(places)] = value_cache[blocks, places % block_size]
 
 
+@operator(mutates=("key", "value"))
+def npu_paged_cache_load(
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    context_lens: Tensor,
+    *,
+    seq_starts: Tensor | None = None,
+    cumsum: bool = False,
+    key: Tensor | None = None,
+    value: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    if key is None or value is None:
+        tokens = int(context_lens[-1] if cumsum else context_lens.sum())
+        key, value = (cache.new_empty(tokens, *cache.shape[2:]) for cache in (key_cache, value_cache))
+    npu_gather_pa_kv_cache(
+        key_cache, value_cache, block_table, context_lens, key, value, seq_offset=seq_starts, is_seq_lens_cumsum=cumsum
+    )
+    return key, value
+
+
 @operator(mutates=("k_cache", "ckv_cache"))
 def npu_kv_rmsnorm_rope_cache(
     kv: Tensor,

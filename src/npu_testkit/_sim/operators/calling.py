@@ -18,6 +18,7 @@ from npu_testkit._sim.operators import catalogue, schemas, visibility
 from npu_testkit._sim.operators.catalogue import Operator
 from npu_testkit._sim.operators.support import as_bytes, is_on
 from npu_testkit._sim.rules import precision
+from npu_testkit._sim.transfer import Transfer
 
 
 class _NoDerivative(torch.autograd.Function):
@@ -88,13 +89,31 @@ def _was_changed(host: Tensor, version: int, original: Tensor) -> bool:
     return not host.is_meta and not torch.equal(as_bytes(host), as_bytes(original.detach().cpu()))
 
 
-def _run_on_host(
-    operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor], device: torch.device
-) -> Any:
-    originals = {id(tensor): tensor for tensor in tensors}
-    place = "meta" if device.type == "meta" else "cpu"
-    hosts = {key: tensor.to(place, copy=True) for key, tensor in originals.items()}
-    for host in (each for each in hosts.values() if each.requires_grad):  # a kernel allocates its gradients
+def _written(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    return tensors_in(_named(operator, [*(operator.mutates or ()), *["out"] * operator.has_out], args, kwargs))
+
+
+def _crossed(tensor: Tensor, device: torch.device | str, *, copy: bool = False) -> Tensor:
+    moved = tensor.to(device, copy=copy)
+    if moved.grad_fn is not None:
+        moved.grad_fn.metadata[queue.OF_A_STAND_IN] = True
+    return moved
+
+
+def _run_on_host(operator: Operator, device: torch.device, /, *args: Any, **kwargs: Any) -> Any:
+    originals = {id(tensor): tensor for tensor in tensors_in(args, kwargs)}
+    written, transfer = {*map(id, _written(operator, args, kwargs))}, Transfer()
+    place, recording = "meta" if device.type == "meta" else "cpu", torch.is_grad_enabled()
+    # A built-in body writes only what it says, so it can work on the card's own bytes. A cache may be gigabytes.
+    in_place = operator.mutates is not None and all(
+        type(each) in (Tensor, torch.nn.Parameter) and not (each.is_meta or (recording and each.requires_grad))
+        for each in originals.values()
+    )
+    if in_place:
+        hosts = {key: (transfer.write if key in written else transfer.read)(x) for key, x in originals.items()}
+    else:
+        hosts = {key: _crossed(tensor, place, copy=True) for key, tensor in originals.items()}
+    for host in (each for each in hosts.values() if each.grad_fn):  # a kernel allocates its gradients
         host.register_hook(lambda gradient: None if gradient is None else gradient.contiguous())
     versions = {key: _version(host) for key, host in hosts.items()}
     host_args, host_kwargs = pytree.tree_map_only(Tensor, lambda tensor: hosts[id(tensor)], (args, kwargs))
@@ -103,14 +122,19 @@ def _run_on_host(
     stand_in_guard.check_results(operator.name, tensors_in(result))
 
     if operator.mutates is None:
-        changed = {key for key, host in hosts.items() if _was_changed(host, versions[key], originals[key])}
-    else:
-        written = [*operator.mutates, *["out"] * operator.has_out]
-        changed = {id(tensor) for tensor in tensors_in(_named(operator, written, args, kwargs))}
-    returned = {id(hosts[key]): originals[key].copy_(_saturated(hosts[key])) for key in changed}
+        written = {key for key, host in hosts.items() if _was_changed(host, versions[key], originals[key])}
+    for key in written:
+        if not in_place:
+            originals[key].copy_(_saturated(hosts[key]))
+        elif (saturated := _saturated(hosts[key])) is not hosts[key]:
+            hosts[key].copy_(saturated)
+    if in_place:
+        transfer.finish()
+        torch.autograd.graph.increment_version([originals[key] for key in written])
+    returned = {id(hosts[key]): originals[key] for key in written}
 
     def to_device(tensor: Tensor) -> Tensor:
-        return returned[id(tensor)] if id(tensor) in returned else _saturated(tensor).contiguous().to(device)
+        return returned[id(tensor)] if id(tensor) in returned else _crossed(_saturated(tensor).contiguous(), device)
 
     if operator.host_results:
         return tuple(
@@ -151,7 +175,14 @@ def call(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
             with reporting.collect_findings():  # on a card this is one kernel, without the limits of its parts
                 result = operator.run(*args, **kwargs)
         else:
-            result = queue.submit(operator.name, _run_on_host, (operator, args, kwargs, tensors, device), {})
+            run = functools.partial(_run_on_host, operator, device)
+            if device.type == "meta" or any(map(torch._subclasses.fake_tensor.is_fake, tensors)):
+                result = run(*args, **kwargs)
+            else:
+                names = [] if operator.mutates is None else list(operator.parameters.parameters)
+                result = queue.submit(
+                    queue.Work(operator.name, run, args, kwargs, _written(operator, args, kwargs), names)
+                )
     if recording and not operator.differentiable and any(tensor.requires_grad for tensor in tensors):
         result = _block_gradients(operator.name, result, tensors, versions)
     return result

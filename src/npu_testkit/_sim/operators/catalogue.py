@@ -17,10 +17,9 @@ from npu_testkit._sim.operators.support import not_modelled, require, write_out
 
 _Body = TypeVar("_Body", bound=Callable[..., Any])
 
-_TOPICS = (
-    "activations attention_inference attention_training block_quantizing boxes caches dropout experts indexer losses "
-    "norms optimizers packing products quantized_products quantizing rearranging regions rotary sampling"
-)
+_TOPICS = """activations attention_inference attention_training block_quantizing boxes caches dropout experts indexer
+    linear_attention losses norms optimizers packing products quantized_products quantizing rearranging regions rotary
+    sampling"""
 _table: dict[str, Operator] = {}
 
 

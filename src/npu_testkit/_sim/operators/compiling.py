@@ -18,6 +18,7 @@ from torch.utils import _python_dispatch as modes, _pytree as pytree
 from npu_testkit._base.operands import tensors_in
 from npu_testkit._sim import queue, tracing
 from npu_testkit._sim.limits import reporting
+from npu_testkit._sim.npu import graphs
 from npu_testkit._sim.operators.catalogue import Operator
 from npu_testkit._sim.operators.support import not_modelled
 from npu_testkit._sim.rules import randomness
@@ -89,7 +90,7 @@ def _gradients(name: str, kernel: Kernel, upstream: list[Tensor], /, *args: Any,
         args, kwargs = _with_floats(leaves, args, kwargs)
         pairs = [pair for pair in zip(_floats(kernel(*args, **kwargs), {}), upstream, strict=True) if pair[0].grad_fn]
         if not all(map(torch.equal, before, (generator.get_state() for generator in generators))):
-            raise not_modelled(f"the gradient of {name} under torch.compile, when it draws random numbers")
+            raise not_modelled(f"the gradient of {name} in a graph, when it draws random numbers")
         outputs, given = zip(*pairs, strict=True)
         found = torch.autograd.grad(outputs, leaves, given, materialize_grads=True)
     return [each.clone(memory_format=torch.contiguous_format) for each in found]
@@ -102,7 +103,7 @@ def _gradient_operator(overload: Any, kernel: Kernel) -> Any:
     _gradient_library.define(f"{name}(Tensor[] upstream_gradients, {arguments}) -> Tensor[]")
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        return queue.submit(name, functools.partial(_gradients, overload.name(), kernel), args, kwargs)
+        return queue.submit(queue.Work(name, functools.partial(_gradients, overload.name(), kernel), args, kwargs))
 
     def shapes(upstream: list[Tensor], /, *args: Any, **kwargs: Any) -> list[Tensor]:
         return [each.new_empty(each.shape) for each in _floats(args, kwargs)]
@@ -155,7 +156,9 @@ def register(library: torch.library.Library, name: str, operator: Operator, over
     gradient_operator = functools.cache(functools.partial(_gradient_operator, overload, kernel))
 
     def above_autograd(*args: Any, **kwargs: Any) -> Any:
-        if operator.on_device or not (_native._len_torch_dispatch_stack() and _is_traced()):
+        # A replay must compute the gradient from its own inputs too, and not from those of the capture.
+        is_captured = is_node and not queue.running.is_inside and graphs.is_current_stream_capturing()
+        if operator.on_device or not (is_captured or (_native._len_torch_dispatch_stack() and _is_traced())):
             return kernel(*args, **kwargs)
         if not is_node:
             return _through_its_twin(overload, kernel, args, kwargs) if returns_an_argument else kernel(*args, **kwargs)

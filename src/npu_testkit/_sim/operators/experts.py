@@ -244,9 +244,9 @@ def npu_moe_token_unpermute(
     sorted_indices: Tensor,
     probs: Tensor | None = None,
     padded_mode: bool = False,
-    restore_shape: Sequence[int] | None = None,
+    restore_shape: Sequence[int] | None = None,  # only padded_mode reads it
 ) -> Tensor:
-    refuse(padded_mode=padded_mode, restore_shape=restore_shape)
+    refuse(padded_mode=padded_mode)
     has_rank("permuted_tokens", permuted_tokens, 2)
     has_rank("sorted_indices", sorted_indices, 1)
     has_shape("probs", probs, None, None)

@@ -75,8 +75,9 @@ def npu_trans_quant_param(scale: Tensor, offset: Tensor | None = None, round_mod
 
 @operator()
 def npu_convert_weight_to_int4pack(weight: Tensor, inner_k_tiles: int = 0) -> Tensor:
-    if inner_k_tiles or weight.dtype == torch.float32:
-        raise not_modelled("the option inner_k_tiles" if inner_k_tiles else "packing float32 into 4-bit floats")
+    """torch_npu never reads `inner_k_tiles`."""
+    if weight.dtype == torch.float32:
+        raise not_modelled("packing float32 into 4-bit floats")
     require(weight.dtype == torch.int32, f"weight must be int32, but is {weight.dtype}")
     has_rank("weight", weight, 2, 3)
     require(weight.numel(), "weight must not be empty")

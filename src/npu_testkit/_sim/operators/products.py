@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from npu_testkit._sim.operators.catalogue import operator
-from npu_testkit._sim.operators.support import has_rank, one_of, require, same_dtype, wide
+from npu_testkit._sim.operators.support import has_dtype, has_rank, has_shape, one_of, require, same_dtype, wide
 
 
 @operator(differentiable=True, on_device=True)
@@ -47,6 +47,14 @@ def npu_transpose_batchmatmul(
         )
         product = product.reshape(len(product), batch_split_factor, -1).transpose(0, 1)
     return product.contiguous()
+
+
+@operator(mutates=("C",))
+def _npu_matmul_add_fp32(x: Tensor, weight: Tensor, C: Tensor) -> None:
+    same_dtype(x=x, weight=weight)
+    has_dtype("C", C, torch.float32, torch.float64)
+    has_shape("C", C, *(product := wide(x).mT @ wide(weight)).shape)
+    C.add_(product)
 
 
 def _check_window(input: Tensor, **options: Sequence[int]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,12 +16,14 @@ from npu_testkit._sim.operators.support import (
     given,
     has_dtype,
     has_rank,
+    has_shape,
     one_of,
     plus,
     refuse,
     require,
     rounded,
     running_to_sizes,
+    same_dtype,
     times,
     unwritten,
     wide,
@@ -250,6 +253,57 @@ def npu_add_rms_norm_quant(
     y1 = by(scales1, zero_points1)
     y2 = unwritten(y1) if scales2 is zero_points2 is None else by(given("scales2", scales2), zero_points2)
     return y1, y2, rounded(x, x1)
+
+
+@operator()
+def npu_add_rms_norm_dynamic_quant(
+    x1: Tensor,
+    x2: Tensor,
+    gamma: Tensor,
+    *,
+    smooth_scale1: Tensor | None = None,
+    smooth_scale2: Tensor | None = None,
+    beta: Tensor | None = None,
+    epsilon: float = 1e-06,
+    output_mask: Sequence[bool] | None = None,
+    y_dtype: int | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    has_rank("x1", x1, *range(2, 9))
+    x, dtype = norms.residual_sum(x1, x2), dtypes.decode(y_dtype)
+    y = plus(norms.rms_norm(x, gamma, epsilon)[0], beta)
+    wanted = output_mask or (True, smooth_scale1 is not None and smooth_scale2 is not None)
+    require(any(wanted), "output_mask must ask for at least one result")
+    unused = unwritten(quantize(torch.zeros(8), dtype)[0]), unwritten(torch.empty((), dtype=torch.float32))
+    (y1, scale1), (y2, scale2) = (
+        quantize_rows(times(y, smoothing), dtype) if is_wanted else map(torch.clone, unused)
+        for is_wanted, smoothing in zip(wanted, (smooth_scale1, smooth_scale2), strict=True)
+    )
+    return y1, y2, rounded(x, x1), scale1, scale2
+
+
+@operator()
+def npu_kronecker_quant(
+    x: Tensor,
+    kronecker_p1: Tensor,
+    kronecker_p2: Tensor,
+    clip_ratio: float | None = None,
+    dst_dtype: int | None = None,
+    dst_type_max: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Transform each matrix from both sides, and quantise it to int4 with one scale."""
+    refuse(
+        dst_type_max=bool(dst_type_max),
+        dst_dtype=dtypes.decode(dst_dtype, torch.int32) not in (torch.int32, dtypes.INT4),
+    )
+    has_rank("x", x, 3)
+    has_shape("kronecker_p1", kronecker_p1, x.shape[1], x.shape[1])
+    has_shape("kronecker_p2", kronecker_p2, x.shape[2], x.shape[2])
+    same_dtype(x=x, kronecker_p1=kronecker_p1, kronecker_p2=kronecker_p2)
+    ratio = 1.0 if clip_ratio is None else clip_ratio
+    require(0 < ratio <= 1, f"clip_ratio must be above 0 and at most 1, but is {ratio}")
+    values = wide(kronecker_p1) @ wide(rounded(wide(x) @ wide(kronecker_p2), x))
+    scale = values.abs().amax((1, 2), keepdim=True) / (ratio * value_range(dtypes.INT4)[1])
+    return quantize(values / scale.where(scale != 0, 1), dtypes.INT4), scale.flatten().float()
 
 
 @operator()

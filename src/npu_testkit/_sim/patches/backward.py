@@ -6,11 +6,15 @@ from typing import Any
 
 import torch
 
+from npu_testkit._sim.ordering import timelines
 from npu_testkit._sim.unsafe import device_guard
 
 
 class _Engine(torch._C._ImperativeEngine):
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        forwards = [each for each in timelines.busy() if each.has_forward and not each.capture]
+        for timeline in forwards:  # a card runs each node on its forward pass's stream, and then joins them
+            timelines.chosen.timelines[timeline.card].wait_for(timeline.mark())
         try:
             # The engine has no worker thread for this device. The setting is per thread, so it is made per call.
             with torch.autograd.set_multithreading_enabled(False):

@@ -12,8 +12,9 @@ from npu_testkit._sim.patches import (
     accelerator,
     autocast,
     backward,
+    classes,
     current_card,
-    generator,
+    flex_attention,
     modules,
     printing,
     serialization,
@@ -44,7 +45,8 @@ PATCHES = (
     Patch(backward.install, "torch.autograd.Variable._execution_engine"),
     Patch(compiling.install, "torch.compile torch._TorchCompileInductorWrapper.__call__"),
     Patch(current_card.install, "aten::to.device@* aten::to.dtype_layout@*"),
-    Patch(generator.install, "torch.Generator"),
+    Patch(classes.install, "torch.Generator torch.Stream torch.Event"),
+    Patch(flex_attention.install, "torch.nn.attention.flex_attention._validate_device"),
     Patch(
         hccl.install,
         """c10d::*@PrivateUse1 torch.distributed.is_hccl_available torch.distributed.TCPStore.__init__

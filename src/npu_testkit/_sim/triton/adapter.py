@@ -46,7 +46,10 @@ def install() -> None:
     triton.autotune = triton.runtime.autotune = tuning.with_huawei_arguments(triton.autotune)
     triton.Config.__init__ = tuning.with_launch_options(triton.Config.__init__)
     triton.compile = triton.compiler.compile = functools.partial(control.refuse, "compile")
-    triton.runtime.driver.set_active(driver.Driver())
+    triton.runtime.driver.set_active(active := driver.Driver())
+    # Programs look for one active driver here. Huawei's build lists its own, which finds no card.
+    listed = triton.backends.backends
+    listed["ascend"] = triton.backends.Backend(getattr(listed.get("ascend"), "compiler", driver.Compiler), active)
     tl.dtype.to_ir = _keeping_sign(tl.dtype.to_ir)
     tl.core.validate_block_shape = _count_elements
     _add_dialect()

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from npu_testkit._sim import usage
+from npu_testkit._sim import memory, queue, usage
+from npu_testkit._sim.ordering import footprints
 from npu_testkit._sim.triton import program
 from npu_testkit._sim.triton.values import Array
 from npu_testkit._sim.unsafe.addresses import bytes_of
@@ -36,6 +37,13 @@ class _Region:
     base: int
     first: int
     _cells: dict[np.dtype[Any], Array] = field(default_factory=dict)
+    touched: dict[bool, Array] = field(default_factory=dict)  # a flag for each byte that was written, or was read
+
+    def note(self, offsets: Array, dtype: np.dtype[Any], writes: bool) -> None:
+        if writes not in self.touched:
+            self.touched[writes] = np.zeros(self.storage.nbytes(), bool)
+        flags, word = self.touched[writes], np.dtype(f"V{dtype.itemsize}")
+        np.ndarray(max(len(flags) - word.itemsize + 1, 0), word, flags, strides=(1,))[offsets] = b"\1" * word.itemsize
 
     def cells(self, dtype: np.dtype[Any]) -> Array:
         """Return an array whose element i is the one that starts at byte i."""
@@ -50,6 +58,15 @@ _regions: list[_Region] = []
 
 def clear() -> None:
     _regions.clear()
+
+
+def note_accesses() -> None:
+    """Tell the race detector which bytes the launch has read and written."""
+    for region in _regions:
+        if region.touched and region.storage.device.type == "npu":
+            whole = memory.device_view(region.storage, memory.byte_geometry(region.storage.nbytes()))
+            for writes, flags in region.touched.items():
+                queue.touch(whole, writes, footprints.Bytes.of(flags))
 
 
 def add(name: str, storage: torch.UntypedStorage, address: int) -> int:
@@ -91,7 +108,7 @@ def from_host(addresses: Array) -> Array:
 
 def _reachable() -> Iterator[tuple[torch.UntypedStorage, _Region | None]]:
     yield from [(region.storage, region) for region in _regions]
-    yield from ((memory.host, None) for memory in usage.live())
+    yield from ((memory.storage_of(held), None) for held in usage.live())
 
 
 def read(pointers: Array, dtype: np.dtype[Any], action: str = "load") -> Array:
@@ -114,6 +131,7 @@ def _checked(pointers: Array, dtype: np.dtype[Any], action: str) -> list[tuple[A
     if region := _region_of(int(pointers[0])):
         offsets, cells = pointers - np.uint64(region.base), region.cells(dtype)
         if int(offsets.max()) < len(cells):  # unsigned, so an offset before the start is large too
+            region.note(offsets.view(np.int64), dtype, action == "store")
             return [(slice(None), cells, offsets.view(np.int64))]
     pointers = from_host(pointers)
     numbers = pointers // np.uint64(_SPACING)
@@ -124,6 +142,7 @@ def _checked(pointers: Array, dtype: np.dtype[Any], action: str) -> list[tuple[A
             region, lanes = _regions[number - 1], numbers == number
             offsets, cells = pointers[lanes] - np.uint64(region.base), region.cells(dtype)
             outside[lanes] = offsets >= len(cells)
+            region.note(offsets[offsets < len(cells)].view(np.int64), dtype, action == "store")
             parts.append((lanes, cells, offsets.view(np.int64)))
     if outside.any():
         raise program.fault(_describe(int(pointers[outside][0]), int(outside.sum()), dtype.itemsize, action))

@@ -56,3 +56,11 @@ class Driver:
 
     def get_empty_cache_for_benchmark(self, *args: object, **kwargs: object) -> NoReturn:
         raise program.not_modelled("the time that a Triton kernel takes (`do_bench`)")
+
+
+class Compiler:
+    """What Triton's list of back ends holds beside the driver."""
+
+    @staticmethod
+    def supports_target(target: GPUTarget) -> bool:
+        return False

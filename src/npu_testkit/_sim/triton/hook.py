@@ -6,45 +6,19 @@ import functools
 import importlib.abc
 import importlib.util
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
+from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from npu_testkit._base.errors import DeviceError
+from npu_testkit._sim import imports
 
 OLDEST, NEWEST = (3, 2), (3, 9)
 
 
 def install() -> None:
     """Adapt Triton now if it is loaded, and otherwise when it is. Call it only in a simulated run."""
-    if loaded := sys.modules.get("triton"):
-        _adapt(loaded)
-    elif not any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Finder())
-
-
-class _Finder(importlib.abc.MetaPathFinder):
-    _searching = False
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != "triton" or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is not None and spec.origin is not None:
-            loader: Any = spec.loader
-            loader.exec_module = functools.partial(_execute_and_adapt, loader.exec_module)
-        return spec
-
-
-def _execute_and_adapt(execute: Callable[[ModuleType], None], module: ModuleType) -> None:
-    execute(module)
-    if module.__name__ == "triton":
-        _adapt(module)
+    imports.when_imported("triton", _adapt)
 
 
 @functools.cache

@@ -97,7 +97,9 @@ def run(launched: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs:
         # TRITON_INTERPRET=1 is how Triton is asked to run on CPU tensors.
         interpret = functools.partial(_interpret, kernel, sizes, ("npu",) if launched is kernel else ("npu", "cpu"))
         arguments = tuple(bound.arguments.values())
-        queue.submit(kernel.__name__, interpret, arguments, {}, written=tensors_in(*arguments))
+        queue.submit(
+            queue.Work(kernel.__name__, interpret, arguments, {}, tensors_in(arguments), notes_its_accesses=True)
+        )
     return InterpretedKernel(kernel, bound.arguments, options)
 
 
@@ -137,6 +139,7 @@ def _interpret(kernel: JITFunction, grid: tuple[int, ...], devices: tuple[str, .
                 builder.set_grid_idx(*program.current.id)
                 sub_cores.run(lambda: function(*values))
             sub_cores.finish_launch()
+            addresses.note_accesses()
         finally:
             program.current.kernel = ""
             sub_cores.clear()
