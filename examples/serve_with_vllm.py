@@ -12,6 +12,7 @@ from importlib.machinery import ModuleSpec
 from unittest import mock
 
 import torch
+import torch_npu
 import transformers
 
 # Step 1: vLLM's cache of compiled graphs fails with torch 2.13.
@@ -39,7 +40,19 @@ from vllm import LLM, SamplingParams  # noqa: E402
 from vllm_ascend.utils import enable_custom_op  # noqa: E402
 
 # Step 3: this finds that vllm-ascend's C++ operators cannot load. Inside a trace, that would be an error.
-enable_custom_op()
+has_own_kernels = enable_custom_op()
+
+
+def choose_experts(x, *, renorm, bias_opt, routed_scaling_factor, **options):
+    weights, experts, shares = torch_npu.npu_moe_gating_top_k(x, bias=bias_opt, **options)
+    weights = weights / weights.sum(-1, keepdim=True) if renorm else weights
+    return weights * routed_scaling_factor, experts, shares
+
+
+# Only for a mixture of experts, which always calls two of those operators. torch_npu has their like.
+if not has_own_kernels:
+    torch.ops._C_ascend.moe_gating_top_k = choose_experts
+    torch.ops._C_ascend.npu_moe_init_routing_custom = torch_npu.npu_moe_init_routing_v2
 
 TINY = {
     **dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size", "shared_expert_intermediate_size"), 256),

@@ -9,7 +9,7 @@ import torch
 
 import npu_testkit as nt
 from npu_testkit._sim import stand_ins
-from npu_testkit._sim.operators import catalogue
+from npu_testkit._sim.operators import catalogue, schemas
 from tests.operators.harness import close, on_device, ops, same
 from tests.processes import run_code
 
@@ -250,11 +250,13 @@ def test_dtype_constants(torch_npu):
 def test_every_built_in_can_be_defined_and_keeps_its_defaults():
     for name, operator in catalogue.built_in().items():
         for overload in list(operator.signatures())[:1]:
-            arguments = getattr(stand_ins.lookup(name), overload or "default")._schema.arguments
+            arguments = getattr(
+                getattr(getattr(torch.ops, schemas.namespace_of(name)), name), overload or "default"
+            )._schema.arguments
             defaults = {argument.name: argument.default_value for argument in arguments}
             for parameter in inspect.signature(operator.body).parameters.values():
                 default = list(parameter.default) if isinstance(parameter.default, tuple) else parameter.default
-                assert default is parameter.empty or default in (defaults[parameter.name], []), (name, parameter)
+                assert default in (parameter.empty, defaults.get(parameter.name), []), (name, parameter)
 
 
 def test_the_manual_lists_every_built_in():

@@ -162,9 +162,9 @@ def test_a_non_blocking_copy_that_is_read_too_early_is_found():
             torch.npu.synchronize()
         return x * total.item()
 
-    options = {"reference": lambda x, waits: x * x.sum(), "probes": "memory"}
+    options = {"reference": lambda x, waits: x * x.sum()}
     nt.assert_parity(kernel, (torch.rand(8), True), **options)
-    assert "read too early" in failure(kernel, (torch.rand(8), False), **options)
+    assert "The host has not waited" in failure(kernel, (torch.rand(8), False), **options)
 
 
 @pytest.mark.simulator

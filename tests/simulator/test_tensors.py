@@ -20,7 +20,6 @@ def test_tensors_are_real_and_stay_off_the_host(npu):
     assert repr(tensor) == "tensor([0., 1., 2., 3.], device='npu:0')"
     tensor.cpu().zero_()
     assert tensor.tolist() == [0, 1, 2, 3]
-    assert tensor.to("cpu", non_blocking=True).tolist() == [0, 1, 2, 3]
     with pytest.raises(TypeError, match="can't convert npu:0"):
         tensor.numpy()
 

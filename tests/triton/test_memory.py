@@ -203,3 +203,19 @@ def test_accesses_that_the_compiler_refuses():
     for case in ("other", "scalar", "shape", "pointer", "mismatch", "32-bit"):
         with pytest.raises((TypeError, ValueError), match=case):
             wrong[(1,)](count(2), case)
+
+
+def test_a_launch_races_with_another_stream_only_on_the_bytes_that_it_touches():
+    x, out = count(8), count(8)
+    add[(1,)](x, x, out, 4, 8)
+    with torch.npu.Stream():
+        out[4:].zero_(), x.sum()
+        with pytest.raises(RuntimeError, match=r"written by add on the default stream of npu:0, at .*test_memory.py"):
+            out[3:].sum()
+        with pytest.raises(RuntimeError, match="written by put on stream"):
+            put[(1,)](x, 1, 9.0)
+    torch.npu.synchronize()
+
+
+def test_one_driver_is_active():
+    assert [name for name, each in triton.backends.backends.items() if each.driver.is_active()] == ["ascend"]

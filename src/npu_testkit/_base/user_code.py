@@ -13,7 +13,7 @@ from pathlib import Path
 from types import FrameType
 
 _PYTHON = sysconfig.get_path("stdlib")
-_FRAMEWORKS = frozenset({"npu_testkit", "numpy", "torch", "torch_npu", "triton"})
+_FRAMEWORKS = frozenset({"npu_testkit", "numpy", "torch", "torch_npu", "triton", "typing_extensions"})
 
 
 @functools.cache

@@ -94,6 +94,12 @@ class AscendBackend(Backend):
 
 
 class SimulatedBackend(AscendBackend):
+    def synchronize(self) -> None:
+        from npu_testkit._sim.ordering import timelines
+
+        timelines.drop_reported_work()
+        super().synchronize()
+
     def note_use(self, tensors: Iterable[torch.Tensor], what: str, *, writes: bool) -> None:
         from npu_testkit._sim import queue
         from npu_testkit._sim.ordering import races, timelines

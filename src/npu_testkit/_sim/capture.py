@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import weakref
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from npu_testkit._sim import deferred, queue
+import torch
+
+from npu_testkit._sim import deferred, memory, queue
 from npu_testkit._sim.deferred import RandomState, Step
 from npu_testkit._sim.operators.support import require
 from npu_testkit._sim.ordering import races, timelines
@@ -25,8 +29,9 @@ _UPDATED = frozenset(
 class Flag:
     """What an ExternalEvent is on a card. A wait stops its stream until the flag is set, and clears it."""
 
-    def __init__(self) -> None:
+    def __init__(self, cure: str = "Record it, on a stream that does not wait for this one") -> None:
         self._times: Times | None = None
+        self._cure = cure
 
     def set(self, timeline: Timeline) -> None:
         self._times = timeline.times()
@@ -34,7 +39,9 @@ class Flag:
 
     def take(self, timeline: Timeline, at: Stamp) -> bool:
         times, self._times = self._times, None
-        timeline.stopped_at = f"the wait for an ExternalEvent from {races.place(at)}"
+        timeline.stopped_at = (
+            f"the wait for an ExternalEvent from {races.place(at)}. {self._cure}; one record serves one wait"
+        )
         timeline.learn(times or {})
         return times is not None
 
@@ -98,6 +105,25 @@ def _require_memory(steps: list[Step]) -> None:
             )
 
 
+class Pool(Tracked):
+    """The memory in which graphs keep what they allocate. A later graph may get what an earlier one has freed."""
+
+    def __init__(self) -> None:
+        self.graphs: weakref.WeakValueDictionary[int, Capture] = weakref.WeakValueDictionary()
+
+    def describe(self) -> str:
+        return "the memory pool of a graph"
+
+    def use(self, capture: Capture, timeline: Timeline, at: Stamp) -> None:
+        """A replay writes its temporaries, and so perhaps the results of a graph that was captured after it."""
+        with queue.working(timeline, (0, "replay", *at[2:])):
+            races.touch(self, (timeline, True, None), queue.running.at)
+        for began, other in list(self.graphs.items()):
+            if began > capture.began and other.has_results:
+                other.has_results = False
+                deferred.poison(other.results(in_use=True))
+
+
 class Update:
     """Takes the calls that are to replace those of a task group. They do not run."""
 
@@ -121,15 +147,26 @@ class Capture:
         updated: With auto_dispatch_capture, each task group with the flag that its replay waits for.
     """
 
-    def __init__(self, origin: Timeline, *, groups_attention: bool) -> None:
+    def __init__(self, origin: Timeline, pool: Pool, *, groups_attention: bool) -> None:
         self.nodes: list[Step | Signal | TaskGroup] = []
         self.streams: list[Timeline] = []
         self.updated: list[tuple[TaskGroup, Flag]] = []
         self.open_group: TaskGroup | None = None
         self._groups_attention, self._recorder = groups_attention, deferred.Recorder()
         timelines.clock.now += 1
-        self._began, self._latest = timelines.clock.now, dict[Timeline, Stamp]()
+        self.began, self._latest = timelines.clock.now, dict[Timeline, Stamp]()
+        self.pool, self.has_results, self._has_temporaries = pool, False, False
+        pool.graphs[self.began] = self
         self.join(origin)
+
+    def steps(self) -> Iterator[Step]:
+        for node in self.nodes:
+            yield from node.steps if isinstance(node, TaskGroup) else [node] if isinstance(node, Step) else ()
+
+    def results(self, *, in_use: bool) -> list[torch.Tensor]:
+        """Return what the graph has allocated on the card: that which the program still has, or the rest."""
+        targets = (each for step in self.steps() for each in step.targets if each is not None and not each.is_cpu)
+        return [each for each in targets if memory.memory_of(each.untyped_storage()).is_in_use == in_use]
 
     def join(self, timeline: Timeline) -> None:
         timeline.hold(self)
@@ -139,7 +176,7 @@ class Capture:
     def require_inside(self, mark: Mark) -> None:
         """A wait for work from before the capture is harmless, but work beside it is missing from the graph."""
         require(
-            mark.timeline.capture is self or mark.timeline.last < self._began,
+            mark.timeline.capture is self or mark.timeline.last < self.began,
             f"A capturing stream cannot wait for {mark.timeline.name}, whose work was not captured. Before that work, "
             "call wait_stream on that stream with the capturing one.",
         )
@@ -150,7 +187,9 @@ class Capture:
         if self.open_group:
             self.open_group.steps.append(step)
         elif self._groups_attention and work.name in _UPDATED:
-            self.updated.append((group := TaskGroup(timeline.card), flag := Flag()))
+            self.updated.append(
+                (group := TaskGroup(timeline.card), flag := Flag("Call update() on the graph, which records it"))
+            )
             self.nodes += Signal(flag, True, step.at), group
             group.steps.append(step)
         else:
@@ -173,6 +212,7 @@ class Capture:
             timeline.hold(None)
             timeline.clocked = timeline
         self._recorder.take_back()
+        self._has_temporaries = bool(self.results(in_use=False))
         for timeline in loose:
             return (
                 f"The capture ended while {timeline.name} had not joined it again (a card's error 107025). Its last "
@@ -184,6 +224,9 @@ class Capture:
     def replay(self, timeline: Timeline) -> None:
         _require_memory([node for node in self.nodes if isinstance(node, Step)])
         at, states = races.stamp(" in a replay"), dict[RandomState, RandomState]()
+        if self._has_temporaries:
+            timeline.enqueue(functools.partial(self.pool.use, self, timeline, at))
+        self.has_results = True
         for node in self.nodes:
             details = () if isinstance(node, Signal) else (at, states)
             timeline.enqueue(functools.partial(node.run, timeline, *details))

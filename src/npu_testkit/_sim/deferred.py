@@ -57,6 +57,14 @@ def _write(target: Tensor, values: Tensor) -> None:
     transfer.finish()
 
 
+def poison(tensors: list[Tensor]) -> None:
+    with _unobserved():
+        for tensor in tensors:
+            transfer = Transfer()
+            memory.poison(transfer.write(tensor))
+            transfer.finish()
+
+
 class _Generators:
     def __init__(self) -> None:
         self._generators = randomness.live_generators()
@@ -155,10 +163,7 @@ class Recorder:
             for stored, before in self._before.items():
                 if stored.nbytes() == before.nbytes():
                     stored.copy_(before)
-            for tensor in self._results:
-                transfer = Transfer()
-                memory.poison(transfer.write(tensor))
-                transfer.finish()
+        poison(self._results)
         self._generators.restore(self._first_random_state)
         self._before, self._results = {}, []
 

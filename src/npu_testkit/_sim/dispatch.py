@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from npu_testkit._base import settings, user_code
-from npu_testkit._sim import capacity, copies, kernel, memory, nested, queue, shortcut, sparse, state, tracing
+from npu_testkit._sim import capacity, copies, kernel, memory, nested, queue, shortcut, sparse, state, tracing, usage
 from npu_testkit._sim.kernel import Body
 from npu_testkit._sim.limits import guard, wheel
 from npu_testkit._sim.limits.torch_operators import HIGHEST_RANK
 from npu_testkit._sim.npu import streams
+from npu_testkit._sim.ordering import races
 from npu_testkit._sim.signature import Arguments, Signature, find_operator, returns_view
 
 DENSE = "PrivateUse1"
@@ -67,6 +68,7 @@ def _build(qualified_name: str, build: Callable[[Signature], Body]) -> shortcut.
     """Make the operator's entry: check the call against a card's limits, then submit it to the queue."""
     signature = Signature(find_operator(qualified_name))
     check, run = guard.check_for(signature), build(signature)
+    only_allocates = not signature.moves_data and "empty" in signature.name
     makes_any_size = signature.moves_data and "size" in signature.names
 
     def general(args: tuple[Any, ...], kwargs: Arguments) -> Any:
@@ -75,6 +77,9 @@ def _build(qualified_name: str, build: Callable[[Signature], Body]) -> shortcut.
         if makes_any_size:
             capacity.require_room(signature.operator, args, kwargs)
         result = queue.submit_operator(signature, run, args, kwargs) if signature.moves_data else run(*args, **kwargs)
+        if only_allocates and queue.is_dense(result) and result.device.type == "npu":
+            held = memory.memory_of(result.untyped_storage())
+            races.allocate_unwritten(held, usage.of_card[held.card].freed_at)
         if check and type(result) is torch.Tensor and result.dim() > HIGHEST_RANK:
             guard.check_result(signature, args, result)
         return result

@@ -106,9 +106,14 @@ class Memory(Tracked):
         return original if original and original.twin is self else self
 
     @property
+    def is_in_use(self) -> bool:
+        """It is no twin, or its original is still there."""
+        return self.original is None or self.tracked is not self
+
+    @property
     def is_freed(self) -> bool:
-        """It is a twin, and the original has gone. What was allocated in a capture stays in the graph's pool."""
-        return self.original is not None and self.tracked is self and not (self.home and self.home.capture)
+        """What was allocated in a capture stays in the graph's pool."""
+        return not (self.is_in_use or (self.home and self.home.capture))
 
     @property
     def format(self) -> Format:

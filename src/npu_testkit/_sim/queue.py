@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from npu_testkit._base.operands import tensors_in
-from npu_testkit._sim import machine, memory
+from npu_testkit._sim import machine, memory, usage
 from npu_testkit._sim.ordering import footprints, host_copies, races, timelines
 from npu_testkit._sim.ordering.footprints import Footprint
 from npu_testkit._sim.ordering.races import Stamp
@@ -104,16 +104,14 @@ running = _Running()
 
 
 def is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested and torch._C._has_storage(tensor)
+    """Tell whether it has bytes and strides of its own."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor.layout is torch.strided and not (tensor.is_nested or is_wrapper) and torch._C._has_storage(tensor)
 
 
 def touch(tensor: Tensor, writes: bool, part: Footprint = None, timeline: Timeline | None = None) -> None:
     """Tell the race detector what the running work does to a device tensor: by default, to all its elements."""
-    if (
-        running.timeline is None
-        or not (is_dense(tensor) and tensor.numel())
-        or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    ):
+    if running.timeline is None or not (is_dense(tensor) and tensor.numel()):
         return
     held = memory.memory_of(tensor.untyped_storage())
     if part is None and (geometry := memory.geometry_of(tensor)) != held.geometry:
@@ -163,6 +161,8 @@ def _run_and_note(work: Work, timeline: Timeline, is_outermost: bool) -> Any:
     if pinned and not work.blocks_the_host():
         for tensor in pinned:
             host_copies.after_use(tensor, timeline, id(tensor) in written, at)
+            if id(tensor) in written and is_dense(operands[-1]):
+                races.note_target(memory.memory_of(operands[-1].untyped_storage()), timeline, tensor.untyped_storage())
     if timelines.crowded and torch.is_grad_enabled() and any(each.requires_grad for each in operands):
         timeline.has_forward = timeline is not timelines.defaults[timeline.card]
     return result
@@ -186,7 +186,7 @@ def working(
         vars(running).update(is_inside=True, timeline=timeline, before_writing=before_writing)
         running.at = timelines.clock.now, *at[1:]
         if timeline:
-            timeline.begin_work()
+            timeline.begin_work(running.at)
         with torch._C.DisableTorchFunctionSubclass():
             yield
     finally:
@@ -245,4 +245,5 @@ def synchronize(caller: str, *targets: Timeline | Mark) -> None:
         holder = target.holder if isinstance(target, Timeline) else None
         for each in filter(None, (holder, running.capture)):
             each.before_host_waits(caller)
+        usage.of_card[(target if isinstance(target, Timeline) else target.timeline).card].allocated()  # dates the frees
         timelines.host_waits(caller, target.mark() if isinstance(target, Timeline) else target)

@@ -29,7 +29,12 @@ def applies_to(signature: Signature) -> bool:
     may_reshape = signature.written and not (signature.pointwise and signature.written == ["self"])
     all_positional = signature.tensors and set(signature.tensors) <= set(signature.positional)
     needs_steps = may_reshape or signature.random or not {"device", "running_mean"}.isdisjoint(signature.names)
-    has_rules = signature.depends_on_values or results.have_a_rule(signature) or formats.of_older_kernel(signature)
+    has_rules = (
+        not signature.moves_data
+        or signature.depends_on_values
+        or results.have_a_rule(signature)
+        or formats.of_older_kernel(signature)
+    )
     return bool(all_positional) and not (needs_steps or has_rules)
 
 
@@ -56,6 +61,7 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
     is_list = positions == [0] and str(signature.operator._schema.arguments[0].type) == "List[Tensor]"
     operator, name, in_place = _quickest_binding(signature), signature.operator.name(), bool(signature.written)
     halves, switches, crowded, stamp, note = HALVES, state.switches, timelines.crowded, races.stamp, races.note
+    defaults = timelines.defaults
     label, reads, is_indexed = signature.name, signature.reads_values, signature.family in footprints.INDEXED
     shortens, needs_widening = precision.shortening_test(signature), precision.widening_test(signature)
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
@@ -99,7 +105,7 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
             if geometry != held.geometry:
                 host = host.as_strided(shape, strides, offset)
                 if reads:
-                    note(held, (timelines.defaults[card], in_place and not position, geometry), at)
+                    note(held, (defaults[card], in_place and not position, geometry), at)
             elif in_place and not position:
                 held.write = at
             elif reads:
@@ -111,6 +117,7 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
                 has_halves = True
         if card is None:
             return general(args, kwargs)
+        defaults[card].latest = at
         if needs_check and check is not None:
             check(args, kwargs)
         by_rules: object = needs_check or switches.saturate

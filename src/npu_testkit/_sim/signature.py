@@ -68,8 +68,8 @@ _UNDECLARED_WRITERS = frozenset(
     {"native_batch_norm", "batch_norm_update_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"}
 )
 _ONLY_METADATA = frozenset(
-    """empty empty_like empty_permuted empty_strided is_set_to new_empty new_empty_strided record_stream resize
-    resize_as set""".split()
+    """_has_compatible_shallow_copy_type empty empty_like empty_permuted empty_strided is_pinned is_same_size is_set_to
+    new_empty new_empty_strided record_stream resize resize_as set""".split()
 )
 
 

@@ -11,7 +11,7 @@ from torch.utils import backend_registration
 
 from npu_testkit._base import chips, settings
 from npu_testkit._base.errors import DeviceError
-from npu_testkit._sim import environment, machine
+from npu_testkit._sim import environment, machine, usage
 from npu_testkit._sim.limits import survey
 
 _OLDEST_TORCH = "2.10"
@@ -34,8 +34,8 @@ def start() -> dict[str, ModuleType]:
     # A misspelt setting fails here, while nothing has changed yet.
     environment.read(chips.simulated_chip())
     survey.in_use()
-    settings.card_memory()
     machine.count = machine.count_from_environment()
+    usage.start()
 
     # The other parts use private APIs of a recent torch as they load, and most name the device, so they wait.
     from npu_testkit._sim.patches import backward

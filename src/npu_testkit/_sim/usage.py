@@ -10,6 +10,7 @@ import torch
 
 from npu_testkit._base import settings
 from npu_testkit._sim import environment, machine, state
+from npu_testkit._sim.ordering.timelines import clock
 
 _GRAIN = 512  # the caching allocator's smallest block
 _ROUNDING = _GRAIN - 1 + (0 if state.chip.family.label == "950" else 32)  # it pads a request before it rounds
@@ -17,8 +18,8 @@ _MIB = 1 << 20
 _LARGE = 10 * _MIB
 _CHIPS = state.chip.memory_gib << 30
 
-# The other half of the host is for Python, the CPU's side of a check, and the wider copies in which operators compute.
-CAPACITY = settings.card_memory() or min(_CHIPS, machine.host_memory() // 2 // machine.count // _MIB * _MIB)
+capacity = _CHIPS
+"""The bytes of each card. It is set when the simulator starts."""
 
 
 def _spelled(size: int) -> str:
@@ -47,11 +48,22 @@ class Counter:
 class Usage:
     """One card's counters."""
 
-    __slots__ = ("_blocks", "_bytes", "_dead", "_on_death", "_reserved", "_sizes", "fraction", "limit", "number")
+    __slots__ = (
+        "_blocks",
+        "_bytes",
+        "_dead",
+        "_on_death",
+        "_reserved",
+        "_sizes",
+        "fraction",
+        "freed_at",
+        "limit",
+        "number",
+    )
 
     def __init__(self, number: int) -> None:
-        self.number = number
-        self.set_fraction(float(environment.allocator.get("per_process_memory_fraction", 1)))
+        self.number, self.freed_at = number, 0
+        self.set_fraction(1.0)
         self._bytes, self._reserved, self._blocks = Counter(), Counter(), Counter()
         self._sizes: dict[weakref.ref[object], int] = {}
         # Filled by a builtin, so no Python code runs, and can be interrupted, while a tensor dies.
@@ -59,7 +71,7 @@ class Usage:
         self._on_death = self._dead.append
 
     def set_fraction(self, fraction: float) -> None:
-        self.fraction, self.limit = fraction, int(CAPACITY * fraction)
+        self.fraction, self.limit = fraction, int(capacity * fraction)
 
     def has_room(self, size: int) -> bool:
         return self.allocated().current + size <= self.limit
@@ -71,15 +83,16 @@ class Usage:
         used, allowed = _spelled(self._bytes.current), f"{_spelled(self.limit)} allowed; " * (self.fraction < 1)
         why = f" A real {state.chip.name} has {_spelled(_CHIPS)}; {settings.MEMORY_VARIABLE} sets the simulated size."
         raise torch.OutOfMemoryError(
-            f"NPU out of memory. Tried to allocate {_spelled(size)} (NPU {self.number}; {_spelled(CAPACITY)} total "
-            f"capacity; {used} already allocated; {used} current active; {_spelled(CAPACITY - self._bytes.current)} "
-            f"free; {allowed}{used} reserved in total by PyTorch). The card is simulated.{why * (CAPACITY != _CHIPS)}"
+            f"NPU out of memory. Tried to allocate {_spelled(size)} (NPU {self.number}; {_spelled(capacity)} total "
+            f"capacity; {used} already allocated; {used} current active; {_spelled(capacity - self._bytes.current)} "
+            f"free; {allowed}{used} reserved in total by PyTorch). The card is simulated.{why * (capacity != _CHIPS)}"
         )
 
     def _settle(self) -> None:
         dead, sizes, counter = self._dead, self._sizes, self._bytes
         try:
             while dead:
+                self.freed_at = clock.now
                 freed = sizes.pop(dead.pop(), 0)
                 counter.current -= freed
         except IndexError:  # another thread took the last one
@@ -129,6 +142,14 @@ class Usage:
 
 
 of_card = [Usage(card) for card in range(machine.MOST_CARDS)]
+
+
+def start() -> None:
+    """Half of the host is left for Python, the CPU's side of a check, and the wider copies in which operators work."""
+    global capacity
+    capacity = settings.card_memory() or min(_CHIPS, machine.host_memory() // 2 // machine.count // _MIB * _MIB)
+    for card in of_card:
+        card.set_fraction(float(environment.allocator.get("per_process_memory_fraction", 1)))
 
 
 def live() -> list[Any]:

@@ -224,7 +224,7 @@ class Collective:
             own = self.group._timelines.setdefault((lane, current.card), new)
             own.learn(current.times())
             queue.running.at = timelines.clock.now, self._name, *queue.running.at[2:]
-            own.begin_work()
+            own.begin_work(queue.running.at)
         for tensor in self._tensors:
             queue.touch(tensor, any(tensor is each for each in self._results), timeline=own)
         return own and own.mark()

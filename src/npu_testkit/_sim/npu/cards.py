@@ -146,7 +146,7 @@ def get_device_properties(device_name: DeviceLike = None) -> DeviceProperties:
     if not 0 <= _get_device_index(device_name, optional=True) < machine.count:
         raise AssertionError("Invalid device id")  # torch_npu's choice of exception
     chip = state.chip
-    return DeviceProperties(chip.name, usage.CAPACITY, chip.cube_cores, chip.vector_cores)
+    return DeviceProperties(chip.name, usage.capacity, chip.cube_cores, chip.vector_cores)
 
 
 def get_device_limit(device: int) -> dict[str, int]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import weakref
 from typing import Any
 
 from npu_testkit._sim import environment, queue
-from npu_testkit._sim.capture import Capture, TaskGroup, Update
+from npu_testkit._sim.capture import Capture, Pool, TaskGroup, Update
 from npu_testkit._sim.npu import cards, streams
 from npu_testkit._sim.operators.support import require
 
@@ -23,15 +24,15 @@ __all__ = [
     "is_current_stream_capturing",
 ]
 
-Pool = tuple[int, int]
+Handle = tuple[int, int]
 
-_pools = itertools.count(1)
+_numbers = itertools.count(1)
+_pools: weakref.WeakValueDictionary[Handle, Pool] = weakref.WeakValueDictionary()
 _ERROR_MODES = ("global", "thread_local", "relaxed")
 
 
-def graph_pool_handle() -> Pool:
-    """Return a token for a pool. Simulated graphs share no memory, whichever pool they are given."""
-    return 0, next(_pools)
+def graph_pool_handle() -> Handle:
+    return 0, next(_numbers)
 
 
 def is_current_stream_capturing() -> bool:
@@ -82,11 +83,11 @@ def _update_stream(card: int) -> streams.Stream:
 
 class NPUGraph:
     def __init__(self) -> None:
-        self._capturing: tuple[Capture, streams.Stream, Pool] | None = None
-        self._captured: tuple[Capture, Pool] | None = None
+        self._capturing: tuple[Capture, streams.Stream, Handle] | None = None
+        self._captured: tuple[Capture, Handle] | None = None
         self.auto_dispatch_capture = False
 
-    def capture_begin(self, pool: Pool | None = None, capture_error_mode: str = "global") -> None:
+    def capture_begin(self, pool: Handle | None = None, capture_error_mode: str = "global") -> None:
         if not isinstance(pool, tuple | list | None):
             raise TypeError(f"pool must come from graph_pool_handle() or NPUGraph.pool(), but is {pool!r}")
         if capture_error_mode not in _ERROR_MODES:
@@ -105,8 +106,10 @@ class NPUGraph:
             raise RuntimeError("An NPU graph is already being captured, and captures cannot be nested.")
         if streams.current_stream() == streams.default_stream():
             raise RuntimeError("NPU graphs must be captured on a non-default stream. Use `with torch.npu.graph(g):`.")
-        capture = Capture(streams.timeline_of(None), groups_attention=self.auto_dispatch_capture)
-        self._capturing = capture, streams.current_stream(), pool or graph_pool_handle()
+        handle = (pool[0], pool[1]) if pool else graph_pool_handle()
+        shared = _pools.setdefault(handle, Pool())
+        capture = Capture(streams.timeline_of(None), shared, groups_attention=self.auto_dispatch_capture)
+        self._capturing = capture, streams.current_stream(), handle
         queue.running.capture = None if capture_error_mode == "relaxed" else capture
 
     def capture_end(self) -> None:
@@ -118,7 +121,7 @@ class NPUGraph:
         require(not refusal, refusal)
         self._captured = capture, pool
 
-    def _require_captured(self, method: str) -> tuple[Capture, Pool]:
+    def _require_captured(self, method: str) -> tuple[Capture, Handle]:
         if self._captured is None:
             raise RuntimeError(f"Called NPUGraph.{method} without a preceding successful capture.")
         return self._captured
@@ -132,7 +135,7 @@ class NPUGraph:
     def register_generator_state(self, generator: Any) -> None:
         """A capture follows every generator of the device anyway."""
 
-    def pool(self) -> Pool:
+    def pool(self) -> Handle:
         return self._require_captured("pool")[1]
 
     def reset(self) -> None:
@@ -151,7 +154,7 @@ class graph:
     def __init__(
         self,
         npu_graph: NPUGraph,
-        pool: Pool | None = None,
+        pool: Handle | None = None,
         stream: streams.Stream | None = None,
         auto_dispatch_capture: bool = False,
         capture_error_mode: str = "global",

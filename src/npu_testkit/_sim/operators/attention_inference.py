@@ -86,7 +86,6 @@ def npu_fused_infer_attention_score(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    sink: Tensor | None = None,  # only for the second version
     *,
     pse_shift: Tensor | None = None,
     atten_mask: Tensor | None = None,
@@ -109,6 +108,7 @@ def npu_fused_infer_attention_score(
     inner_precise: int = 0,  # only trades speed for precision
     block_size: int = 0,
     softmax_lse_flag: bool = False,
+    _sink: Tensor | None = None,  # only the second version has it
 ) -> tuple[Tensor, Tensor]:
     if key_antiquant_scale is value_antiquant_scale is key_antiquant_offset is value_antiquant_offset is None:
         same_dtype(query=query, key=key, value=value)
@@ -118,7 +118,7 @@ def npu_fused_infer_attention_score(
         )
         refuse(**{"a quantised cache that is not int8": not key.dtype == value.dtype == torch.int8})
     same_dtype(query=query, query_rope=query_rope, key_rope=key_rope)
-    has_shape("learnable_sink", sink, num_heads)
+    has_shape("learnable_sink", _sink, num_heads)
     one_of("input_layout", input_layout, _LAYOUTS)
     one_of("sparse_mode", sparse_mode, range(5))
     require((query_rope is None) == (key_rope is None), "query_rope and key_rope come together")
@@ -157,7 +157,7 @@ def npu_fused_infer_attention_score(
         place = entry, rows.shape[1], columns.shape[1]
         bias = None if pse_shift is None else attending.of_entry("pse_shift", pse_shift, *place)
         weights, largest, total = attending.softmax(
-            attending.logits(rows, columns, scale, bias, masking.hidden(*place)), sink
+            attending.logits(rows, columns, scale, bias, masking.hidden(*place)), _sink
         )
         outputs.append(weights @ attending.for_each_query_head(payload, num_heads))
         log_sums.append(largest + total.log())
@@ -193,7 +193,7 @@ def npu_fused_infer_attention_score_v2(
     return_softmax_lse: bool = False,
 ) -> tuple[Tensor, Tensor]:
     return npu_fused_infer_attention_score(
-        query, key, value, learnable_sink, pse_shift=pse_shift, atten_mask=atten_mask,
+        query, key, value, _sink=learnable_sink, pse_shift=pse_shift, atten_mask=atten_mask,
         actual_seq_lengths=actual_seq_qlen,
         actual_seq_lengths_kv=actual_seq_kvlen, block_table=block_table, query_rope=query_rope, key_rope=key_rope,
         num_heads=num_query_heads, scale=softmax_scale, pre_tokens=pre_tokens, next_tokens=next_tokens,

@@ -106,11 +106,12 @@ def _run_on_host(operator: Operator, device: torch.device, /, *args: Any, **kwar
     place, recording = "meta" if device.type == "meta" else "cpu", torch.is_grad_enabled()
     # A built-in body writes only what it says, so it can work on the card's own bytes. A cache may be gigabytes.
     in_place = operator.mutates is not None and all(
-        type(each) in (Tensor, torch.nn.Parameter) and not (each.is_meta or (recording and each.requires_grad))
-        for each in originals.values()
+        queue.is_dense(each) and not (each.is_meta or (recording and each.requires_grad)) for each in originals.values()
     )
     if in_place:
         hosts = {key: (transfer.write if key in written else transfer.read)(x) for key, x in originals.items()}
+        changing = {hosts[key].untyped_storage() for key in written}
+        hosts |= {key: x.clone() for key, x in hosts.items() if key not in written and x.untyped_storage() in changing}
     else:
         hosts = {key: _crossed(tensor, place, copy=True) for key, tensor in originals.items()}
     for host in (each for each in hosts.values() if each.grad_fn):  # a kernel allocates its gradients

@@ -85,8 +85,8 @@ def _gradients(name: str, kernel: Kernel, upstream: list[Tensor], /, *args: Any,
     generators = randomness.live_generators()
     before = [generator.get_state() for generator in generators]
     recording = _native._SetExcludeDispatchKeyGuard(_native.DispatchKey.AutogradFunctionality, False)
-    with recording, torch.enable_grad(), modes._disable_current_modes():
-        leaves = [each.detach().requires_grad_() for each in _floats(args, kwargs)]
+    with torch.inference_mode(False), recording, torch.enable_grad(), modes._disable_current_modes():
+        leaves = [each.detach().clone().requires_grad_() for each in _floats(args, kwargs)]
         args, kwargs = _with_floats(leaves, args, kwargs)
         pairs = [pair for pair in zip(_floats(kernel(*args, **kwargs), {}), upstream, strict=True) if pair[0].grad_fn]
         if not all(map(torch.equal, before, (generator.get_state() for generator in generators))):

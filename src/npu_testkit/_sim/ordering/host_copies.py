@@ -50,7 +50,6 @@ class _Buffer(Tracked):
 
     def __init__(self) -> None:
         self.copies: list[_Copy] = []
-        self.watched: list[weakref.ref[Tensor]] = []
         self.ends_at: dict[Timeline, int] = {}
 
     def describe(self) -> str:
@@ -58,11 +57,18 @@ class _Buffer(Tracked):
 
 
 _buffers: weakref.WeakKeyDictionary[torch.UntypedStorage, _Buffer] = weakref.WeakKeyDictionary()
+# The tensors through which the program is known to reach each storage. A replay has only the address.
+_handles: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.WeakValueDictionary[int, Tensor]]
+_handles = weakref.WeakKeyDictionary()
 
 
 def _span(tensor: Tensor) -> slice:
     geometry = memory.geometry_of(tensor)
     return slice(geometry[3] * tensor.itemsize, footprints.bytes_needed(geometry))
+
+
+def _meet(first: slice, second: slice) -> bool:
+    return bool(first.start < second.stop and second.start < first.stop)
 
 
 def _end(storage: torch.UntypedStorage, copies: list[_Copy], caller: str) -> None:
@@ -87,23 +93,24 @@ def before_use(tensor: Tensor, timeline: Timeline, writes: bool, at: Stamp) -> N
     with _lock:
         buffer, span = _buffers.setdefault(storage := tensor.untyped_storage(), _Buffer()), _span(tensor)
         races.touch(buffer, (timeline, writes, memory.geometry_of(tensor)), at)
-        _end(storage, [x for x in buffer.copies if x.span.start < span.stop and span.start < x.span.stop], at[1])
+        _end(storage, [x for x in buffer.copies if _meet(x.span, span)], at[1])
 
 
 def after_use(tensor: Tensor, timeline: Timeline, writes: bool, at: Stamp) -> None:
     """Leave the tensor in flight."""
+    _remember(tensor, tensor._base)
     if timeline.capture or not tensor.numel():
         return
     with _lock:
         buffer, span = _buffers.setdefault(storage := tensor.untyped_storage(), _Buffer()), _span(tensor)
         races.note(buffer, (timeline, writes, memory.geometry_of(tensor)), at)
         buffer.ends_at[timeline] = at[0]
-        if tensor.is_contiguous() and "races" not in allowing.allowed():
+        if tensor.is_contiguous() and not (writes and "races" in allowing.allowed()):
             stored = bytes_of(storage).cast("B")[span]
             buffer.copies.append(_Copy(timeline, at, span, bytes(stored) if writes else zlib.crc32(stored)))
             if writes:
                 memory.poison(tensor)
-        _watch(buffer, tensor, tensor._base)
+        _give_class(storage, _InFlight)
 
 
 def hand_over(result: Tensor, target: Tensor, timeline: Timeline, at: Stamp) -> None:
@@ -113,11 +120,15 @@ def hand_over(result: Tensor, target: Tensor, timeline: Timeline, at: Stamp) -> 
     after_use(target.copy_(result), timeline, True, at)
 
 
-def _watch(buffer: _Buffer, *tensors: Tensor | None) -> None:
+def _remember(*tensors: Tensor | None) -> None:
     for tensor in tensors:
         if type(tensor) is Tensor:
-            tensor.__class__ = _InFlight
-            buffer.watched = [*(each for each in buffer.watched if each() is not None), weakref.ref(tensor)]
+            _handles.setdefault(tensor.untyped_storage(), weakref.WeakValueDictionary())[id(tensor)] = tensor
+
+
+def _give_class(storage: torch.UntypedStorage, kind: type[Tensor]) -> None:
+    for tensor in list(_handles.get(storage, {}).values()):
+        tensor.__class__ = kind
 
 
 def _settle() -> None:
@@ -127,8 +138,7 @@ def _settle() -> None:
         for storage, buffer in list(_buffers.items()):
             if all(time <= timeline.done for timeline, time in buffer.ends_at.items()):
                 stack.callback(_buffers.pop, storage, None)
-                for tensor in (tensor for each in buffer.watched if (tensor := each()) is not None):
-                    tensor.__class__ = Tensor
+                _give_class(storage, Tensor)
             if ended := [copy for copy in buffer.copies if copy.at[0] <= copy.timeline.done]:
                 stack.callback(_end, storage, ended, "the wait")
 
@@ -136,13 +146,23 @@ def _settle() -> None:
 timelines.after_host_waits.append(_settle)
 
 
-def _on_host(tensor: Tensor, writes: bool, name: str) -> None:
-    if tensor.layout is torch.strided and (buffer := _buffers.get(tensor.untyped_storage())):
-        with _lock:
-            races.check(buffer, (timelines.HOST, writes, memory.geometry_of(tensor)), races.stamp(name))
-            if writes:  # `allow` has accepted that, so it need not be found again
-                span = _span(tensor)
-                buffer.copies = [x for x in buffer.copies if x.span.stop <= span.start or span.stop <= x.span.start]
+def _on_host(tensor: Tensor, name: str, *, writes: bool) -> None:
+    if buffer := _buffers.get(tensor.untyped_storage()):
+        races.check(buffer, (timelines.HOST, writes, memory.geometry_of(tensor)), races.stamp(name))
+
+
+def _has_changed_a_source(tensor: Tensor) -> bool:
+    """Writing the values that a copy is already reading is no race. Servers do that at every step."""
+    with _lock:
+        buffer, span = _buffers.get(storage := tensor.untyped_storage()), _span(tensor)
+        stored = bytes_of(storage).cast("B")
+        copies = [each for each in (buffer.copies if buffer else ()) if _meet(each.span, span)]
+        changed = [
+            each for each in copies if isinstance(each.held, bytes) or each.held != zlib.crc32(stored[each.span])
+        ]
+        if buffer:  # one report is enough
+            buffer.copies = [each for each in buffer.copies if not any(each is other for other in changed)]
+    return bool(changed)
 
 
 class _HostOperators(TorchDispatchMode):
@@ -154,11 +174,15 @@ class _HostOperators(TorchDispatchMode):
         call = (signature := Signature(func)).bind(args, kwargs or {})
         operands = tensors_in(call)
         is_for_the_card = "npu" in {call.get("device") and call["device"].type, *(x.device.type for x in operands)}
-        if signature.moves_data and signature.reads_values and not is_for_the_card:
-            for name in signature.tensors:
-                for tensor in tensors_in(call.get(name)):
-                    _on_host(tensor, name in signature.written, signature.name)
-        return func(*args, **kwargs or {})
+        if is_for_the_card or not (signature.moves_data and signature.reads_values):
+            return func(*args, **kwargs or {})
+        written = tensors_in(*map(call.get, signature.written))
+        for tensor in (each for each in operands if each.layout is torch.strided):
+            _on_host(tensor, signature.name, writes=False)
+        result = func(*args, **kwargs or {})
+        for tensor in (each for each in written if each.layout is torch.strided and _has_changed_a_source(each)):
+            _on_host(tensor, signature.name, writes=True)
+        return result
 
 
 class _InFlight(Tensor):
@@ -166,12 +190,13 @@ class _InFlight(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             if (name := getattr(func, "__name__", "")) in _READ_WITHOUT_AN_OPERATOR:
-                _on_host(args[0], False, name)
+                _on_host(args[0], name, writes=False)
             with _HostOperators():  # type: ignore[no-untyped-call, unused-ignore]
                 result = func(*args, **kwargs or {})
             for view in tensors_in(result):
-                if view.is_cpu and view.layout is torch.strided and (buffer := _buffers.get(view.untyped_storage())):
-                    _watch(buffer, view)
+                if view.is_cpu and view.layout is torch.strided and view.untyped_storage() in _buffers:
+                    _remember(view)
+                    _give_class(view.untyped_storage(), _InFlight)
         return result
 
 

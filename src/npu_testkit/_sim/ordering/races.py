@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from typing import Any
 import sys
 import weakref
 from dataclasses import dataclass, field
@@ -25,14 +26,23 @@ _is_users: dict[str, bool] = {}
 
 @dataclass
 class _Loan:
-    """A block that other streams than its allocator's have used. It outlives the block."""
+    """A block that other streams than its allocator's have used. It outlives the block.
+
+    Attributes:
+        users: The latest use by each of them. `uses` counts them all.
+        targets: For the uses that were copies to the host, where they went.
+    """
 
     home: Timeline
     size: int
     users: dict[Timeline, Stamp] = field(default_factory=dict)
+    uses: int = 0
+    targets: list[weakref.ref[Any]] = field(default_factory=list)
     recorded: set[Timeline] = field(default_factory=set)
 
     def still_used_by(self) -> list[Timeline]:
+        if self.uses == len(self.targets) and not any(target() is not None for target in self.targets):
+            return []  # whatever those copies read, nobody is left to see it
         waiters = self.home, *self.recorded
         return [user for user, at in self.users.items() if not any(each.follows(user, at[0]) for each in waiters)]
 
@@ -131,6 +141,7 @@ def touch(tracked: Tracked, access: Access, at: Stamp) -> None:
         # torch_npu itself keeps the tensors of a collective from being reused.
         if not (is_home or timeline.is_collective) and (loan := _loan_of(tracked, timeline)):
             loan.users[timeline] = at
+            loan.uses += 1
     note(tracked, access, at)
 
 
@@ -139,6 +150,12 @@ def _loan_of(tracked: Tracked, user: Timeline) -> _Loan | None:
     if tracked.loan is None and tracked.block_size() and home.capture is user.capture:
         tracked.loan = _loans[weakref.ref(tracked, _returned.append)] = _Loan(home, tracked.block_size())
     return tracked.loan
+
+
+def note_target(tracked: Tracked, timeline: Timeline, target: object) -> None:
+    """Say that the access just noted was a copy into this storage of the host."""
+    if (loan := tracked.loan) and timeline in loan.users and len(loan.targets) < _MOST_PARTS:
+        loan.targets.append(weakref.ref(target))
 
 
 def record_stream(tracked: Tracked, timeline: Timeline) -> None:
@@ -157,6 +174,14 @@ def allocate(tracked: Tracked) -> None:
     if home.freed:
         home.freed = [loan for loan in home.freed if loan.still_used_by()][-_MOST_PARTS:]
         tracked.tenants = [loan for loan in home.freed if loan.could_hold(tracked.block_size())]
+
+
+def allocate_unwritten(tracked: Tracked, freed_at: int) -> None:
+    """Its block may be one that unfinished work of the same stream has just used. Another stream must wait for that."""
+    home = tracked.home or timelines.defaults[tracked.card]
+    if home.latest and min(freed_at, home.latest[0]) > home.done:
+        name = "earlier work, whose freed block it may have,"
+        note(tracked, (home, False, None), (home.latest[0], name, *home.latest[2:]))
 
 
 def _give_back() -> None:
@@ -182,7 +207,9 @@ def _check_tenants(tracked: Tracked, access: Access, at: Stamp) -> None:
 
 
 def _line(access: Access, at: Stamp) -> str:
-    return f"{'written' if access[1] else 'read'} by {at[1]} on {access[0].name}, at {place(at)}"
+    timeline, writes, _ = access
+    verb = "written" if writes else "used" if timeline is timelines.HOST else "read"
+    return f"{verb} by {at[1]} on {timeline.name}, at {place(at)}"
 
 
 def _cure(earlier: Access, later: Access) -> str:
@@ -190,7 +217,7 @@ def _cure(earlier: Access, later: Access) -> str:
     if first.capture is not second.capture:
         return "The second stream is no part of the capture. Call wait_stream on it with the capturing stream."
     if first.is_collective:
-        return "Call wait() on the work that the collective returned, before its tensors are used."
+        return f"Call wait() on the work that the collective returned, while {second.name} is the current stream."
     if second is timelines.HOST:
         return f"The host has not waited. Call synchronize() on {first.name}, or on an event recorded behind the copy."
     waiter = "the current stream" if second.is_collective else second.name

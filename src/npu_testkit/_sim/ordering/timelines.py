@@ -31,6 +31,7 @@ after_host_waits: list[Callable[[], None]] = []
 
 _progress = threading.Condition(threading.RLock())
 _stopped: dict[Timeline, None] = {}
+_reported: set[Timeline] = set()
 
 
 class Holder(Protocol):
@@ -47,7 +48,7 @@ class Timeline:
     Attributes:
         seen: For each other timeline, the time up to which its work comes before this one's next.
         done: The time up to which the host has seen this one's work end.
-        last: The time of its latest work.
+        latest: The stamp of its latest work, which begins with the time.
         backlog: The tasks behind a wait that has stopped it, that wait first. `stopped_at` names that wait.
         clocked: The timeline to which its work counts. In a capture that is the graph's copy of the stream.
         capture: Set for such a copy.
@@ -58,7 +59,8 @@ class Timeline:
     def __init__(self, name: str, card: int, *, is_collective: bool = False, capture: object = None) -> None:
         self.name, self.card, self.is_collective, self.capture = name, card, is_collective, capture
         self.seen: Times = {}
-        self.done = self.last = 0
+        self.done = 0
+        self.latest: Any = None
         self.backlog: collections.deque[Task] = collections.deque()
         self.stopped_at = ""
         self.holder: Holder | None = None
@@ -77,8 +79,12 @@ class Timeline:
         else:
             crowded.pop(self.name, None)
 
-    def begin_work(self) -> None:
-        self.last = clock.now
+    @property
+    def last(self) -> int:
+        return self.latest[0] if self.latest else 0
+
+    def begin_work(self, stamp: Any) -> None:
+        self.latest = stamp
         if self is not defaults[self.card]:
             crowded[self] = None
 
@@ -182,7 +188,17 @@ def _advance(timeline: Timeline) -> bool:
         raise
     if backlog:
         _stopped[timeline] = None
+    else:
+        _reported.discard(timeline)
     return len(backlog) < before
+
+
+def drop_reported_work() -> None:
+    """Empty the streams whose hang has raised, so that the next test can use them."""
+    with _progress:
+        while _reported:
+            (timeline := _reported.pop()).backlog.clear()
+            _stopped.pop(timeline, None)
 
 
 def host_waits(caller: str, mark: Mark) -> None:
@@ -192,9 +208,10 @@ def host_waits(caller: str, mark: Mark) -> None:
             patience = _SECONDS_FOR_OTHER_THREADS * (threading.active_count() > 1)
             _progress.wait_for(lambda: mark.times is not None or not mark.timeline.backlog, patience)
         if mark.times is None and mark.timeline.backlog:
+            _reported.update(_stopped)
             raise RuntimeError(
                 f"{caller} would hang a card: it waits for {mark.timeline.name}, which is stopped at "
-                f"{mark.timeline.stopped_at}. Record that event first; one record serves one wait."
+                f"{mark.timeline.stopped_at}."
             )
     for timeline, time in (mark.times or {}).items():
         timeline.done = max(timeline.done, time)

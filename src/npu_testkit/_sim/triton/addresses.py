@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from npu_testkit._sim import memory, queue, usage
+from npu_testkit._sim import usage
 from npu_testkit._sim.ordering import footprints
 from npu_testkit._sim.triton import program
 from npu_testkit._sim.triton.values import Array
@@ -62,6 +62,8 @@ def clear() -> None:
 
 def note_accesses() -> None:
     """Tell the race detector which bytes the launch has read and written."""
+    from npu_testkit._sim import memory, queue  # they need the device, which may start after Triton is imported
+
     for region in _regions:
         if region.touched and region.storage.device.type == "npu":
             whole = memory.device_view(region.storage, memory.byte_geometry(region.storage.nbytes()))
@@ -107,6 +109,8 @@ def from_host(addresses: Array) -> Array:
 
 
 def _reachable() -> Iterator[tuple[torch.UntypedStorage, _Region | None]]:
+    from npu_testkit._sim import memory
+
     yield from [(region.storage, region) for region in _regions]
     yield from ((memory.storage_of(held), None) for held in usage.live())
 
