@@ -91,6 +91,8 @@ nav:
       - Choose a device: devices.md
   - Work without a card:
       - The simulator: simulator.md
+      - Streams, graphs and memory: streams.md
+      - Test a serving stack: serving.md
       - torch_npu operators: operators.md
       - Storage formats: formats.md
   - Reference:

@@ -247,6 +247,25 @@ def triton_operators(session):
     session.run("python", "checks/triton_operators.py", *session.posargs)
 
 
+@nox.session(python="3.11")
+def serving(session):
+    """Generate with vllm-ascend, as docs/serving.md says. Arguments name one case: `-- qwen3 --graphs --cards 2`."""
+    install(session, *group("serving"), extras=())
+    alone = "vllm==0.23.0 vllm-ascend==0.23.0 xgrammar compressed-tensors==0.17.0 depyf==0.20.0 astor dill"
+    session.install("--no-compile", "--no-deps", *alone.split())
+    small = "HuggingFaceTB/SmolLM2-135M"
+    cases = [[small], [small, "--graphs"], ["qwen3_moe", "--graphs"], ["qwen2", "--cards", "2"]]
+    if not session.posargs:
+        session.run("python", "-c", f"import huggingface_hub; huggingface_hub.snapshot_download({small!r})")
+    variables = dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE"), "1") | ONE_THREAD
+    variables |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    variables |= {"NPU_TESTKIT_DEVICE": "sim", "NPU_TESTKIT_MEMORY": "3GiB", "NPU_TESTKIT_DEVICE_COUNT": "2"}
+    confined = 'ulimit -d 8388608 && ip link set lo up && exec timeout 900 python -m npu_testkit "$@"'
+    for case in [session.posargs] if session.posargs else cases:
+        command = "unshare", "--map-root-user", "--net", "sh", "-c", confined, "_", "examples/serve_with_vllm.py"
+        session.run(*command, *case, env=variables, external=True)
+
+
 # Checks against torch_npu's wheels.
 
 

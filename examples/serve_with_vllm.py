@@ -49,8 +49,9 @@ def choose_experts(x, *, renorm, bias_opt, routed_scaling_factor, **options):
     return weights * routed_scaling_factor, experts, shares
 
 
-# Only for a mixture of experts, which always calls two of those operators. torch_npu has their like.
+# Only for the models that call those operators even so: Gemma, and a mixture of experts. torch_npu has their like.
 if not has_own_kernels:
+    torch.ops._C_ascend.npu_gemma_rms_norm = torch.ops.npu.npu_gemma_rms_norm
     torch.ops._C_ascend.moe_gating_top_k = choose_experts
     torch.ops._C_ascend.npu_moe_init_routing_custom = torch_npu.npu_moe_init_routing_v2
 
@@ -60,6 +61,7 @@ TINY = {
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 4),
     **dict.fromkeys(("head_dim", "moe_intermediate_size"), 128),
     **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0),
+    **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace"), 1),
     "initializer_range": 0.06,
 }
 TEXTS = "The capital of France is", "def fibonacci(n):"
@@ -67,6 +69,8 @@ TEXTS = "The capital of France is", "def fibonacci(n):"
 
 def tiny(kind, folder):
     known = transformers.AutoConfig.for_model(kind).to_dict()
+    if "kv_lora_rank" in known:  # latent attention has sizes of its own
+        known.pop("head_dim", None)
     config = transformers.AutoConfig.for_model(kind, **{name: size for name, size in TINY.items() if name in known})
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)

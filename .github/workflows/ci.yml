@@ -54,6 +54,7 @@ jobs:
           - layers
           - distributed
           - interrupts
+          - serving
     steps:
       - uses: actions/checkout@v4
         with:

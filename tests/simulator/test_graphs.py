@@ -139,6 +139,13 @@ def test_a_misused_graph_says_how():
     assert (graph.pool(), torch.npu.current_stream()) == (pool, torch.npu.default_stream())
 
 
+def test_a_capture_keeps_its_seed():
+    torch.manual_seed(1)
+    with pytest.raises(RuntimeError, match="another seed"), torch.npu.graph(torch.npu.NPUGraph()):
+        torch.npu.manual_seed(1)
+        torch.npu.manual_seed(2)
+
+
 def test_a_resized_storage_counts_as_freed():
     x, graph = values(), torch.npu.NPUGraph()
     with torch.npu.graph(graph):

@@ -71,6 +71,8 @@ def build() -> dict[str, ModuleType]:
         },
         "torch_npu._C": {
             "_NPUTaskGroupHandle": capture.TaskGroup,
+            "_npu_getCurrentRawStream": streams.current_raw_stream,
+            "_npu_getCurrentRawStreamNoWait": streams.current_raw_stream,
             "_npu_getOption": config.get_option,
             "_npu_get_soc_version": cards.get_soc_version,
             "_npu_setOption": config.set_native_options,

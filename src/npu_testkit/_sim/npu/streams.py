@@ -20,6 +20,7 @@ __all__ = [
     "ExternalEvent",
     "Stream",
     "StreamContext",
+    "_sleep",
     "current_stream",
     "default_stream",
     "set_stream",
@@ -27,6 +28,7 @@ __all__ = [
 ]
 
 _ids = itertools.count(1)  # a card's default stream is 0
+_last_id = [0]
 _DEVICE_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1.value)
 _STREAM_KEYWORDS = {"device_index", "device_type", "is_sync_launch", "stream_id", "stream_ptr"}
 
@@ -152,6 +154,11 @@ class Stream(torch.Stream):
             raise TypeError(f"Stream got an unexpected keyword argument {min(unknown)!r}")
         _require_ints(priority=priority, **kwargs)
         number = kwargs["stream_id"] if "stream_id" in kwargs else next(_ids)
+        _last_id[0] = _last_id[0] if "stream_id" in kwargs else max(_last_id[0], number)
+        is_known = 0 <= number <= _last_id[0] and kwargs.get("device_index", 0) >= 0
+        require(
+            is_known and kwargs.get("device_type", _DEVICE_TYPE) == _DEVICE_TYPE, f"No stream has the numbers {kwargs}"
+        )
         card = card_index(kwargs.get("device_index", device))
         return super().__new__(cls, stream_id=number, device_index=card, device_type=_DEVICE_TYPE)
 
@@ -177,6 +184,9 @@ class Stream(torch.Stream):
             return False
         queue.synchronize("Stream.query()", timeline_of(self))
         return True
+
+    def is_capturing(self) -> bool:
+        return timeline_of(self).clocked.capture is not None
 
     def wait_event(self, event: Event) -> None:  # type: ignore[override]
         event.wait(self)
@@ -216,6 +226,14 @@ def default_stream(device: DeviceLike = None) -> Stream:
 
 def current_stream(device: DeviceLike = None) -> Stream:
     return _current.streams.get(card_index(device)) or default_stream(device)
+
+
+def current_raw_stream(card: int) -> int:
+    return current_stream(card).npu_stream
+
+
+def _sleep(cycles: int) -> None:
+    """Tests call this to make a race likely on a card. Here a race raises without it."""
 
 
 def set_stream(stream: Stream | None) -> None:

@@ -125,7 +125,8 @@ def npu_fused_infer_attention_score(
     layout, _, output_layout = input_layout.partition("_")
 
     def of_queries(name: str, tensor: Tensor) -> list[Tensor]:
-        return _sequences(name, tensor, layout, num_heads, actual_seq_lengths)
+        is_decoding = "S" in layout and tensor.dim() == len(layout) and attending.token_count(tensor, layout) == 1
+        return _sequences(name, tensor, layout, num_heads, None if is_decoding else actual_seq_lengths)
 
     def of_keys(name: str, tensor: Tensor) -> list[Tensor]:
         heads = num_key_value_heads or num_heads

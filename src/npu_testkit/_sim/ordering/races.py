@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
 import sys
 import weakref
 from dataclasses import dataclass, field
 from types import CodeType
+from typing import Any
 
 from npu_testkit._base import allowing, current_run, user_code
 from npu_testkit._base.errors import RaceError, WeakCheckWarning

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from npu_testkit._sim import machine, memory
+from npu_testkit._sim import machine, memory, queue
+from npu_testkit._sim.ordering import timelines
 from npu_testkit._sim.signature import Arguments, Signature, Step
 
 # On a card the same seed gives other numbers than on the CPU, so it must here too.
@@ -49,6 +50,9 @@ class DeviceGenerator(HostGenerator):  # type: ignore[misc]
 
     def manual_seed(self, seed: int, /) -> DeviceGenerator:
         super().manual_seed(seed)  # it checks the seed, and makes it unsigned
+        is_captured = timelines.chosen.timelines[machine.chosen.card].clocked.capture and not queue.running.is_inside
+        if is_captured and super().initial_seed() != self._position.seed:
+            raise RuntimeError("A generator cannot be given another seed while an NPU graph is captured")
         self._position.seed, self._position.offset = super().initial_seed(), 0
         return self
 
