@@ -74,7 +74,7 @@ def test_quantising_operators():
     same(ops.npu_kronecker_quant(values, left, 2 * torch.eye(8)), (packed_int4(values.flip(1)), torch.tensor([2.0])))
 
 
-def test_the_operators_of_atb():
+def test_the_operators_of_atb(restored_imports):
     nt.compat.install()
     importlib.import_module("torch_npu.op_plugin.atb._atb_ops")._register_atb_extensions()
     torch_npu = importlib.import_module("torch_npu")
@@ -91,13 +91,13 @@ def test_the_operators_of_atb():
 
 
 @pytest.mark.parametrize(("module", "name"), [("acl.rt", "memcpy"), ("torch_npu.profiler.dynamic_profile", "step")])
-def test_what_needs_a_card_can_be_imported_but_not_called(module, name):
+def test_what_needs_a_card_can_be_imported_but_not_called(module, name, restored_imports):
     nt.compat.install()
     with pytest.raises(NotImplementedError, match=f"{module}.{name}, which needs a card"):
         getattr(importlib.import_module(module), name)()
 
 
-def test_a_registered_replacement_is_applied():
+def test_a_registered_replacement_is_applied(restored_imports):
     nt.compat.install()
     torchair, x = importlib.import_module("torchair"), torch.ones(4, device=nt.device())
     try:

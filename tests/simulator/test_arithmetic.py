@@ -322,3 +322,15 @@ def test_the_judge_knows_that_the_310p_multiplies_within_the_range_of_fp16(use_c
     args = torch.rand(4, 8) * 1e-8, torch.rand(8, 4)  # fp16 has only zeros for these
     with pytest.raises(nt.MismatchError, match="and the CPU at the same dtype 100%"):
         nt.assert_parity(torch.mm, args)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_cpus_own_kernels_round_once_where_they_are_trusted_to(dtype):
+    from npu_testkit._sim.rules.precision import ROUNDED_ONCE_ALONE
+
+    every = torch.arange(-(2**15), 2**15).short().view(dtype)
+    for operator in (getattr(torch.ops.aten, name) for name in sorted(ROUNDED_ONCE_ALONE)):
+        for values in (every, every[::2]):
+            actual, expected = operator(values), operator(values.float()).to(dtype)
+            # Two builds of an fp32 function may differ in its last bit, which rarely decides the rounding.
+            assert ((actual != expected) & ~expected.isnan()).sum() <= 8, operator

@@ -137,8 +137,9 @@ class Run:
             note_use = backend().note_use if self._on_device else lambda *_, **__: None
             note_use(self._inputs.values(), "the caller, as an input,", writes=True)
             result = self.function(*self._args, **self._kwargs)
-            note_use(tensors_in(result), "the caller, as a result,", writes=False)
-        self._record_outputs(walker.parts(result, "output"))
+            parts = walker.parts(result, "output")
+            note_use(tensors_in(*parts.values()), "the caller, as a result,", writes=False)
+        self._record_outputs(parts)
         successors, others = watch.changes(self._inputs)
         self.record.replaced = {name: self._differs(name) for name in successors}
         if not self._case.is_recorded:  # a golden does not replay assignments

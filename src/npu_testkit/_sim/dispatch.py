@@ -16,7 +16,7 @@ from npu_testkit._sim.limits import guard, wheel
 from npu_testkit._sim.limits.torch_operators import HIGHEST_RANK
 from npu_testkit._sim.npu import streams
 from npu_testkit._sim.ordering import races
-from npu_testkit._sim.signature import Arguments, Signature, find_operator, returns_view
+from npu_testkit._sim.signature import Signature, find_operator, returns_view
 
 DENSE = "PrivateUse1"
 _COMPOSITE_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
@@ -32,8 +32,7 @@ _METADATA_ONLY = frozenset({"_reshape_alias", "is_set_to", "unfold", "view", "vi
 _CHECKED_BEFORE_DISPATCH = frozenset({"aten::one_hot"})
 
 _libraries: dict[str, torch.library.Library] = {}
-_entries: dict[str, shortcut.Entry] = {}
-_registered: set[str] = set()
+_entries: dict[str, Body] = {}
 
 
 def library(namespace: str) -> torch.library.Library:
@@ -52,26 +51,31 @@ def register(qualified_name: str, key: str, function: Body) -> None:
 def _register_lazily(qualified_name: str, build: Callable[[Signature], Body]) -> None:
     """Register a kernel that is built on its first call: a process uses few of the two thousand."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return (_entries.get(qualified_name) or _build(qualified_name, build))(args, kwargs)
-        except RuntimeError as error:  # the host may have refused a result for which the card has no room either
-            if not isinstance(error, torch.OutOfMemoryError):
-                capacity.require_room(find_operator(qualified_name), args, kwargs)
-            raise
+    def first_call(*args: Any, **kwargs: Any) -> Any:
+        return _build(qualified_name, build)(*args, **kwargs)
 
-    _registered.add(qualified_name)
-    register(qualified_name, DENSE, call)
+    tracing.hide(first_call)
+    # A partial can be given another function later, and calling through it costs no frame of Python's.
+    _entries[qualified_name] = functools.partial(first_call)
+    register(qualified_name, DENSE, _entries[qualified_name])
 
 
-def _build(qualified_name: str, build: Callable[[Signature], Body]) -> shortcut.Entry:
+def _build(qualified_name: str, build: Callable[[Signature], Body]) -> Body:
     """Make the operator's entry: check the call against a card's limits, then submit it to the queue."""
     signature = Signature(find_operator(qualified_name))
-    check, run = guard.check_for(signature), build(signature)
+    check, body = guard.check_for(signature), build(signature)
     only_allocates = not signature.moves_data and "empty" in signature.name
     makes_any_size = signature.moves_data and "size" in signature.names
 
-    def general(args: tuple[Any, ...], kwargs: Arguments) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return body(*args, **kwargs)
+        except RuntimeError as error:  # the host may have refused a result for which the card has no room either
+            if not isinstance(error, torch.OutOfMemoryError):
+                capacity.require_room(signature.operator, args, kwargs)
+            raise
+
+    def general(*args: Any, **kwargs: Any) -> Any:
         if check:
             check(args, kwargs)
         if makes_any_size:
@@ -84,16 +88,17 @@ def _build(qualified_name: str, build: Callable[[Signature], Body]) -> shortcut.
             guard.check_result(signature, args, result)
         return result
 
-    entry: shortcut.Entry = general
+    entry: Body = body if returns_view(signature.operator._schema) and not check else general
     if build is kernel.for_cpu_operator and shortcut.applies_to(signature):
         entry = shortcut.build(signature, kernel.by_ascend_s_rules(signature), check, general, run)
-    _entries[qualified_name] = entry
+    tracing.hide(entry)
+    _entries[qualified_name].__setstate__((entry, (), {}, None))  # type: ignore[attr-defined]
     return entry
 
 
 def register_host_body(qualified_name: str, body: Body) -> None:
     """Make a function on CPU tensors the device's kernel for an operator, in place of any that it has."""
-    if qualified_name not in _registered:
+    if qualified_name not in _entries:
         _register_lazily(qualified_name, kernel.for_cpu_operator)
     _build(qualified_name, functools.partial(kernel.for_host_body, body=body))
 
@@ -153,7 +158,7 @@ def install(bodies: dict[str, Body]) -> None:
         _register_lazily(name, lambda _, special=special: special)  # type: ignore[misc]
     for name, body in bodies.items():
         _register_lazily(f"aten::{name}", functools.partial(kernel.for_host_body, body=body))
-    for name in sorted((dense | composite) - _registered):
+    for name in sorted((dense | composite) - _entries.keys()):
         bare = _bare_name(name)
         if bare in _METADATA_ONLY:
             _register_lazily(name, _redispatch(memory.CPU_KEYS))

@@ -215,22 +215,30 @@ def poison(host: torch.Tensor) -> None:
 
 def adopt(host: torch.Tensor, card: int, write: Stamp | None = None) -> torch.Tensor:
     """Return a device tensor that takes over a host tensor's bytes. Nothing else may use the host tensor after."""
-    resolved = host.resolve_conj().resolve_neg() if host.is_conj() or host.is_neg() else host
-    return adopt_resolved(resolved, card, write)
+    host = host.resolve_conj().resolve_neg() if host.is_conj() or host.is_neg() else host
+    if host.storage_offset() or not host.is_contiguous() or _crowded:
+        return _adopt_with_any_strides(host, card, write)
+    return adopt_packed(host, card, write)
 
 
-def adopt_resolved(host: torch.Tensor, card: int, write: Stamp | None = None) -> torch.Tensor:
-    """Do as `adopt`, for a tensor that is known to be no lazy conjugate or negation."""
-    dtype, shape, strides, offset = geometry = host.dtype, host.shape, host.stride(), host.storage_offset()
-    stored = host.untyped_storage()
-    held = Memory(card, stored, geometry, host, write)
-    if card or offset or _crowded or not CAN_SWAP_BYTES or (tensor := _bare_tensor(shape, dtype)).stride() != strides:
-        return device_view(device_storage(held), geometry)
-    # A bare tensor is contiguous already, and giving its storage the bytes is much cheaper than `point`.
-    storage: Any = tensor.untyped_storage()
+def _adopt_with_any_strides(host: torch.Tensor, card: int, write: Stamp | None) -> torch.Tensor:
+    held = Memory(card, host.untyped_storage(), geometry_of(host), host, write)
+    return device_view(device_storage(held), held.geometry)
+
+
+def adopt_packed(host: torch.Tensor, card: int, write: Stamp | None) -> torch.Tensor:
+    """Do as `adopt`, for a plain contiguous tensor without an offset, while only default streams have work."""
+    dtype, shape = host.dtype, host.shape
+    tensor = _bare_tensor(shape, dtype)
+    strides = tensor.stride()
+    # The strides of a dimension without a second element may be any.
+    if card or not CAN_SWAP_BYTES or ((1 in shape or 0 in shape) and strides != host.stride()):
+        return _adopt_with_any_strides(host, card, write)
+    # Giving the bare tensor's storage the bytes is much cheaper than `point`.
+    stored, storage = host.untyped_storage(), tensor.untyped_storage()
     size = stored.nbytes()
-    storage._swap_data_ptr_(_storage_over(stored.data_ptr(), _FIRST_CARD, size))
-    storage._npu_memory = held
+    storage._swap_data_ptr_(_storage_over(stored.data_ptr(), _FIRST_CARD, size))  # type: ignore[attr-defined]
+    held = storage._npu_memory = Memory(0, stored, (dtype, shape, strides, 0), host, write)  # type: ignore[attr-defined]
     _record_on_first_card(held, size)
     return tensor
 

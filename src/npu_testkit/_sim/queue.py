@@ -78,7 +78,7 @@ class Work:
         if direction := self.copy_direction():
             if direction[0].type == direction[1].type:
                 return direction[1].index not in (None, direction[0].index)
-            if (node := torch._C._current_autograd_node()) and OF_A_STAND_IN in node.metadata:  # type: ignore[attr-defined]
+            if (node := torch._C._current_autograd_node()) and OF_A_STAND_IN in node.metadata:  # type: ignore[operator]
                 return False
             # A card can reach the host's memory later only if that is pinned, and in one piece.
             hosts = (each for each in tensors_in(self.args) if each.is_cpu)
@@ -245,5 +245,5 @@ def synchronize(caller: str, *targets: Timeline | Mark) -> None:
         holder = target.holder if isinstance(target, Timeline) else None
         for each in filter(None, (holder, running.capture)):
             each.before_host_waits(caller)
-        usage.of_card[(target if isinstance(target, Timeline) else target.timeline).card].allocated()  # dates the frees
+        usage.of_card[(target if isinstance(target, Timeline) else target.timeline).card].settle()
         timelines.host_waits(caller, target.mark() if isinstance(target, Timeline) else target)

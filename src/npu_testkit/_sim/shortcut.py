@@ -11,18 +11,18 @@ from torch import Tensor
 
 from npu_testkit._base.operands import HALVES, map_tensors, tensors_in
 from npu_testkit._sim import memory, queue, state
+from npu_testkit._sim.kernel import Body
 from npu_testkit._sim.limits import guard
+from npu_testkit._sim.limits.kinds import ALL_DTYPES
 from npu_testkit._sim.limits.torch_operators import HIGHEST_RANK
 from npu_testkit._sim.ordering import footprints, races, timelines
 from npu_testkit._sim.rules import formats, precision, results
-from npu_testkit._sim.signature import Arguments, Signature, Step
+from npu_testkit._sim.signature import Signature, Step
 from npu_testkit._sim.transfer import Transfer
 
-Entry = Callable[[tuple[Any, ...], Arguments], Any]
-"""Runs an operator on the device, from the arguments and keywords that torch passed."""
-
-_NO_LIMITS = 1 << 30
-_SIMPLE = ("mm", "bmm", "cat")  # torch's function takes the operator's arguments, and gives one plain tensor
+_NO_LIMITS = None, {None, *ALL_DTYPES}, 1 << 30, None
+# torch's function takes the operator's arguments, and gives one plain tensor of no higher rank than its operands.
+_SIMPLE = ("_softmax", "addmm", "amax", "bmm", "cat", "mean", "mm", "sum")
 
 
 def applies_to(signature: Signature) -> bool:
@@ -42,12 +42,16 @@ def _quickest_binding(signature: Signature) -> Callable[..., Any]:
     """torch's generated functions parse arguments faster than an operator does. Use one that means this operator."""
     operator = signature.operator
     is_plain = signature.name in _SIMPLE or (signature.pointwise and signature.positional == signature.tensors)
-    if is_plain and operator.namespace == "aten" and operator._overloadname in ("default", "Tensor"):
+    if (
+        is_plain
+        and operator.namespace == "aten"
+        and operator._overloadname in ("default", "Tensor", "dim", "dim_IntList")
+    ):
         return getattr(torch._C._VariableFunctions, signature.name, operator._op)
     return operator._op
 
 
-def build(signature: Signature, step: Step, check: Any, general: Entry, unchecked: Callable[..., Any]) -> Entry:
+def build(signature: Signature, step: Step, check: Any, general: Body, unchecked: Body) -> Body:
     """Return an entry that takes the fast path where it can.
 
     Args:
@@ -63,7 +67,7 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
     halves, switches, crowded, stamp, note = HALVES, state.switches, timelines.crowded, races.stamp, races.note
     defaults = timelines.defaults
     label, reads, is_indexed = signature.name, signature.reads_values, signature.family in footprints.INDEXED
-    shortens, needs_widening = precision.shortening_test(signature), precision.widening_test(signature)
+    shortens, widens = precision.shortening_test(signature), precision.widening_test(signature)
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
     # torch resolves a lazy conjugate or negation before it calls a kernel, unless the operator handles them itself.
     may_be_lazy = has_kernel("Conjugate") or has_kernel("Negative")
@@ -71,38 +75,45 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
     is_one_loop = signature.pointwise and not (may_be_lazy or has_kernel("AutocastCPU"))
     gives_plain = is_one_loop or signature.name in _SIMPLE
     packs = results.are_contiguous(signature)
-    any_autocast, adopt_resolved = torch._C._is_any_autocast_enabled, memory.adopt_resolved
+    any_autocast, adopt_packed = torch._C._is_any_autocast_enabled, memory.adopt_packed
+    plan = check.plan if check else None
+    places_among = [[each for each in positions if each < count] for count in range(len(signature.positional) + 1)]
 
-    def run(args: tuple[Any, ...], kwargs: Arguments) -> Any:
-        if crowded or switches.jit_compile or (not is_one_loop and any_autocast() and torch.is_autocast_enabled("cpu")):
-            return general(args, kwargs)
-        if (kwargs and "memory_format" in kwargs) or (is_indexed and timelines.has_had_streams()):
-            return general(args, kwargs)
-        if check is None:
-            safe_dtypes, safe_rank, needs_check = (), _NO_LIMITS, False
-        else:
-            chip, _, safe_dtypes, safe_rank, _ = check.plan
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if crowded or switches.jit_compile or (is_indexed and timelines.has_had_streams()):
+            return general(*args, **kwargs)
+        if not is_one_loop and any_autocast() and torch.is_autocast_enabled("cpu"):
+            return general(*args, **kwargs)
+        chip, _, safe_dtypes, safe_rank, _ = plan or (state.chip, *_NO_LIMITS)
+        needs_check = chip is not state.chip or None not in safe_dtypes
+        if kwargs:
+            if "memory_format" in kwargs:
+                return general(*args, **kwargs)
             needs_check = chip is not state.chip or kwargs.get("dtype") not in safe_dtypes
-        hosts, card, has_halves, at = [*args], None, False, stamp(label, 3)
+        card: Any = None
+        hosts, last_dtype, has_halves, at = [*args], None, False, stamp(label, 2)
         if is_list:
             operands = hosts[0] = [*args[0]]
             places: Iterable[int] = range(len(operands))
         else:
-            operands, places = hosts, positions
+            operands, places = hosts, places_among[len(args)]
         for position in places:
-            value = operands[position] if position < len(operands) else None
-            if not isinstance(value, Tensor):
-                if type(value) is list:
-                    return general(args, kwargs)
+            value = operands[position]
+            try:
+                held = value.untyped_storage()._npu_memory
+            except AttributeError:
+                if isinstance(value, Tensor | list):
+                    return general(*args, **kwargs)
                 continue
-            held = getattr(value.untyped_storage(), "_npu_memory", None)
-            if held is None or (host := held.alias) is None or (may_be_lazy and (value.is_conj() or value.is_neg())):
-                return general(args, kwargs)
-            dtype, shape, strides, offset = geometry = value.dtype, value.shape, value.stride(), value.storage_offset()
-            if dtype is not held.geometry[0] or (card is not None and held.card != card):
-                return general(args, kwargs)
-            card = held.card
-            if geometry != held.geometry:
+            host, (dtype, shape, strides, offset) = held.alias, held.geometry
+            if host is None or value.dtype is not dtype or (may_be_lazy and (value.is_conj() or value.is_neg())):
+                return general(*args, **kwargs)
+            if held.card != card:
+                if card is not None:
+                    return general(*args, **kwargs)
+                card = held.card
+            if value.shape != shape or value.stride() != strides or value.storage_offset() != offset:
+                geometry = _, shape, strides, offset = dtype, value.shape, value.stride(), value.storage_offset()
                 host = host.as_strided(shape, strides, offset)
                 if reads:
                     note(held, (defaults[card], in_place and not position, geometry), at)
@@ -111,29 +122,33 @@ def build(signature: Signature, step: Step, check: Any, general: Entry, unchecke
             elif reads:
                 held.read = at
             operands[position] = host
-            if dtype not in safe_dtypes or len(shape) > safe_rank:
+            if len(shape) > safe_rank:
                 needs_check = True
-            if dtype in halves:
-                has_halves = True
+            if dtype is not last_dtype:
+                last_dtype = dtype
+                if dtype in halves:
+                    has_halves = True
+                if dtype not in safe_dtypes:
+                    needs_check = True
         if card is None:
-            return general(args, kwargs)
+            return general(*args, **kwargs)
         defaults[card].latest = at
         if needs_check and check is not None:
             check(args, kwargs)
-        by_rules: object = needs_check or switches.saturate
-        by_rules = by_rules or (has_halves and needs_widening(hosts, kwargs)) or (shortens and shortens())
         try:
-            result = step(signature.bind(hosts, kwargs)) if by_rules else operator(*hosts, **kwargs)
+            if needs_check or switches.saturate or (has_halves and widens(hosts, kwargs)) or (shortens and shortens()):
+                result = step(signature.bind(hosts, kwargs))
+            else:
+                result = operator(*hosts, **kwargs) if kwargs else operator(*hosts)
         except (RuntimeError, IndexError, TypeError):
-            if by_rules:
-                raise
+            pass
         else:
             if in_place:
                 return args[0]
+            if gives_plain and type(result) is Tensor and result.is_contiguous():
+                return adopt_packed(result, card, at)
             if packs and not (type(result) is Tensor and result.layout is torch.strided and result.is_contiguous()):
                 result = map_tensors(results.packed, result)
-            if gives_plain and type(result) is Tensor:
-                return adopt_resolved(result, card, at)
             if (
                 type(result) is Tensor
                 and result.layout is torch.strided

@@ -14,6 +14,7 @@ from npu_testkit._sim.ordering.timelines import clock
 
 _GRAIN = 512  # the caching allocator's smallest block
 _ROUNDING = _GRAIN - 1 + (0 if state.chip.family.label == "950" else 32)  # it pads a request before it rounds
+_reference = weakref.ref
 _MIB = 1 << 20
 _LARGE = 10 * _MIB
 _CHIPS = state.chip.memory_gib << 30
@@ -51,6 +52,7 @@ class Usage:
     __slots__ = (
         "_blocks",
         "_bytes",
+        "_calm_up_to",
         "_dead",
         "_on_death",
         "_reserved",
@@ -72,6 +74,7 @@ class Usage:
 
     def set_fraction(self, fraction: float) -> None:
         self.fraction, self.limit = fraction, int(capacity * fraction)
+        self._calm_up_to = 0
 
     def has_room(self, size: int) -> bool:
         return self.allocated().current + size <= self.limit
@@ -88,13 +91,14 @@ class Usage:
             f"free; {allowed}{used} reserved in total by PyTorch). The card is simulated.{why * (capacity != _CHIPS)}"
         )
 
-    def _settle(self) -> None:
-        dead, sizes, counter = self._dead, self._sizes, self._bytes
+    def settle(self) -> None:
+        """Count what has died as freed."""
+        dead = self._dead
         try:
             while dead:
                 self.freed_at = clock.now
-                freed = sizes.pop(dead.pop(), 0)
-                counter.current -= freed
+                freed = self._sizes.pop(dead.pop(), 0)
+                self._bytes.current -= freed
         except IndexError:  # another thread took the last one
             return
 
@@ -102,24 +106,28 @@ class Usage:
         """Count `size` bytes until `owner` dies."""
         sizes, counter, blocks = self._sizes, self._bytes, self._blocks
         if self._dead:
-            self._settle()
+            self.settle()
         size = size and (size + _ROUNDING) & -_GRAIN
         if size >= _LARGE:
             size = _with_the_rest_of_its_segment(size)
-        if counter.current + size > self.limit and size:
-            self.require_room(size)
-        sizes[weakref.ref(owner, self._on_death)] = size
+        if counter.current + size > self._calm_up_to or len(sizes) >= blocks.peak:
+            self._rise(size)
+        sizes[_reference(owner, self._on_death)] = size
         blocks.allocated += 1
-        if len(sizes) > blocks.peak:
-            blocks.peak = len(sizes)
         counter.allocated += size
-        current = counter.current = counter.current + size
-        if current > counter.peak:
-            counter.peak = current
-        if current > (reserved := self._reserved).current:
-            reserved.allocated += current - reserved.current
-            reserved.current = current
-            reserved.peak = max(reserved.peak, current)
+        counter.current += size
+
+    def _rise(self, size: int) -> None:
+        """Deal with a block that may pass the limit, a peak, or what is reserved."""
+        if size:
+            self.require_room(size)
+        current, reserved = self._bytes.current + size, self._reserved
+        self._blocks.peak = max(self._blocks.peak, len(self._sizes) + 1)
+        self._bytes.peak = max(self._bytes.peak, current)
+        reserved.allocated += max(current - reserved.current, 0)
+        reserved.current = max(reserved.current, current)
+        reserved.peak = max(reserved.peak, current)
+        self._calm_up_to = min(self.limit, self._bytes.peak, reserved.current)
 
     def forget(self, owner: object) -> None:
         self._bytes.current -= self._sizes.pop(weakref.ref(owner), 0)
@@ -128,11 +136,12 @@ class Usage:
         return [owner for reference in list(self._sizes) if (owner := reference()) is not None]
 
     def allocated(self) -> Counter:
-        self._settle()
+        self.settle()
+        self._calm_up_to = 0  # the caller may reset a figure
         return self._bytes
 
     def blocks(self) -> Counter:
-        self._settle()
+        self.settle()
         self._blocks.current = len(self._sizes)
         return self._blocks
 

@@ -227,7 +227,7 @@ class Collective:
             own.begin_work(queue.running.at)
         for tensor in self._tensors:
             queue.touch(tensor, any(tensor is each for each in self._results), timeline=own)
-        return own and own.mark()
+        return own.mark() if own else None
 
     def _accept(self, tensor: Tensor, contiguous: bool) -> None:
         rules.check_tensor(tensor, contiguous=contiguous)

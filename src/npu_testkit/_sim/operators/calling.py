@@ -96,7 +96,7 @@ def _written(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 def _crossed(tensor: Tensor, device: torch.device | str, *, copy: bool = False) -> Tensor:
     moved = tensor.to(device, copy=copy)
     if moved.grad_fn is not None:
-        moved.grad_fn.metadata[queue.OF_A_STAND_IN] = True
+        moved.grad_fn.metadata[queue.OF_A_STAND_IN] = True  # type: ignore[index]
     return moved
 
 

@@ -82,7 +82,10 @@ _returned: list[weakref.ref[Tracked]] = []
 
 def stamp(name: str, depth: int = 1) -> Stamp:
     """Every operator calls this, so it leaves the line number to be worked out when it is needed."""
-    frame = sys._getframe(depth)
+    try:
+        frame = sys._getframe(depth)
+    except ValueError:  # one of torch's own threads, which no Python code has started
+        frame = sys._getframe()
     while True:
         code = frame.f_code
         if (is_users := _is_users.get(code.co_filename)) is None:
@@ -180,8 +183,8 @@ def allocate_unwritten(tracked: Tracked, freed_at: int) -> None:
     """Its block may be one that unfinished work of the same stream has just used. Another stream must wait for that."""
     home = tracked.home or timelines.defaults[tracked.card]
     if home.latest and min(freed_at, home.latest[0]) > home.done:
-        name = "earlier work, whose freed block it may have,"
-        note(tracked, (home, False, None), (home.latest[0], name, *home.latest[2:]))
+        time, _, code, instruction = home.latest
+        note(tracked, (home, False, None), (time, "earlier work, whose freed block it may have,", code, instruction))
 
 
 def _give_back() -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from npu_testkit._sim import imports
 
-_AUTOCAST = torch._C.DispatchKey.AutocastPrivateUse1
+_AUTOCAST = torch._C.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
 
 
 def _adapt(module: Any) -> None:

@@ -33,6 +33,11 @@ _RESULT_DTYPES_FROM = {
 }
 # For two tensors of one 16-bit dtype, the CPU's kernels of these compute in fp32 and round once, as a card's do.
 _ROUNDED_ONCE = frozenset({"add", "sub", "mul", "div"})
+# So do these, of one tensor. A test compares them on every value.
+ROUNDED_ONCE_ALONE = frozenset(
+    """abs acos acosh asinh atan atanh ceil cos erfc erfinv exp exp2 expm1 floor frac hardsigmoid hardswish log log10
+    log1p log2 neg reciprocal relu sgn sigmoid sign silu tan tanh trunc""".split()
+)
 _MULTIPLIED = operators.CONVOLUTIONS | operators.MATRIX_PRODUCTS
 _FP16_LIMIT = torch.finfo(torch.float16).max
 
@@ -62,7 +67,7 @@ def _widens(signature: Signature) -> bool:
 
 def widening_test(signature: Signature) -> Callable[[Sequence[Any], Arguments], bool]:
     """Return a test of whether the CPU's own kernel could give a call with 16-bit operands another result."""
-    widens = _widens(signature)
+    widens = _widens(signature) and signature.family not in ROUNDED_ONCE_ALONE
     if signature.family not in _ROUNDED_ONCE or not widens:
         return lambda args, kwargs: widens
     return lambda args, kwargs: bool(kwargs) or len(args) != 2 or getattr(args[1], "dtype", 0) is not args[0].dtype
