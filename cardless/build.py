@@ -1,9 +1,11 @@
 """Compiling acl.c, with an empty function for each other name that the installed torch_npu asks for."""
 
+import contextlib
 import hashlib
 import importlib.util
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -65,7 +67,9 @@ def build():
         subprocess.run(["cc", "-shared", "-fPIC", "-Wall", "-Wl,-soname,libascendcl.so", *files], check=True)
         for name in LIBRARIES:
             (draft / f"lib64/lib{name}.so").symlink_to("libascendcl.so")
-        draft.rename(home)
+        with contextlib.suppress(OSError):  # another run has built it meanwhile
+            draft.rename(home)
+        shutil.rmtree(draft, ignore_errors=True)
     return home
 
 

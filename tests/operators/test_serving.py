@@ -87,7 +87,17 @@ def test_the_operators_of_atb(restored_imports):
     same((key.cpu(), -value.cpu()), [cache.cpu()[[2, 0]].flatten(0, 1)[:3]] * 2)
     same(torch_npu.atb.npu_paged_cache_load(cache, cache, table, lengths)[0].cpu(), key.cpu())
     assert not hasattr(torch_npu, "npu_paged_cache_load")
-    assert torch_npu._npu_fused_infer_attention_score_get_max_workspace(x, x, x, num_heads=2).is_npu
+    workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace
+    assert workspace(*[x[None]] * 3, num_heads=2).is_npu
+    with pytest.raises(RuntimeError, match="query must"):
+        workspace(x, x, x, num_heads=2)
+
+
+def test_an_out_that_torch_npu_does_not_resize_must_fit():
+    x = on_device(torch.arange(6.0).view(2, 3))
+    assert torch.ops.npu.npu_transpose(x, [1, 0], out=x.new_empty(6)).tolist() == [0, 3, 1, 4, 2, 5]
+    with pytest.raises(RuntimeError, match="out is not resized"):
+        torch.ops.npu.npu_transpose(x, [1, 0], out=x.new_empty(0))
 
 
 @pytest.mark.parametrize(("module", "name"), [("acl.rt", "memcpy"), ("torch_npu.profiler.dynamic_profile", "step")])

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from npu_testkit._layout.ids import Format
-from npu_testkit._sim import capture, format_api, stand_ins
+from npu_testkit._sim import format_api, stand_ins
 from npu_testkit._sim.distributed import (
     group,
     operators as operators,  # they list themselves as stand-ins
@@ -36,16 +36,17 @@ def _operator(name: str, module: str = "torch_npu") -> Any:
     return found
 
 
-def _needing_a_card(module: str, names: str) -> dict[str, Callable[..., NoReturn]]:
-    """Functions that programs import at their start, and call only for a special job."""
+def _needing_a_card(module: str, **shapes: Callable[..., object]) -> dict[str, Callable[..., NoReturn]]:
+    """Functions that programs import at their start, and call only for a special job. `shapes` give the signatures."""
 
     def refusing(name: str) -> Callable[..., NoReturn]:
+        @functools.wraps(shapes[name], assigned=())
         def function(*args: object, **kwargs: object) -> NoReturn:
             raise not_modelled(f"{module}.{name}, which needs a card")
 
         return function
 
-    return {name: refusing(name) for name in names.split()}
+    return {name: refusing(name) for name in shapes}
 
 
 def _explaining(module: ModuleType) -> Callable[[str], NoReturn]:
@@ -59,7 +60,7 @@ def build() -> dict[str, ModuleType]:
     modules: dict[str, ModuleType] = {}
     contents: dict[str, dict[str, Any]] = {
         "acl": {},
-        "acl.rt": _needing_a_card("acl.rt", "memcpy"),
+        "acl.rt": _needing_a_card("acl.rt", memcpy=lambda *_: 0),
         "torch_npu": {
             **_exports(format_api),
             "Format": Format,
@@ -70,7 +71,7 @@ def build() -> dict[str, ModuleType]:
             "__version__": f"{torch.__version__.partition('+')[0]}+simulated",
         },
         "torch_npu._C": {
-            "_NPUTaskGroupHandle": capture.TaskGroup,
+            **_some(graphs, "_NPUTaskGroupHandle"),
             "_npu_getCurrentRawStream": streams.current_raw_stream,
             "_npu_getCurrentRawStreamNoWait": streams.current_raw_stream,
             "_npu_getOption": config.get_option,
@@ -129,7 +130,9 @@ def build() -> dict[str, ModuleType]:
         "torch_npu.op_plugin.atb._atb_ops": {"_register_atb_extensions": stand_ins.define_atb_operators},
         "torch_npu.optim": _exports(optim),
         "torch_npu.profiler": _exports(profiler),
-        "torch_npu.profiler.dynamic_profile": _needing_a_card("torch_npu.profiler.dynamic_profile", "init start step"),
+        "torch_npu.profiler.dynamic_profile": _needing_a_card(
+            "torch_npu.profiler.dynamic_profile", init=lambda path: 0, start=lambda config_path=None: 0, step=lambda: 0
+        ),
         "torch_npu.profiler.profiler": {
             **_some(profiler, "ProfilerAction ProfilerActivity _ExperimentalConfig _KinetoProfile analyse profile"),
             **_some(profiler, "supported_activities tensorboard_trace_handler"),
@@ -145,6 +148,6 @@ def build() -> dict[str, ModuleType]:
         module = modules[name] = ModuleType(name, f"Simulated {name}, served by npu_testkit.")
         vars(module).update({"__getattr__": _explaining(module), **members})
         parent, _, child = name.rpartition(".")
-        if parent:
+        if parent and child != "_inductor":  # torch_npu does not import that one itself
             setattr(modules[parent], child, module)
     return modules

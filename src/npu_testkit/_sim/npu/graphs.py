@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 from npu_testkit._sim import environment, queue
@@ -45,6 +46,11 @@ def _capture_of(stream: streams.Stream, caller: str) -> Capture:
     return capture
 
 
+@dataclass(frozen=True)
+class _NPUTaskGroupHandle:
+    _group: TaskGroup
+
+
 def graph_task_group_begin(stream: streams.Stream) -> None:
     capture = _capture_of(stream, "graph_task_group_begin")
     require(not capture.open_group, "Task groups cannot be nested. Call graph_task_group_end first.")
@@ -52,20 +58,20 @@ def graph_task_group_begin(stream: streams.Stream) -> None:
     capture.nodes.append(capture.open_group)
 
 
-def graph_task_group_end(stream: streams.Stream) -> TaskGroup:
+def graph_task_group_end(stream: streams.Stream) -> _NPUTaskGroupHandle:
     capture = _capture_of(stream, "graph_task_group_end")
     group, capture.open_group = capture.open_group, None
     if group is None:
         raise RuntimeError("graph_task_group_end was called before graph_task_group_begin")
-    return group
+    return _NPUTaskGroupHandle(group)
 
 
-def graph_task_update_begin(stream: streams.Stream, handle: TaskGroup) -> None:
-    if not isinstance(handle, TaskGroup):
+def graph_task_update_begin(stream: streams.Stream, handle: _NPUTaskGroupHandle) -> None:
+    if not isinstance(handle, _NPUTaskGroupHandle):
         raise TypeError(f"handle must come from graph_task_group_end, but is {handle!r}")
     timeline = streams.timeline_of(stream)
     require(not timeline.holder, "A task update cannot begin on a stream that is in a capture or in another update")
-    timeline.hold(Update(handle))
+    timeline.hold(Update(handle._group))
 
 
 def graph_task_update_end(stream: streams.Stream) -> None:

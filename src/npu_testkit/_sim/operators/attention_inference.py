@@ -297,20 +297,30 @@ def _npu_flash_attention_unpad(
     out.copy_(output.reshape(out.shape))
 
 
+def _workspace(query: Tensor) -> Tensor:
+    """Return scratch memory. A stand-in needs none, so its size says nothing about a card's."""
+    return torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=query.device)
+
+
 @operator(
     "_npu_fused_infer_attention_score_get_max_workspace",
     "_npu_fused_infer_attention_score_v2_get_max_workspace",
     on_device=True,
 )
-def _workspace(query: Tensor, *arguments: Any, **options: Any) -> Tensor:
-    """Return scratch memory. A stand-in needs none, so its size says nothing about a card's."""
-    return torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=query.device)
+def _largest_workspace(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    layout = options.get("input_layout", "BSH")
+    one_of("input_layout", layout, _LAYOUTS)
+    has_rank("query", query, len(layout.partition("_")[0]))
+    if options.get("block_table") is None:
+        has_rank("value", value, query.dim())
+    require(options.get("num_heads", options.get("num_query_heads", 1)) > 0, "the number of heads must be positive")
+    return _workspace(query)
 
 
 @operator(on_device=True, host_arguments=("context_lens",))
 @functools.wraps(_npu_paged_attention, assigned=())  # for its parameters
-def _npu_paged_attention_get_workspace(*arguments: Any, **options: Any) -> Tensor:
-    return _workspace(*arguments, **options)
+def _npu_paged_attention_get_workspace(query: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    return _workspace(query)
 
 
 @operator()

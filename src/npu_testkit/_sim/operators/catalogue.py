@@ -21,6 +21,8 @@ _TOPICS = """activations attention_inference attention_training block_quantizing
     linear_attention losses norms optimizers packing products quantized_products quantizing rearranging regions rotary
     sampling"""
 _table: dict[str, Operator] = {}
+# torch_npu hands their `out` to the kernel as it is.
+_WITH_FIXED_OUT = ("npu_fused_infer_attention_score", "npu_fused_infer_attention_score_v2", "npu_transpose")
 
 
 @dataclass(frozen=True)
@@ -84,10 +86,16 @@ class Operator:
         if out is None:
             return self.body(*args, **kwargs)
         result = self.body(*args, **kwargs)
+        write = _fill if self.name in _WITH_FIXED_OUT else write_out
         if isinstance(out, Tensor):
-            return write_out(out, result)
+            return write(out, result)
         require(len(out) == len(result), f"out must hold {len(result)} tensors, but holds {len(out)}")
-        return tuple(write_out(to, value) if value.numel() else to for to, value in zip(out, result, strict=True))
+        return tuple(write(to, value) if value.numel() else to for to, value in zip(out, result, strict=True))
+
+
+def _fill(out: Tensor, value: Tensor) -> Tensor:
+    require(out.numel() == value.numel(), f"out is not resized: {list(out.shape)} cannot hold {list(value.shape)}")
+    return write_out(out, value.reshape(out.shape))
 
 
 def operator(
