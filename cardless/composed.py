@@ -88,7 +88,7 @@ def _swiglu(x, dim):
 kernel("SwiGlu", "*i>", _swiglu)
 kernel("SwiGluGrad", "**i>", lambda grad, x, dim: gradients(lambda x: _swiglu(x, dim), grad, x)[0])
 kernel("TopkV2", "*iibb->>", aten.topk)
-kernel("MaskedScale", "**f>", lambda x, mask, scale: x * mask * scale)
+kernel("MaskedScale", "**d>", lambda x, mask, scale: x * mask * scale)
 like("MultilabelMarginLoss", "multilabel_margin_loss_forward")
 
 

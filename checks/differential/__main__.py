@@ -41,7 +41,7 @@ def differences(call, real, simulated):
         comparable = all(real[kind] == simulated[kind] for kind in ("shape", "device"))
         for kind in ("device", "dtype", "shape", *("strides", "format label") * comparable):
             if real[kind] != simulated[kind]:
-                is_undecided = real["blind"] and kind != "dtype"
+                is_undecided = (real["blind"] or "workspace" in call) and kind != "dtype"
                 yield APART[1] if is_undecided else kind, f"real {real[kind]}, simulated {simulated[kind]}"
 
 

@@ -22,7 +22,7 @@ def check(fault, broken, probes):
 @pytest.mark.parametrize("fault", params())
 @pytest.mark.usefixtures("internal_formats")
 def test_the_fault_is_caught_by_its_probe_and_explained(fault):
-    if backend().info.kind == "no card" and "C1HWC0" in fault.says:
+    if backend().info.kind == "no card" and ("C1HWC0" in fault.says or "read_as_nd" in fault.kernel.__name__):
         pytest.skip("the stand-in runtime does not compute the layout of a format")
     with pytest.raises(nt.MismatchError) as caught:
         check(fault, True, fault.probe.split() if fault.probe else ())

@@ -230,6 +230,7 @@ CONDITIONS = (
     *_dtype("npu_scaled_masked_softmax", "mask", {torch.bool}),
     *_size("npu_scaled_masked_softmax", "x", -1, most=4096),
     *_rank("npu_rotary_mul", "self r1 r2", 3, 4),
+    *_rule("npu_rotary_mul", "rotary_mode must be half", lambda c: c["rotary_mode"] != "half", ("310P",)),
     *_rank("npu_interleave_rope", "x cos sin", 4, 4),
     *_size("npu_interleave_rope", "x", -1, least=64, most=64),
     *_rule(
@@ -242,6 +243,7 @@ CONDITIONS = (
     *_size("npu_quant_matmul", "x1 x2", -1, most=65535),
     *_dtype("npu_quant_matmul", "scale", {float32, bfloat16, int64, torch.uint64}),
     *_dtype("npu_quant_matmul", "pertoken_scale", {float32}),
+    *_dtype("npu_quant_matmul", "x2", {int8}, ("310P",)),
     *_dtype("npu_quant_matmul", "bias", {int32}, ("310P",)),
     *_rule("npu_quant_matmul", "pertoken_scale is not supported", lambda c: c["pertoken_scale"] is not None, ("310P",)),
     *_rank("npu_weight_quant_batchmatmul", "x weight", 2, 2),

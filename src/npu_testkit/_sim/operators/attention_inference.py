@@ -26,7 +26,7 @@ from npu_testkit._sim.operators.support import (
     wide,
 )
 
-_WORKSPACE_BYTES = 512
+_WORKSPACE_SIZE = 512
 _LAYOUTS = (
     *("BSH", "BSND", "BNSD", "TND", "NTD", "BNSD_BSND", "BSND_BNSD", "BSH_BNSD", "TND_NTD", "NTD_TND"),
     *("BSH_NBSD", "BSND_NBSD", "BNSD_NBSD"),
@@ -297,9 +297,9 @@ def _npu_flash_attention_unpad(
     out.copy_(output.reshape(out.shape))
 
 
-def _workspace(query: Tensor) -> Tensor:
+def _workspace(query: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
     """Return scratch memory. A stand-in needs none, so its size says nothing about a card's."""
-    return torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=query.device)
+    return torch.empty(_WORKSPACE_SIZE, dtype=dtype, device=query.device)
 
 
 @operator(
@@ -314,7 +314,7 @@ def _largest_workspace(query: Tensor, key: Tensor, value: Tensor, **options: Any
     if options.get("block_table") is None:
         has_rank("value", value, query.dim())
     require(options.get("num_heads", options.get("num_query_heads", 1)) > 0, "the number of heads must be positive")
-    return _workspace(query)
+    return _workspace(query, query.dtype)
 
 
 @operator(on_device=True, host_arguments=("context_lens",))

@@ -36,6 +36,7 @@ def npu_transpose(self: Tensor, perm: Sequence[int], require_contiguous: bool = 
 @operator(differentiable=True, on_device=True)
 def npu_confusion_transpose(self: Tensor, perm: Sequence[int], shape: Sequence[int], transpose_first: bool) -> Tensor:
     not_negative(perm=perm, shape=shape)
+    self = self.flatten().view(self.shape)  # which makes its gradient contiguous, as the kernel's is
     return _fresh(
         self.permute(list(perm)).reshape(shape) if transpose_first else self.reshape(shape).permute(list(perm))
     )
