@@ -7,7 +7,6 @@ each launch is also compiled. The check fails on any verdict other than a pass o
 import argparse
 import collections
 import importlib
-import os
 import sys
 import time
 import types
@@ -45,7 +44,6 @@ def load_projects(folder):
     import torch.distributed.tensor  # noqa: F401  (Liger expects it to be loaded)
     import triton
 
-    os.environ["ASCEND_UB_CAPACITY_BITS"] = str(192 * 1024 * 8)  # Liger would ask CANN
     for name in (*PACKAGES, "vllm", "vllm.triton_utils"):
         module = sys.modules[name] = types.ModuleType(name)
         module.__path__ = [str(folder / PACKAGES[name])] if name in PACKAGES else []

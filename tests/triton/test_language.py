@@ -262,7 +262,7 @@ def test_a_slice_past_the_end_is_undefined_there():
     def tail(x):
         return tl.extract_slice(x, (0, 2), (1, 2), (1, 1))
 
-    with switches.poisoned_lanes(lambda dtype: 99):
+    with switches.switched(poison=lambda dtype: 99):
         assert_computes(tail, torch.tensor([[1, 2, 3]]), torch.tensor([3, 99]))
 
 

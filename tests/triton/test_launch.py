@@ -65,7 +65,7 @@ def test_programs_can_run_in_reverse():
     with switches.watch() as seen:
         last_program[2, 3](out)
     assert (out.item(), seen.programs) == (12, 6)
-    with switches.reversed_programs():
+    with switches.switched(reverse=True):
         last_program[2, 3](out)
     assert out.item() == 0
 
@@ -143,7 +143,7 @@ def test_autotuning_runs_one_configuration_once():
     with switches.watch() as seen:
         assert tuned(2, 4, 8) == 2
     assert seen.configurations == 3
-    with switches.configuration(2):
+    with switches.switched(configuration=2):
         assert (tuned(2, 4, 8), tuned(2, 4)) == (8, 2)
     assert tuned(2, 4, prune_configs_by={"early_config_prune": lambda configs, *_, **__: configs[1:]}) == 4
 

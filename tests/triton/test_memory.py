@@ -131,7 +131,7 @@ def test_only_lanes_without_other_hold_poison(dtype):
         tails[(1,)](x, out)
     assert seen.undefined_lanes
     assert out.tolist() == [1, 0, 1, 0, 1, 0]
-    with switches.poisoned_lanes(lambda dtype: 64):
+    with switches.switched(poison=lambda dtype: 64):
         tails[(1,)](x, out)
     assert out.tolist() == [1, 64, 1, 0, 1, 0]
 

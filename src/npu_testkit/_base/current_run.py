@@ -87,6 +87,9 @@ has_hidden_a_refusal = False
 tallies: dict[str, set[str]] = {}
 """What the closing line counts: by a phrase such as "Triton kernels interpreted", the names of the things counted."""
 
+MASKS, FALSE_MASKS = "Triton masks", "Triton masks that were false"
+"""Two tallies of kernels' lines. Only their difference is shown."""
+
 
 def report_finding(finding: Finding) -> None:
     if finding not in findings:

@@ -16,10 +16,10 @@ ROLES = ("output", "scratch", "fixed")
 CLASSES = {
     "layouts": ("transposed", "permuted", "stepped", "sliced", "offset", "expanded"),
     "formats": ("internal", "plain"),
-    "sizes": ("empty", "one", "unaligned", "aligned", "large"),
-    "values": ("large", "tiny", "signs", "zeros", "nan", "inf", "integers", "scalars"),
+    "sizes": ("empty", "one", "unaligned", "aligned", "large", "blocks", "grid"),
+    "values": ("large", "tiny", "signs", "zeros", "nan", "inf", "integers", "padding", "scalars"),
     "memory": ("allocations", "inputs", "outputs", "lanes"),
-    "repeat": ("runs", "order", "autotune"),
+    "repeat": ("runs", "calls", "backward", "order", "autotune"),
     "opcheck": ("schema", "fake"),
 }
 """Each probe, with its classes of variants. A user names a class as "sizes: empty"."""

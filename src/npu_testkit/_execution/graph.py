@@ -24,16 +24,16 @@ def leaves_behind(outputs: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
 
 
 def gradients_of(
-    outputs: list[torch.Tensor], leaves: list[torch.Tensor], upstream: list[torch.Tensor]
+    outputs: list[torch.Tensor], leaves: list[torch.Tensor], upstream: list[torch.Tensor], retain_graph: bool = False
 ) -> tuple[torch.Tensor | None, ...]:
     """As `torch.autograd.grad`, but also through a reentrant checkpoint, which works only under `backward`."""
     if not any(type(node).__name__ == "CheckpointFunctionBackward" for node in _nodes(outputs)):
-        return torch.autograd.grad(outputs, leaves, upstream, allow_unused=True)
+        return torch.autograd.grad(outputs, leaves, upstream, retain_graph, allow_unused=True)
     stored = [(leaf, leaf.grad) for leaf in (*leaves, *leaves_behind(outputs).values())]
     try:
         for leaf, _ in stored:
             leaf.grad = None
-        torch.autograd.backward(outputs, upstream)
+        torch.autograd.backward(outputs, upstream, retain_graph)
         return tuple(leaf.grad for leaf in leaves)
     finally:
         for leaf, gradient in stored:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import unittest
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Literal
@@ -31,6 +32,7 @@ from npu_testkit._execution.setting import UPSTREAM, NotApplicableError, Placed,
 from npu_testkit._execution.state_changes import Watch
 from npu_testkit._execution.undefined import mask_of
 from npu_testkit._execution.widening import Widening
+from npu_testkit._sim.triton import switches
 
 running_side = contextvars.ContextVar[Literal["device", "reference"] | None]("running_side", default=None)
 """Set inside a function that a check is running, where a nested @dual_execution function must just play its part."""
@@ -47,8 +49,11 @@ def running_as(*, on_device: bool) -> Iterator[None]:
     token = running_side.set("device" if on_device else "reference")
     try:
         # Else a card runs backward in another thread, where a checkpoint's second forward pass sees no side.
-        with torch.autograd.set_multithreading_enabled(False):
+        with torch.autograd.set_multithreading_enabled(False), switches.watch() as launches:
             yield
+        for fault in launches.faults[:1]:
+            fault.args = (f"{fault}\nThe code under test caught this error, but a card raises none there.",)
+            raise fault
     finally:
         running_side.reset(token)
 
@@ -99,6 +104,23 @@ def _with_numbers(value: Any, numbers: Mapping[int, int]) -> Any:
     return numbers.get(value, value) if type(value) is int else value
 
 
+def _other_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Floats come in another order, and a little smaller. Integers may be indices, and stay."""
+    values = on_host(tensor, copy=True)
+    if values.is_floating_point() and values.itemsize > 1:
+        values = (values.roll(1, 0) if values.dim() else values) * 0.75
+    return values.to(tensor.device).requires_grad_(tensor.requires_grad).clone()
+
+
+@contextlib.contextmanager
+def _refusal_means_not_applicable(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        let_through(error)
+        raise NotApplicableError(f"{what} raises {type(error).__name__}") from error
+
+
 class Run:
     """One side's copy of a call. Call `forward`, then `backward` if gradients are wanted, then `finish`.
 
@@ -137,6 +159,8 @@ class Run:
             note_use = backend().note_use if self._on_device else lambda *_, **__: None
             note_use(self._inputs.values(), "the caller, as an input,", writes=True)
             result = self.function(*self._args, **self._kwargs)
+            if self._setting.calls_again:
+                self._call_on_other_values()
             parts = walker.parts(result, "output")
             note_use(tensors_in(*parts.values()), "the caller, as a result,", writes=False)
         self._record_outputs(parts)
@@ -147,14 +171,33 @@ class Run:
         self.record.state_changes = self._snapshots(others)
         return result
 
+    def _call_on_other_values(self) -> None:
+        arguments = tensors_in(self._args, self._kwargs)
+        others = {id(each): _other_values(each) for each in arguments if is_dense(each)}
+        args, kwargs = substitute((self._args, self._kwargs), others)
+        with _refusal_means_not_applicable("a second call"):
+            self.function(*args, **kwargs)
+
+    def launch_only(self) -> None:
+        """Make a forward and a backward pass, and look at no result."""
+        with self.entered():
+            outputs = walker.tensors(self.function(*self._args, **self._kwargs)).values()
+            leaves = [leaf for leaf in self._leaves.values() if leaf.requires_grad and leaf.is_leaf]
+            if leaves and (tracked := [each for each in outputs if each.requires_grad]):
+                graph.gradients_of(tracked, leaves, list(map(torch.empty_like, tracked)))
+
     def backward(self, upstream: Mapping[str, torch.Tensor]) -> None:
         """Send these gradients into the outputs that take one."""
         targets = {name: leaf for name, leaf in self._leaves.items() if leaf.requires_grad and leaf.is_leaf}
         paths = [path for path, output in self.outputs.items() if targets and output.requires_grad and path in upstream]
         gradients: tuple[torch.Tensor | None, ...] = (None,) * len(targets)
         if sent := [self._place_upstream(path, upstream[path]) for path in paths]:
-            with self.entered():
-                gradients = graph.gradients_of([self.outputs[path] for path in paths], list(targets.values()), sent)
+            passed = functools.partial(graph.gradients_of, [self.outputs[path] for path in paths], [*targets.values()])
+            with self.entered(), contextlib.ExitStack() as stack:
+                if self._setting.retains_graph:
+                    stack.enter_context(_refusal_means_not_applicable("a second backward pass"))
+                    passed([each.clone() for each in sent], retain_graph=True)
+                gradients = passed(sent)
         self._sent = {path: (upstream[path], gradient) for path, gradient in zip(paths, sent, strict=True)}
         self.record.gradients = {
             name: None if gradient is None else on_host(gradient)

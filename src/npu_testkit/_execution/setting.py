@@ -44,6 +44,8 @@ class Setting:
         spared: The ids of the caller's tensors that are neither perturbed nor given a gradient.
         restarts_random: Every stream starts from where the check began.
         perturb: Changes each float input and each upstream gradient.
+        calls_again: The function is called on other values before its results are read.
+        retains_graph: Another backward pass comes before the one that counts.
     """
 
     dtypes: Dtypes = field(default_factory=dict)
@@ -53,3 +55,5 @@ class Setting:
     spared: frozenset[int] = frozenset()
     restarts_random: bool = True
     perturb: Perturbation | None = None
+    calls_again: bool = False
+    retains_graph: bool = False

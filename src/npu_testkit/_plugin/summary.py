@@ -100,6 +100,10 @@ class Summary:
             terminal.section("npu-testkit portability findings")
             for line in findings.lines(self._findings):
                 terminal.write_line(line)
+        if self._audit and self._untested_masks():
+            terminal.section("npu-testkit Triton masks that were never false")
+            for line in self._untested_masks():
+                terminal.write_line(line)
         for line in self._closing_lines():
             terminal.write_line(line)
 
@@ -109,7 +113,14 @@ class Summary:
         checks = sorted(self._records, key=lambda check: check["test"])  # workers finish in any order
         devices = [dataclasses.asdict(device) for device in sorted(self._devices, key=dataclasses.astuple)]
         try:
-            page.write(path, checks, devices=devices, findings=self._findings, tallies=self._tally_phrases())
+            page.write(
+                path,
+                checks,
+                devices=devices,
+                findings=self._findings,
+                tallies=self._tally_phrases(),
+                masks=self._untested_masks(),
+            )
         except OSError as error:
             self._notes.append(f"cannot write the report to {path}: {error}")
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
@@ -142,5 +153,12 @@ class Summary:
         if self._findings:
             yield findings.total(self._findings) + ("" if self._audit else "; --npu-audit lists them")
 
+    def _untested_masks(self) -> list[str]:
+        seen, false = (self._tallies.get(what, set()) for what in (current_run.MASKS, current_run.FALSE_MASKS))
+        return sorted(seen - false, key=findings.file_and_line)
+
     def _tally_phrases(self) -> list[str]:
-        return [f"{len(names)} {what}" for what, names in sorted(self._tallies.items())]
+        counts = {what: len(names) for what, names in sorted(self._tallies.items())}
+        masks, _ = (counts.pop(what, 0) for what in (current_run.MASKS, current_run.FALSE_MASKS))
+        untested = [f"{len(self._untested_masks())} of {masks} Triton masks never false"] * bool(self._untested_masks())
+        return [*(f"{count} {what}" for what, count in counts.items()), *untested]

@@ -8,6 +8,8 @@ from functools import cached_property
 
 import torch
 
+from npu_testkit._base.current_run import Finding
+from npu_testkit._base.errors import RaceError
 from npu_testkit._compare.api import evaluate
 from npu_testkit._compare.standards.linear import Exact
 from npu_testkit._device.selection import backend
@@ -39,7 +41,7 @@ def is_refusal(outcome: Outcome) -> bool:
 
 
 def is_memory_fault(outcome: Outcome) -> bool:
-    return isinstance(outcome.error, (KernelFaultError, OutOfBoundsError))
+    return isinstance(outcome.error, (KernelFaultError, OutOfBoundsError, RaceError))
 
 
 def reference_of(case: Case, setting: Setting | None = None, rules: Sequence[Rule] = ()) -> Reference:
@@ -68,11 +70,17 @@ def reference_in_layout(variant: Variant) -> Reference:
 
 
 class Attempts:
-    """Runs the variants of one check. `plain` is the outcome for the plain input, once it is known."""
+    """Runs the variants of one check.
+
+    Attributes:
+        plain: The outcome for the plain input, once it is known.
+        defects: The known defects of Huawei's Triton that variants have met, each with the first of them.
+    """
 
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
         self.plain = Outcome(())
+        self.defects: dict[Finding, str] = {}
         self._latest: tuple[Case, Reference | NotApplicableError] | None = None
 
     def run(self, variant: Variant) -> Outcome:
@@ -90,6 +98,8 @@ class Attempts:
         for finding in findings:
             if finding.is_refused and (finding.operator, finding.limit) not in self._plain_limits:
                 raise NotApplicableError(f"a card refuses {finding.operator} there: {finding.limit}")
+            if finding.deviates and finding.operator.startswith(("tl.", "triton.")):
+                self.defects.setdefault(finding, variant.description)
         return outcome
 
     def _judged(self, variant: Variant, reference: Reference, accepted: Values | None) -> Outcome:
@@ -108,6 +118,8 @@ class Attempts:
             outcome = try_on_device(laid_out, setting, aliasing=variant.aliasing)
             if not outcome.passed and not outcome.error and not agree(laid_out.expected, reference.expected):
                 raise NotApplicableError("the reference itself gives other values in this layout")
+        if (setting.calls_again or setting.retains_graph) and not outcome.passed:  # it may keep state on purpose
+            outcome = try_on_device(reference_of(variant.case, setting), setting)
         if any(weakness.kind == CPU_IS_WRONG for leaf in outcome.leaves for weakness in leaf.weaknesses):
             raise NotApplicableError("the reference itself fails there, in the device's dtype")
         if not outcome.passed and (reason := excuse(self._subject, variant, reference, outcome)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 
@@ -18,6 +19,10 @@ from npu_testkit._probes.variant import Subject, Variant
 from npu_testkit._sim.triton import switches
 
 _FILLINGS = {False: "NaN", True: "large values"}
+_ON_A_CARD = (
+    "Triton leaves them undefined. Huawei's compiler fills them with 0, unless the load has care_padding=False. "
+    "Say what they must hold with other=."
+)
 
 
 def _soil_allocator(subject: Subject, finite: bool) -> None:
@@ -55,6 +60,14 @@ def around_everything(subject: Subject, case: Case) -> Variant:
     return Variant("", "", case, setting, crossed="memory: allocations", poison=torch.nan, strided=True)
 
 
+def _lanes(case: Case, finite: bool, line: str) -> Variant:
+    poison = functools.partial(sentinel, finite=finite)
+    setting = Setting(context=functools.partial(switches.switched, poison=poison, poisoned_line=line))
+    description = f"masked-off lanes of Triton loads without `other` set to {_FILLINGS[finite]}"
+    remark = f"undefined lanes reach the result from {line}\n{_ON_A_CARD}" if line else ""
+    return Variant("lanes", description, case, setting, remark=remark)
+
+
 def probe(subject: Subject) -> Iterator[Variant]:
     case = subject.cheap_case
     yield first_variant(subject)
@@ -64,10 +77,9 @@ def probe(subject: Subject) -> Iterator[Variant]:
             setting = Setting(placements=dict.fromkeys(names, guarded(finite=finite)))
             description = f"guard bands of {filling} around the inputs"
             yield Variant("inputs", description, case if finite else subject.case, setting, strided=True)
-        if subject.launches.undefined_lanes:
-            lanes = functools.partial(switches.poisoned_lanes, functools.partial(sentinel, finite=finite))
-            description = f"masked-off lanes of Triton loads without `other` set to {filling}"
-            yield Variant("lanes", description, case, Setting(context=lanes))
+        if lines := sorted(subject.launches.undefined):
+            narrower = tuple(_lanes(case, finite, line) for line in lines)
+            yield dataclasses.replace(_lanes(case, finite, ""), narrower=narrower)
     if "output" in subject.roles.values():  # the plain input has NaN in them
         description = "output arguments poisoned with large values"
         yield Variant("outputs", description, poisoned(case, subject.roles, finite=True))

@@ -14,11 +14,12 @@ from typing import Any, Literal
 from npu_testkit._base import user_code
 from npu_testkit._base.errors import DeviceError
 from npu_testkit._base.probe_settings import CLASSES
+from npu_testkit._base.progress import Progress
 from npu_testkit._execution.collectives import refuse_collectives, several_ranks
 from npu_testkit._execution.recorded import GoldenError
 from npu_testkit._execution.running import watch
 from npu_testkit._execution.setting import NotApplicableError
-from npu_testkit._probes import memory
+from npu_testkit._probes import memory, repeat
 from npu_testkit._probes.attempt import Attempts, is_memory_fault, is_refusal
 from npu_testkit._probes.resizing import Dimension
 from npu_testkit._probes.safety import Budget, run_named
@@ -83,6 +84,13 @@ def failed(probe: str, variant: Variant, outcome: Outcome) -> Result:
     return Result(probe, variant, "refused", type(outcome.error).__name__ + f" at {place}" * bool(place), outcome)
 
 
+def _unless_blocked(probe: str, variant: Variant) -> Variant:
+    if "formats: internal" not in (variant.crossed, f"{probe}: {variant.kind}"):
+        return variant
+    reason = 'a Triton kernel reads the stored bytes; name "formats" if this one must take internal formats'
+    return dataclasses.replace(variant, skipped=reason)
+
+
 class Search:
     """The probing of one check."""
 
@@ -126,13 +134,27 @@ class Search:
                     f"the classes of {probe} are {', '.join(CLASSES[probe])}"
                 )
         chosen = [pair for pair in variants if selection.wants(*pair) and not pair[1].first]
+        if not any(variant.kind == "autotune" for _, variant in chosen):
+            tuning = (("repeat", variant) for variant in repeat.tuning(self.subject))
+            chosen += [pair for pair in tuning if not selection.skips(*pair)]
+        if self.subject.launches.kernels and not selection.names("formats"):
+            chosen = [(probe, _unless_blocked(probe, variant)) for probe, variant in chosen]
         # Crossed variants come last: they add nothing if either half fails by itself.
         self._run(sorted(chosen, key=lambda pair: bool(pair[1].crossed)))
 
     def _run(self, variants: Sequence[tuple[str, Variant]]) -> None:
-        for probe, variant in variants:
-            if not self._is_implied(probe, variant):
-                self.results.append(run_named(variant_name(probe, variant), self._result, probe, variant))
+        with contextlib.closing(Progress("probes", len(variants), shown=len(variants) > 1)) as progress:
+            for probe, variant in variants:
+                if not self._is_implied(probe, variant):
+                    self.results.append(run_named(variant_name(probe, variant), self._explained, probe, variant))
+                progress.tick()
+
+    def _explained(self, probe: str, variant: Variant) -> Result:
+        result = self._result(probe, variant)
+        parts = variant.narrower if result.status == "wrong" else ()
+        remarks = [part.remark for part in parts if len(parts) == 1 or self._result(probe, part).status == "wrong"]
+        explained = dataclasses.replace(result.variant, remark="\n".join(remarks or [part.remark for part in parts]))
+        return dataclasses.replace(result, variant=explained) if parts else result
 
     def _is_implied(self, probe: str, variant: Variant) -> bool:
         """Tell whether a variant's failure would say nothing new."""

@@ -75,7 +75,14 @@ class Selection:
         if variant.on_request and variant_name(probe, variant) not in self.wanted:
             return False
         is_wanted = _covers(self.wanted, probe, variant, crossed=False)
-        return is_wanted and not _covers(self.unwanted, probe, variant, crossed=True)
+        return is_wanted and not self.skips(probe, variant)
+
+    def skips(self, probe: str, variant: Variant) -> bool:
+        return _covers(self.unwanted, probe, variant, crossed=True)
+
+    def names(self, probe: str) -> bool:
+        """Tell whether the probe is asked for by more than "all". A single variant may be crossed with it."""
+        return any(entry.partition(":")[0] == probe or _names_one_variant(entry) for entry in self.wanted)
 
     def accepts_refusal(self, probe: str, variant: Variant) -> bool:
         return _covers(self.may_refuse, probe, variant, crossed=True)

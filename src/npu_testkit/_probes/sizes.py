@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -11,7 +13,7 @@ from npu_testkit._device.selection import backend
 from npu_testkit._execution.case import Case
 from npu_testkit._execution.setting import UPSTREAM, NotApplicableError
 from npu_testkit._layout.ids import Format
-from npu_testkit._probes import formats, indices, memory
+from npu_testkit._probes import formats, indices, launch_sizes, memory
 from npu_testkit._probes.resizing import Dimension
 from npu_testkit._probes.safety import Budget, refuse_racing_writes
 from npu_testkit._probes.values import undefined_if_nan
@@ -24,6 +26,7 @@ _CUT = 32  # the other dimensions of a large input, while one is varied
 _CORES = 48  # at the least, so that most chips get the same variants
 _TILE = 8192  # elements
 _ROWS_PER_CORE = 8
+_FEW, _MOST_ROWS = 3, 513
 
 
 def _batch(subject: Subject) -> list[Dimension]:
@@ -51,16 +54,14 @@ def _variant(subject: Subject, kind: str, sizes: dict[Dimension, int], base: dic
     try:
         case = subject.sizing.resize(subject.case, {**base, **sizes})
     except NotApplicableError as reason:
-        asked = (
-            f"{each.parameter or f'axis {each.axes[0][1]} of {each.axes[0][0]}'}={size}" for each, size in sizes.items()
-        )
+        asked = (f"{_name(each)}={size}" for each, size in sizes.items())
         text = f"inputs({', '.join(asked)})" if next(iter(sizes)).parameter else ", ".join(asked)
         return Variant(kind, text + suffix, subject.case, skipped=str(reason))
     description = subject.sizing.describe(case, list(sizes)) + suffix
     if kind == "empty":  # the mean of nothing is undefined
         case = case.with_values({}, undefined=undefined_if_nan)
     has_indices = any(tensor.dtype in indices.INDEX_DTYPES for tensor in case.values.values())
-    rules = (Budget(),) * (kind in ("aligned", "large")) + (refuse_racing_writes,) * has_indices
+    rules = (Budget(),) * (kind in ("aligned", "large", "blocks")) + (refuse_racing_writes,) * has_indices
     return Variant(kind, description, case, rules=rules)
 
 
@@ -134,6 +135,25 @@ def _coarser_sizes(dimension: Dimension, size: int) -> Iterator[int]:
             yield step * (max(-(-size // step), 3) | 1 if size > 1 else 1)
 
 
+def _of_the_launch(subject: Subject, dimension: Dimension, tried: set[int]) -> Iterator[Variant]:
+    others = (each for each in subject.sizing.dimensions if each != dimension and not each.parameter)
+    few = {each: _FEW for each in others if each.size > _FEW and each in _batch(subject)}
+    is_row = any(axis == subject.case.inputs[name].dim() - 1 for name, axis in dimension.axes)
+    for asked in launch_sizes.past_the_blocks(subject, dimension):
+        if asked in tried or (asked > _MOST_ROWS and not is_row):
+            continue
+        sizes = (asked, *_coarser_sizes(dimension, asked))
+        variants = (_variant(subject, "blocks", {dimension: size}, _base(subject, dimension) | few) for size in sizes)
+        yield from itertools.islice((variant for variant in variants if not variant.skipped), 1)
+    if dimension in _batch(subject) or not is_row:
+        trial = functools.partial(launch_sizes.outgrown_grid, subject, dimension)
+        yield Variant("grid", f"{_name(dimension)} as large as in production (a dry run)", subject.case, trial=trial)
+
+
+def _name(dimension: Dimension) -> str:
+    return dimension.parameter or f"axis {dimension.axes[0][1]} of {dimension.axes[0][0]}"
+
+
 def probe(subject: Subject) -> Iterator[Variant]:
     dimensions, batch = subject.sizing.dimensions, _batch(subject)
     free = {axis for dimension in dimensions for axis in dimension.axes}
@@ -152,4 +172,6 @@ def probe(subject: Subject) -> Iterator[Variant]:
                 if not variant.skipped:
                     yield from _crossed(subject, variant) if asked in _CROSSED else ()
                     break
+        if subject.launches.kernels and dimension.axes:
+            yield from _of_the_launch(subject, dimension, tried)
     yield from _beyond_the_cores(subject, batch)

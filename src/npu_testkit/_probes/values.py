@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -9,10 +10,18 @@ from typing import Any
 import torch
 
 from npu_testkit._device.selection import backend
-from npu_testkit._execution.bits import on_host
+from npu_testkit._execution.bits import on_host, same_bits
 from npu_testkit._execution.case import Case
+from npu_testkit._execution.setting import NotApplicableError
 from npu_testkit._probes import indices, scalars
-from npu_testkit._probes.safety import refuse_crashing_on_nan, refuse_huge_sizes, refuse_leaving_the_domain
+from npu_testkit._probes.attempt import reference_of
+from npu_testkit._probes.safety import (
+    refuse_crashing_on_nan,
+    refuse_huge_sizes,
+    refuse_leaving_the_domain,
+    refuse_overruns,
+    refuse_racing_writes,
+)
 from npu_testkit._probes.variant import Subject, Variant
 from npu_testkit._verdict.thresholds import ROUNDING
 
@@ -128,6 +137,25 @@ def _integers(case: Case, names: list[str], pointers: list[str]) -> Iterator[Var
                 yield Variant("integers", description, changed, rules=(refuse_huge_sizes,), on_request=name in pointers)
 
 
+def _padding(subject: Subject, case: Case, name: str) -> Iterator[Variant]:
+    """A reference that indexes with -1 takes the last row. That is no padding, and a kernel need not do it."""
+    given = on_host(case.inputs[name])
+    if given.min() < 0 or (indices.is_sorted(given) and given.flatten()[0] == 0):
+        return
+    padded, skipped = case.with_values({name: _with_special(given, -1)}), ""
+    try:
+        expected = reference_of(padded, rules=(refuse_overruns,)).expected
+        for length in (each for each in set(subject.float_lengths) if each >= given.max()):
+            with contextlib.suppress(NotApplicableError):
+                last = case.with_values({name: _with_special(given, length - 1)})
+                wrapped = reference_of(last, rules=(refuse_overruns,)).expected
+                if all(same_bits(value, wrapped.get(path, value)) for path, value in expected.items()):
+                    skipped = "the reference counts -1 from the end"
+    except NotApplicableError as reason:
+        skipped = str(reason)
+    yield Variant("padding", f"the padding id -1 in {name}", padded, rules=(refuse_racing_writes,), skipped=skipped)
+
+
 def probe(subject: Subject) -> Iterator[Variant]:
     case = subject.cheap_case
     names = [name for name in subject.arguments if name in case.shared]
@@ -140,4 +168,6 @@ def probe(subject: Subject) -> Iterator[Variant]:
     data = floats or [x for x in names if x in integers or case.inputs[x].dtype in (torch.int8, torch.int16)]
     yield from _signs_and_zeros(case, data[:_ONE_BY_ONE])
     yield from _integers(case, integers, pointers)
+    for name in pointers if subject.launches.kernels and not case.is_recorded else ():
+        yield from _padding(subject, case, name)
     yield from scalars.variants(subject, case)

@@ -19,7 +19,7 @@ def by_operator(findings: Iterable[Finding]) -> dict[str, dict[Finding, list[str
         places[dataclasses.replace(finding, location="")].add(finding.location)
     operators: dict[str, dict[Finding, list[str]]] = {}
     for limit in sorted(places, key=lambda limit: (not limit.is_refused, dataclasses.astuple(limit))):
-        operators.setdefault(limit.operator, {})[limit] = sorted(filter(None, places[limit]), key=_file_and_line)
+        operators.setdefault(limit.operator, {})[limit] = sorted(filter(None, places[limit]), key=file_and_line)
     return operators
 
 
@@ -45,5 +45,5 @@ def lines(findings: Iterable[Finding]) -> list[str]:
     return text
 
 
-def _file_and_line(location: str) -> str:
+def file_and_line(location: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(9), location)

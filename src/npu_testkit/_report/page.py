@@ -41,6 +41,7 @@ def write(
     devices: Sequence[Mapping[str, Any]] | None = None,
     findings: Collection[current_run.Finding] = (),
     tallies: Sequence[str] = (),
+    masks: Sequence[str] = (),
 ) -> None:
     """Write the page.
 
@@ -50,6 +51,7 @@ def write(
         devices: The fields of each `DeviceInfo` that took part. The default is this process's device.
         findings: The run's portability findings.
         tallies: What else the run counted, such as "3 Triton kernels interpreted".
+        masks: The lines of Triton kernels whose mask was never false.
     """
     require()
     import jinja2
@@ -78,6 +80,7 @@ def write(
         closest=sorted(within, key=lambda entry: -float(entry["limit_used"]))[:_CLOSEST],
         findings=by_operator(findings),
         tallies=tallies,
+        masks=masks,
         devices=[info.describe() for info in infos],
         simulated=any(info.imitates_a_card for info in infos) or any(entry.get("notice") for entry in entries),
         versions=_versions(),

@@ -12,7 +12,7 @@ import torch
 
 from npu_testkit._layout import blocking
 from npu_testkit._layout.ids import BASE_OF, Format
-from npu_testkit._sim import machine, usage
+from npu_testkit._sim import machine, unfilled, usage
 from npu_testkit._sim.ordering import races, timelines
 from npu_testkit._sim.ordering.footprints import Geometry as Geometry, bytes_needed as bytes_needed
 from npu_testkit._sim.ordering.races import Stamp, Tracked
@@ -138,6 +138,8 @@ def byte_geometry(size: int) -> Geometry:
 
 def host_view(storage: torch.UntypedStorage, geometry: Geometry) -> torch.Tensor:
     dtype, sizes, strides, offset = geometry
+    if not storage.data_ptr() and storage.device.type == "meta":
+        raise RuntimeError(unfilled.NO_VALUES)
     if bytes_needed(geometry) > storage.nbytes():
         raise RuntimeError(f"a tensor of shape {list(sizes)} does not fit its storage of {storage.nbytes()} bytes")
     return torch.empty(0, dtype=dtype, device=HOST).set_(storage, offset, sizes, strides)

@@ -18,7 +18,7 @@ from npu_testkit._sim.distributed import (
 )
 from npu_testkit._sim.npu import allocator, amp, cards, config, graphs, memory, random, streams, tensor_types, utils
 from npu_testkit._sim.operators.support import not_modelled
-from npu_testkit._sim.package import contrib, missing, mstx, optim, profiler, sharing, torchair
+from npu_testkit._sim.package import contrib, missing, mstx, optim, profiler, sharing, tbe, torchair
 
 
 def _exports(*pieces: ModuleType) -> dict[str, Any]:
@@ -61,6 +61,9 @@ def build() -> dict[str, ModuleType]:
     contents: dict[str, dict[str, Any]] = {
         "acl": {},
         "acl.rt": _needing_a_card("acl.rt", memcpy=lambda *_: 0),
+        "tbe": {},
+        "tbe.common": {},
+        "tbe.common.platform": _exports(tbe),
         "torch_npu": {
             **_exports(format_api),
             "Format": Format,

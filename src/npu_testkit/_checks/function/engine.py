@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from npu_testkit._base import current_run
 from npu_testkit._base.errors import MismatchError
 from npu_testkit._base.probe_settings import reproducers_folder
 from npu_testkit._checks.function import explanation, summary
@@ -65,6 +66,7 @@ def check(
         preserved_random_state() as random_state,
         torch.inference_mode(False),
         torch.set_grad_enabled(options.gradients),
+        switches.switched(configuration=0),
     ):
         facts = random_state, options.seed, options.rules, options.gradients
         case = Case(subject, align(reference, subject), *facts, is_test=as_probed is not None, port=options.port)
@@ -164,6 +166,8 @@ def _examine(case: Case, options: FunctionOptions) -> Checked:
     skipped = tuple(summary.skipped_lines(search))
     for note in skipped:
         print(f"npu-testkit: {title}: {note}", file=sys.stderr)
+    for defect, description in search.attempts.defects.items():
+        current_run.report_finding(dataclasses.replace(defect, limit=f"with {description}, {defect.limit}"))
     if search.failures:
         first = search.failures[0]
         smaller = search.shrink(first)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from npu_testkit._base.errors import RaceError
 from npu_testkit._checks.function.explanation import shapes
 from npu_testkit._compare.message import some
 from npu_testkit._probes.search import Result, Search
@@ -19,7 +20,11 @@ _IDLE = {"opcheck": "the call uses no custom operator"}
 def headline(search: Search) -> str:
     first, *others = search.failures
     if search.is_unsafe:
-        return "the plain input fails with guard bands around the kernel's allocations"
+        return (
+            "the plain input fails"
+            if isinstance(first.outcome.error, RaceError)
+            else "the plain input fails with guard bands around the kernel's allocations"
+        )
     return f"plain input passes; fails only with {first.variant.description}{' or as listed below' if others else ''}"
 
 
@@ -73,7 +78,7 @@ def _table(search: Search) -> Iterator[str]:
 def _covering(search: Search, status: str) -> list[str]:
     """Return the fewest names that cover these failures: a probe if most of its classes failed, else the classes."""
     names = []
-    for probe in search.selection.probes:
+    for probe in dict.fromkeys(result.probe for result in search.results):
         own = [result for result in search.results if result.probe == probe and result.status != "skipped"]
         failing = dict.fromkeys(result.variant.kind for result in own if result.status == status)
         tried = {result.variant.kind for result in own} - {"plain"}
@@ -95,7 +100,11 @@ def _line_to_paste(search: Search) -> str:
 
 def failure_notes(search: Search, smaller: Result | None, entry_point: str, seed: int) -> tuple[str, ...]:
     first = search.failures[0]
-    lines = ["probes:", *_table(search)]
+    lines = [
+        *dict.fromkeys(filter(None, (each.variant.remark for each in search.failures))),
+        "probes:",
+        *_table(search),
+    ]
     if smaller or first.probe == "sizes":
         lines.append(f"smallest failing shape found: {shapes((smaller or first).variant.case)}")
     if first.variant.bitwise:

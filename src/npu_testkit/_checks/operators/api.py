@@ -16,6 +16,7 @@ from npu_testkit._compare.result import Comparison
 from npu_testkit._compare.standard import Standard
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.interception import leaving_no_mode
+from npu_testkit._sim.triton import switches
 from npu_testkit._verdict import contract
 
 __unittest = True
@@ -53,7 +54,13 @@ def assert_operator_parity(
     watch = OperatorWatch(options.rules, options.seed, progress.tick)
     report = watch.report
     try:
-        with contextlib.closing(progress), leaving_no_mode(), backend().cpu_fallbacks() as fallbacks, watch:
+        with (
+            contextlib.closing(progress),
+            leaving_no_mode(),
+            backend().cpu_fallbacks() as fallbacks,
+            watch,
+            switches.watch() as launches,
+        ):
             yield report
     except Exception:
         if report.passed:  # otherwise the wrong operator is the likely cause, and the error becomes its context
@@ -61,6 +68,8 @@ def assert_operator_parity(
         _conclude(report)
     if fallbacks and report.passed and not allow_cpu_fallback:
         report._failure = Comparison((contract.failure(contract.fallback_problem(fallbacks)),), _notice=None)
+    for kernel in sorted(launches.kernels):
+        report._skip(kernel, "a Triton kernel has no reference here; give it one with assert_parity")
     for name, reason in report.skipped.items():
         report._tally.weaken("left_out", f"{name} was not checked: {reason}", (name, reason))
     if not report.checked:

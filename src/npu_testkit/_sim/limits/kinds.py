@@ -20,6 +20,7 @@ FP8 = frozenset(dtype for dtype in ALL_DTYPES if dtype.is_floating_point and dty
 
 # Alone, these prove no refusal: the manual's lists are out of date in places, and CANN keeps adding casts of fp8.
 MANUAL = "torch_npu's manual of PyTorch 2.13 APIs"
+TRITON_MANUAL = "the manual of triton-ascend 3.2.0"
 FP8_TESTS = "op-plugin's tests, which run fp8 only on the 950"
 
 A2_A3 = ("910B", "910_93")
@@ -46,7 +47,9 @@ class Limit:
     @property
     def is_refusal(self) -> bool:
         """It is known that a card refuses the call."""
-        return self.raises or not (self.falls_back or self.deviates or self.source in (MANUAL, FP8_TESTS))
+        return self.raises or not (
+            self.falls_back or self.deviates or self.source in (MANUAL, TRITON_MANUAL, FP8_TESTS)
+        )
 
 
 @dataclass(frozen=True)

@@ -29,14 +29,6 @@ class Bytes:
     start: int
     flags: Tensor
 
-    @classmethod
-    def of(cls, flags: Any) -> Footprint:
-        """Take a numpy array with a flag for each byte of a storage. Most launches touch one stretch of it."""
-        start, stop = int(flags.argmax()), len(flags) - int(flags[::-1].argmax())
-        if flags[start:stop].all():
-            return None if stop - start == len(flags) else (torch.uint8, (stop - start,), (1,), start)
-        return cls(start, torch.from_numpy(flags[start:stop].copy()))
-
 
 Footprint: TypeAlias = Geometry | Slices | Bytes | None
 """None is the whole storage."""
@@ -47,6 +39,14 @@ _ALONG_A_DIM = frozenset(
 _BY_A_LIST = frozenset({"index", "index_put", "_index_put_impl"})
 _CACHES = "key_cache", "value_cache"
 INDEXED = _ALONG_A_DIM | _BY_A_LIST | {"embedding"}
+
+
+def of_cells(flags: Any, first: int, itemsize: int, storage_size: int) -> Footprint:
+    """Take a numpy array with a flag for each element from `first` on. Most launches touch one stretch."""
+    start, size = first * itemsize, len(flags) * itemsize
+    if flags.all():
+        return None if size == storage_size else (torch.uint8, (size,), (1,), start)
+    return Bytes(start, torch.from_numpy(flags.repeat(itemsize)))
 
 
 def bytes_needed(geometry: Geometry) -> int:

@@ -13,6 +13,7 @@ from npu_testkit._base.errors import RaceError, WeakCheckWarning
 from npu_testkit._sim.ordering import footprints, timelines
 from npu_testkit._sim.ordering.footprints import Footprint
 from npu_testkit._sim.ordering.timelines import Timeline, clock
+from npu_testkit._sim.triton import switches
 
 Stamp = tuple[int, str, CodeType, int]
 """When some work was submitted, its name, and the user's code object and instruction that submitted it."""
@@ -232,7 +233,11 @@ def _report(what: str, first: str, second: str, cure: str) -> None:
 
 
 def report(text: str) -> None:
-    allowing.raise_or_warn("races", text, RaceError, WeakCheckWarning)
+    try:
+        allowing.raise_or_warn("races", text, RaceError, WeakCheckWarning)
+    except RaceError as error:
+        switches.noted(error)
+        raise
     outcome, location = 'a race, which allow("races") accepts', place(stamp(""))
     current_run.report_finding(
         current_run.Finding("races", " ".join(text.split()), "", "", location, outcome=outcome, deviates=True)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
+import importlib
 import math
 import sys
 from collections.abc import Callable, Iterable
@@ -43,6 +45,8 @@ def install() -> None:
     InterpretedFunction.run = property(lambda kernel: functools.partial(run, kernel), lambda kernel, value: None)
     InterpretedFunction.__getitem__ = triton.KernelInterface.__getitem__
     triton.runtime.Autotuner.run = _untraced(tuning.run)
+    triton.runtime.Autotuner._bench = _untraced(tuning.bench)
+    triton.JITFunction.cache_key = tuning.with_own_cache_key(triton.JITFunction.cache_key)
     triton.autotune = triton.runtime.autotune = tuning.with_huawei_arguments(triton.autotune)
     triton.Config.__init__ = tuning.with_launch_options(triton.Config.__init__)
     triton.compile = triton.compiler.compile = functools.partial(control.refuse, "compile")
@@ -88,6 +92,9 @@ def _add_dialect() -> None:
     _extend("triton.language.extra.ascend.libdevice", libdevice | _ours(["index_select_simd"]))
     _extend("triton.language.extra.kernels", {"gather_2d_simd": kernels.gather_2d_simd})
     _extend("triton.extension.buffer.language", buffers)
+    # FlagTree's name for the same functions. Its other extensions are missing, so that programs do not choose them.
+    slices = _ours(["extract_slice", "insert_slice"]) | {"extract_element": _named("get_element")}
+    _extend("triton.experimental.tle.language.dsa", slices)
     # Huawei's only caches compiled kernels, and launches them past `JITFunction.run`.
     entry = {"libentry": lambda: lambda kernel: kernel, "libtuner": triton.autotune}
     vars(_module("triton.runtime.libentry")).update(entry)
@@ -102,6 +109,7 @@ def _named(name: str) -> Callable[..., Any]:
     """Return our function under Triton's name for it, by which Huawei's compiler finds its own."""
     named: Any = functools.partial(FUNCTIONS[name])
     named.__name__, named.__module__ = name, "triton.language.extra.cann"
+    named.__triton_builtin__ = True  # else Triton refuses to work out the cache key of a kernel that uses it
     return named  # type: ignore[no-any-return]
 
 
@@ -113,6 +121,9 @@ def _extend(name: str, members: dict[str, Any]) -> None:
 def _module(name: str) -> ModuleType:
     if name not in sys.modules:
         parent, _, child = name.rpartition(".")
+        with contextlib.suppress(ImportError):
+            if name == "triton.experimental":
+                return importlib.import_module(name)
         module = getattr(_module(parent), child, None) or ModuleType(name, f"Huawei's {name}, served by npu_testkit.")
         vars(module).update(__spec__=module.__spec__ or ModuleSpec(name, None, is_package=True))
         vars(module).setdefault("__path__", [])

@@ -6,16 +6,17 @@ its argument after any arithmetic, and one that leaves its storage cannot land i
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
-from npu_testkit._sim import usage
-from npu_testkit._sim.ordering import footprints
-from npu_testkit._sim.triton import program
+from npu_testkit._sim import unfilled, usage
+from npu_testkit._sim.triton import program, shadow, switches
+from npu_testkit._sim.triton.shadow import Action, Shadow
 from npu_testkit._sim.triton.values import Array
 from npu_testkit._sim.unsafe.addresses import bytes_of
 
@@ -36,14 +37,22 @@ class _Region:
     storage: torch.UntypedStorage
     base: int
     first: int
+    shadow: Shadow
+    tensor: torch.Tensor | None
     _cells: dict[np.dtype[Any], Array] = field(default_factory=dict)
-    touched: dict[bool, Array] = field(default_factory=dict)  # a flag for each byte that was written, or was read
 
-    def note(self, offsets: Array, dtype: np.dtype[Any], writes: bool) -> None:
-        if writes not in self.touched:
-            self.touched[writes] = np.zeros(self.storage.nbytes(), bool)
-        flags, word = self.touched[writes], np.dtype(f"V{dtype.itemsize}")
-        np.ndarray(max(len(flags) - word.itemsize + 1, 0), word, flags, strides=(1,))[offsets] = b"\1" * word.itemsize
+    def element(self, itemsize: int, byte: int) -> str:
+        """Name an element by the argument's own indices, if it is one of them."""
+        index, tensor = (byte - self.first) // itemsize, self.tensor
+        if tensor is not None and tensor.itemsize == itemsize and tensor.dim() and tensor.numel():
+            rest, indices = index, [0] * tensor.dim()
+            for axis in sorted(range(tensor.dim()), key=tensor.stride, reverse=True):
+                if tensor.stride(axis) and rest >= 0:
+                    indices[axis] = min(rest // tensor.stride(axis), tensor.shape[axis] - 1)
+                    rest -= indices[axis] * tensor.stride(axis)
+            if not rest:
+                return f"element {indices} of {self.name}"
+        return f"index {index} of {self.name}"
 
     def cells(self, dtype: np.dtype[Any]) -> Array:
         """Return an array whose element i is the one that starts at byte i."""
@@ -58,26 +67,29 @@ _regions: list[_Region] = []
 
 def clear() -> None:
     _regions.clear()
+    shadow.clear()
 
 
 def note_accesses() -> None:
-    """Tell the race detector which bytes the launch has read and written."""
+    """Tell the detector of races between streams which bytes the launch has read and written."""
     from npu_testkit._sim import memory, queue  # they need the device, which may start after Triton is imported
 
-    for region in _regions:
-        if region.touched and region.storage.device.type == "npu":
-            whole = memory.device_view(region.storage, memory.byte_geometry(region.storage.nbytes()))
-            for writes, flags in region.touched.items():
-                queue.touch(whole, writes, footprints.Bytes.of(flags))
+    for own, storage in {region.shadow: region.storage for region in _regions}.items():
+        for writes, part in own.footprints() if storage.device.type == "npu" else ():
+            queue.touch(memory.device_view(storage, memory.byte_geometry(storage.nbytes())), writes, part)
 
 
-def add(name: str, storage: torch.UntypedStorage, address: int) -> int:
-    """Make a storage reachable, and return the pointer for a host address in it."""
+def add(name: str, storage: torch.UntypedStorage, first: int = 0, tensor: torch.Tensor | None = None) -> int:
+    """Make a storage reachable, and return the pointer to one of its bytes."""
     if len(_regions) == _MOST_REGIONS:
         raise program.not_modelled(f"a launch that reaches more than {_MOST_REGIONS} storages")
+    if not program.current.is_dry:
+        unfilled.refuse(storage)
     base = (len(_regions) + 1) * _SPACING + _SPACING // 2
-    _regions.append(_Region(name, storage, base, address - storage.data_ptr() if address else 0))
-    return base + _regions[-1].first
+    extent = storage.data_ptr(), storage.nbytes()
+    same = (each.shadow for each in _regions if (each.storage.data_ptr(), each.storage.nbytes()) == extent)
+    _regions.append(_Region(name, storage, base, first, next(same, None) or Shadow(storage.nbytes()), tensor))
+    return base + first
 
 
 def _region_of(pointer: int) -> _Region | None:
@@ -99,10 +111,10 @@ def from_host(addresses: Array) -> Array:
     candidates = _reachable()
     while unknown.any() and (candidate := next(candidates, None)):
         storage, region = candidate
-        offsets = pointers - np.uint64(storage.data_ptr())
+        offsets = pointers - np.uint64(storage.data_ptr() or _SPACING)  # an unfilled one has no address
         inside = unknown & (offsets < storage.nbytes())
         if inside.any():
-            base = region.base if region else add("a tensor reached by its address", storage, storage.data_ptr())
+            base = region.base if region else add("a tensor reached by its address", storage)
             pointers[inside] = offsets[inside] + np.uint64(base)
             unknown &= ~inside
     return pointers
@@ -115,39 +127,67 @@ def _reachable() -> Iterator[tuple[torch.UntypedStorage, _Region | None]]:
     yield from ((memory.storage_of(held), None) for held in usage.live())
 
 
-def read(pointers: Array, dtype: np.dtype[Any], action: str = "load") -> Array:
+def read(pointers: Array, dtype: np.dtype[Any], action: Action = "load") -> Array:
     """Return the elements behind a flat array of pointers."""
-    result = np.empty(pointers.size, dtype)
-    for lanes, cells, offsets in _checked(pointers, dtype, action):
-        result[lanes] = cells[offsets]
+    result = np.zeros(pointers.size, dtype)
+    for lanes, region, offsets in _checked(pointers, dtype, action):
+        if action != "load":
+            region.shadow.synchronize(offsets, acquires=True, releases=False)
+        region.shadow.note(action, offsets, dtype.itemsize, None, functools.partial(region.element, dtype.itemsize))
+        result[lanes] = region.cells(dtype)[offsets]
     return result
 
 
 def write(pointers: Array, data: Array) -> None:
-    for lanes, cells, offsets in _checked(pointers, data.dtype, "store"):
-        cells[offsets] = data[lanes]
+    bits = data.view(f"u{data.itemsize}")
+    for lanes, region, offsets in _checked(pointers, bits.dtype, "store"):
+        cells, name = region.cells(bits.dtype), functools.partial(region.element, data.itemsize)
+        region.shadow.note("store", offsets, data.itemsize, cells[offsets] != bits[lanes], name)
+        cells[offsets] = bits[lanes]
 
 
-def _checked(pointers: Array, dtype: np.dtype[Any], action: str) -> list[tuple[Any, Array, Array]]:
-    """Return for each storage its lanes, its cells and their offsets, or raise if any lane is outside."""
+def update(pointers: Array, dtype: np.dtype[Any], change: Callable[[Array, Array], Array], *, is_used: bool) -> Array:
+    """Replace each cell by `change(cell, lane)`, and return what the lanes found. Lanes of one cell take turns."""
+    found = np.zeros(pointers.size, dtype)
+    for chosen, region, offsets in _checked(pointers, dtype, "atomic operation"):
+        cells, lanes = region.cells(dtype), np.arange(pointers.size)[chosen]
+        region.shadow.synchronize(offsets, acquires=is_used, releases=True)
+        name = functools.partial(region.element, dtype.itemsize)
+        region.shadow.note("atomic operation", offsets, dtype.itemsize, np.ones(len(offsets), bool), name)
+        waiting = np.arange(len(offsets))[:: -1 if switches.current.reverse else 1]
+        while waiting.size:
+            firsts = np.unique(offsets[waiting], return_index=True)[1]
+            now, waiting = waiting[firsts], np.delete(waiting, firsts)
+            found[lanes[now]] = before = cells[offsets[now]]
+            cells[offsets[now]] = change(before, lanes[now])
+    return found
+
+
+def _checked(pointers: Array, dtype: np.dtype[Any], action: Action) -> list[tuple[Any, _Region, Array]]:
+    """Return for each storage its lanes, its region and their offsets, or raise if any lane is outside."""
     if not pointers.size:
         return []
-    if region := _region_of(int(pointers[0])):
-        offsets, cells = pointers - np.uint64(region.base), region.cells(dtype)
-        if int(offsets.max()) < len(cells):  # unsigned, so an offset before the start is large too
-            region.note(offsets.view(np.int64), dtype, action == "store")
-            return [(slice(None), cells, offsets.view(np.int64))]
+    region = _region_of(int(pointers[0]))
+    if program.current.is_dry:  # what was loaded is unknown, so an offset that depends on it may be outside
+        if (wrapped := pointers[pointers >= WRAPPED]).size and _region_of(int(wrapped[0])):
+            raise program.fault(_describe(int(wrapped[0]), len(wrapped), dtype.itemsize, action))
+        if region and "load" not in action:
+            unfilled.mark_written(region.storage, f"{region.name} of the Triton kernel {program.current.kernel}")
+        return []
+    if region:
+        offsets = pointers - np.uint64(region.base)
+        if int(offsets.max()) < len(region.cells(dtype)):  # unsigned, so an offset before the start is large too
+            return [(slice(None), region, offsets.view(np.int64))]
     pointers = from_host(pointers)
     numbers = pointers // np.uint64(_SPACING)
-    parts: list[tuple[Any, Array, Array]] = []
+    parts: list[tuple[Any, _Region, Array]] = []
     outside = np.ones(pointers.size, bool)
     for number in np.unique(numbers).tolist():
         if 0 < number <= len(_regions):
             region, lanes = _regions[number - 1], numbers == number
-            offsets, cells = pointers[lanes] - np.uint64(region.base), region.cells(dtype)
-            outside[lanes] = offsets >= len(cells)
-            region.note(offsets[offsets < len(cells)].view(np.int64), dtype, action == "store")
-            parts.append((lanes, cells, offsets.view(np.int64)))
+            offsets = pointers[lanes] - np.uint64(region.base)
+            outside[lanes] = offsets >= len(region.cells(dtype))
+            parts.append((lanes, region, offsets.view(np.int64)))
     if outside.any():
         raise program.fault(_describe(int(pointers[outside][0]), int(outside.sum()), dtype.itemsize, action))
     return parts

@@ -8,7 +8,7 @@ import math
 import operator
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,9 @@ from triton import JITFunction, TensorWrapper
 
 from npu_testkit._base import current_run, settings
 from npu_testkit._base.operands import tensors_in
-from npu_testkit._sim import queue
-from npu_testkit._sim.triton import addresses, program, rewriting, switches
+from npu_testkit._sim import machine, queue, usage
+from npu_testkit._sim.limits import triton_kernels as limits
+from npu_testkit._sim.triton import addresses, program, rewriting, shadow, switches
 from npu_testkit._sim.triton.builder import builder, to_tensor
 from npu_testkit._sim.triton.compiler import request, verdict
 from npu_testkit._sim.triton.language import sub_cores
@@ -92,11 +93,20 @@ def run(launched: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs:
     bound.apply_defaults()
     if not warmup:
         sizes = _grid_sizes(kernel, grid(dict(bound.arguments)) if callable(grid) else grid)
-    verdict.require_fit(kernel, bound.arguments, options)
-    if not warmup:
+        cards = {each.device.index for each in tensors_in(bound.args) if each.device.type == "npu" and each.numel()}
+        limits.check(limits.LAUNCH, programs=math.prod(sizes), other_cards=cards - {machine.chosen.card})
+        constants = [plain(bound.arguments[param.name]) for param in kernel.params if param.is_constexpr]
+        for seen in switches.current.watchers:
+            seen.kernels.add(kernel.__name__)
+            seen.programs = max(seen.programs, math.prod(sizes))
+            seen.blocks.update(each for each in constants if type(each) is int and each > 1)
+    if switches.current.dry != "grid":
+        verdict.require_fit(kernel, bound.arguments, options)
+    if not warmup and switches.current.dry != "grid":
         # TRITON_INTERPRET=1 is how Triton is asked to run on CPU tensors.
-        interpret = functools.partial(_interpret, kernel, sizes, ("npu",) if launched is kernel else ("npu", "cpu"))
-        arguments = tuple(bound.arguments.values())
+        devices = ("npu",) if launched is kernel else ("npu", "cpu")
+        arguments = tuple(map(_with_tensors, bound.arguments.values()))
+        interpret = functools.partial(_interpret, kernel, sizes, devices)
         queue.submit(
             queue.Work(kernel.__name__, interpret, arguments, {}, tensors_in(arguments), notes_its_accesses=True)
         )
@@ -114,7 +124,7 @@ def _grid_sizes(kernel: JITFunction, grid: Any) -> tuple[int, ...]:
     if not 1 <= len(sizes) <= 3 or min(sizes) < 0:
         raise ValueError(f"The grid of {kernel.__name__} is {sizes}; it must be one to three sizes, none negative")
     if math.prod(sizes) > _MOST_PROGRAMS and settings.read("TRITON_ALL_BLOCKS_PARALLEL") not in ("1", "true"):
-        raise RuntimeError(
+        raise switches.GridError(
             f"grid should be less than 65536: {kernel.__name__} was launched with the grid {sizes}, which is "
             f"{math.prod(sizes)} programs, and a card runs at most {_MOST_PROGRAMS}. Give each program a loop over "
             "several blocks, or set TRITON_ALL_BLOCKS_PARALLEL=1."
@@ -122,22 +132,47 @@ def _grid_sizes(kernel: JITFunction, grid: Any) -> tuple[int, ...]:
     return sizes + (1,) * (3 - len(sizes))
 
 
+def _with_tensors(value: Any) -> Any:
+    """A pointer argument needs only `data_ptr()` and `dtype`. Find the device's memory behind one that is no tensor."""
+    if isinstance(value, torch.Tensor | TensorWrapper) or not hasattr(value, "data_ptr"):
+        return value
+    from npu_testkit._sim import memory
+
+    address = value.data_ptr()
+    for held in usage.live():
+        if 0 <= (first := address - held.host.data_ptr()) < held.host.nbytes():
+            rest = torch.uint8, (held.host.nbytes() - first,), (1,), first
+            return TensorWrapper(memory.device_view(memory.storage_of(held), rest), value.dtype)
+    if address and not switches.current.dry:
+        raise ValueError(f"A {type(value).__name__} given to a Triton kernel points into no tensor on the device")
+    return TensorWrapper(torch.empty(0, dtype=torch.uint8, device="npu"), value.dtype)
+
+
+def _programs(grid: tuple[int, ...]) -> Iterable[tuple[int, ...]]:
+    """A dry run takes the corners of the grid, where offsets are largest."""
+    if switches.current.dry:
+        return itertools.product(*(sorted({0, size - 1}) if size else () for size in grid))
+    return itertools.product(*(range(size)[:: -1 if switches.current.reverse else 1] for size in grid))
+
+
 def _interpret(kernel: JITFunction, grid: tuple[int, ...], devices: tuple[str, ...], *arguments: Any) -> None:
     function: Callable[..., Value] = rewriting.python_function(kernel)
-    order = reversed if switches.current.reverse else iter
-    switches.record(programs=math.prod(grid))
     with _one_at_a_time, np.errstate(all="ignore"):
         try:
             program.current.kernel, program.current.grid = kernel.__name__, grid
+            program.current.is_dry = bool(switches.current.dry)
             values = [
                 plain(value) if param.is_constexpr else _argument(param.name, value, param.annotation, devices)
                 for param, value in zip(kernel.params, arguments, strict=True)
             ]
-            current_run.tally("Triton kernels interpreted", verdict.full_name(kernel))
+            tally = "Triton kernels in a dry run" if program.current.is_dry else "Triton kernels interpreted"
+            current_run.tally(tally, verdict.full_name(kernel))
             builder.set_grid_dim(*grid)
-            for program.current.id in itertools.product(*(order(range(size)) for size in grid)):
+            for program.current.id in _programs(grid):
                 builder.set_grid_idx(*program.current.id)
+                program.current.rounds = 0
                 sub_cores.run(lambda: function(*values))
+                shadow.end_program()
             sub_cores.finish_launch()
             addresses.note_accesses()
         finally:
@@ -155,7 +190,8 @@ def _argument(name: str, value: Any, annotation: str, devices: tuple[str, ...]) 
                 f"it is on {tensor.device}. In a parity check, give the CPU's version of the kernel as reference=."
             )
         element = value.dtype if isinstance(value.dtype, tl.dtype) else dtype_for(value.dtype)
-        pointer = addresses.add(f"`{name}`", tensor.untyped_storage(), tensor.data_ptr())
+        first = int(tensor.storage_offset()) * tensor.itemsize if tensor.numel() else 0
+        pointer = addresses.add(f"`{name}`", tensor.untyped_storage(), first, tensor)
         return tensor_of(np.uint64(pointer), tl.pointer_type(element))
     if isinstance(value, tuple):
         items = [_argument(f"{name}[{i}]", item, "", devices) for i, item in enumerate(value)]

@@ -18,6 +18,7 @@ _OPERATORS = dict(
     BitAnd:and BitOr:or BitXor:xor MatMult:matmul Lt:lt LtE:le Gt:gt GtE:ge Eq:eq NotEq:ne Is:is IsNot:is_not In:in
     NotIn:not_in USub:neg UAdd:pos Invert:invert Not:not And:and Or:or""".split()
 )
+_ATOMICS = {f"atomic_{name}" for name in "add and cas max min or xchg xor".split()}
 _NO_ARGUMENTS = ast.arguments(posonlyargs=[], args=[], kwonlyargs=[], kw_defaults=[], defaults=[])
 
 
@@ -100,7 +101,12 @@ class _Rewriter(ast.NodeTransformer):
                 node.func = _call("method", node, owner, name)
             case ast.Call(callee):
                 node.func = _call("function", node, callee)
-            case ast.If(test) | ast.IfExp(test) | ast.While(test):
+            case ast.Expr(ast.Call(ast.Call(ast.Attribute(attr="method"), [_, ast.Constant(str(name))])) as call):
+                if name in _ATOMICS:
+                    call.keywords.append(ast.keyword("_is_used", ast.Constant(False)))
+            case ast.While(test):
+                node.test = _call("goes_on", test, test)
+            case ast.If(test) | ast.IfExp(test):
                 node.test = _call("truth", test, test)
             case ast.Assert(test, message):
                 return ast.copy_location(ast.Expr(_call("device_assert", node, test, message or "")), node)

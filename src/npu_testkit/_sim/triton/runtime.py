@@ -14,7 +14,7 @@ from triton.runtime.interpreter import TensorHandle
 
 from npu_testkit._sim.triton.builder import builder, convert, front_end, to_tensor
 from npu_testkit._sim.triton.language import control
-from npu_testkit._sim.triton.language.control import device_assert, truth
+from npu_testkit._sim.triton.language.control import device_assert, goes_on, truth
 from npu_testkit._sim.triton.language.registry import FUNCTIONS
 from npu_testkit._sim.triton.values import Value, integer, is_block, plain, wrap
 
@@ -25,6 +25,7 @@ __all__ = [
     "boolean",
     "device_assert",
     "function",
+    "goes_on",
     "method",
     "subscript",
     "truth",

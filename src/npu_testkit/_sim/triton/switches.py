@@ -1,11 +1,12 @@
-"""What the probes change in Triton launches, and learn from them. Free of Triton."""
+"""What checks change in Triton launches, and learn from them. Free of Triton."""
 
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 
@@ -14,68 +15,69 @@ class KernelFaultError(RuntimeError):
     """A kernel did what a card does not check, such as a store outside a tensor. It is never a clean refusal."""
 
 
+class GridError(RuntimeError):
+    """A launch has more programs than a card runs."""
+
+
 @dataclass
 class Launches:
-    """What the launches in one `watch` block had. The defaults mean that no variant is worth a run.
+    """What the launches in one `watch` block had.
 
     Attributes:
-        undefined_lanes: A load left masked-off lanes without `other`, or a slice went past the end of its block.
+        kernels: Their names.
+        undefined: The lines at which lanes were left undefined, as by a load with a mask and no `other`.
+        blocks: The constants that may be the length of a block.
         programs: The most programs in one grid.
-        configurations: The most autotune configurations of one kernel.
+        configurations: The most autotune configurations of one kernel that differ in more than launch options.
+        faults: Errors that a card does not raise, so that no handler of the user's would run there.
     """
 
-    undefined_lanes: bool = False
+    kernels: set[str] = field(default_factory=set)
+    undefined: set[str] = field(default_factory=set)
+    blocks: set[int] = field(default_factory=set)
     programs: int = 0
     configurations: int = 0
+    faults: list[Exception] = field(default_factory=list)
 
 
-@dataclass
-class _Switches:
+class _Switches(threading.local):
+    """How this thread's launches run.
+
+    Attributes:
+        poison: Gives the value of undefined lanes, in place of zero. `poisoned_line` limits it to one line.
+        reverse: Programs, and the lanes of an atomic operation, run from the last to the first.
+        configuration: The one that a tuner has chosen, or "tune" for a first call. None leaves it to the tuner's cache.
+        dry: Set in a dry run. One that checks only the "grid" neither compiles nor works out offsets.
+    """
+
     poison: Callable[[torch.dtype], float] | None = None
-    reverse: bool = False
-    configuration: int = 0
+    poisoned_line = ""
+    reverse = False
+    configuration: int | Literal["tune"] | None = None
+    dry: Literal["all", "grid"] | None = None
+    watchers: tuple[Launches, ...] = ()
 
 
 current = _Switches()
-watchers: list[Launches] = []
+
+
+@contextlib.contextmanager
+def switched(**values: object) -> Iterator[None]:
+    before = {name: getattr(current, name) for name in values}
+    vars(current).update(values)
+    try:
+        yield
+    finally:
+        vars(current).update(before)
 
 
 @contextlib.contextmanager
 def watch() -> Iterator[Launches]:
-    watchers.append(Launches())
-    try:
-        yield watchers[-1]
-    finally:
-        watchers.pop()
+    with switched(watchers=(*current.watchers, seen := Launches())):
+        yield seen
 
 
-def record(*, undefined_lanes: bool = False, programs: int = 0, configurations: int = 0) -> None:
-    for seen in watchers:
-        seen.undefined_lanes |= undefined_lanes
-        seen.programs = max(seen.programs, programs)
-        seen.configurations = max(seen.configurations, configurations)
-
-
-def poisoned_lanes(value_for: Callable[[torch.dtype], float]) -> AbstractContextManager[None]:
-    """Fill undefined lanes with `value_for(dtype)` in place of zero."""
-    return _switched("poison", value_for)
-
-
-def reversed_programs() -> AbstractContextManager[None]:
-    """Run each grid from its last program to its first, which changes the order of every pair."""
-    return _switched("reverse", True)
-
-
-def configuration(index: int) -> AbstractContextManager[None]:
-    """Run each autotuned kernel with this configuration, counted from 0 and modulo the number that it has."""
-    return _switched("configuration", index)
-
-
-@contextlib.contextmanager
-def _switched(name: str, value: object) -> Iterator[None]:
-    before = getattr(current, name)
-    setattr(current, name, value)
-    try:
-        yield
-    finally:
-        setattr(current, name, before)
+def noted(fault: Exception) -> Exception:
+    for seen in current.watchers:
+        seen.faults.append(fault)
+    return fault

@@ -10,7 +10,7 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
-from npu_testkit._sim.triton import switches
+from npu_testkit._sim.triton import program, switches
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
 Value: TypeAlias = Any
@@ -109,11 +109,19 @@ def integer(value: Value) -> int:
     return int(value.handle.data.item()) if isinstance(value, tl.tensor) else int(value)
 
 
-def undefined(dtype: tl.dtype) -> Array:
-    """Return the stored value of a lane that Triton leaves undefined: zero, or a probe's poison."""
-    switches.record(undefined_lanes=True)
+def undefined(dtype: tl.dtype, *, is_zeroed: bool = True) -> Array:
+    """Return the stored value of a lane that Triton leaves undefined. Huawei's compiler fills most with zero."""
     poison = switches.current.poison
-    return encode(np.array([poison(TORCH_DTYPES[dtype.name]) if poison and not dtype.is_ptr() else 0]), dtype)
+    if watchers := switches.current.watchers:
+        line = program.quoted(program.line())
+        poison = poison if switches.current.poisoned_line in ("", line) else None
+        for seen in watchers:
+            seen.undefined.add(line)
+    if dtype.is_ptr() or (is_zeroed and not poison):
+        return encode(np.array([0]), dtype)
+    return encode(
+        np.array([poison(TORCH_DTYPES[dtype.name]) if poison else np.nan if dtype.is_floating() else 85]), dtype
+    )
 
 
 @functools.cache

@@ -23,7 +23,7 @@ from triton import JITFunction
 from triton.runtime.cache import get_cache_manager
 
 from npu_testkit._base import current_run, settings, user_code
-from npu_testkit._base.errors import DeviceError, UnsupportedError
+from npu_testkit._base.errors import DeviceError, UnsupportedError, WeakCheckWarning
 from npu_testkit._sim import state
 from npu_testkit._sim.triton.compiler import request
 
@@ -76,6 +76,7 @@ def require_fit(kernel: JITFunction, arguments: Mapping[str, Any], options: Mapp
     current_run.tally("Triton kernels whose compilation was inconclusive", full_name(kernel))
     warnings.warn(
         f"Compiling the {subject} was inconclusive, so it is unknown whether it fits: {verdict.reason}",
+        WeakCheckWarning,
         stacklevel=user_code.caller()[1],
     )
 
@@ -118,16 +119,21 @@ def _verdict(launch: str) -> Verdict:
     key = hashlib.sha256(f"{_compiler()}{launch}".encode() + _WORKER.read_bytes()).hexdigest()
     with contextlib.suppress(OSError, ValueError, KeyError):  # a damaged entry is made again
         if path := get_cache_manager(key).get_file("npu_testkit.json"):
-            return _read(json.loads(Path(path).read_text(encoding="utf-8")))
+            stored = _read(json.loads(Path(path).read_text(encoding="utf-8")))
+            if stored.kind != "inconclusive":
+                return stored
     try:
         answer = _ask(launch)
     except subprocess.TimeoutExpired:
         return Verdict("inconclusive", f"the compiler took more than {_SECONDS} seconds")
     except subprocess.CalledProcessError as crash:
         return Verdict("inconclusive", f"the compiler ended with status {crash.returncode}: {_gist(crash.stderr)}")
+    verdict = _read(json.loads(answer))
+    # A stage that was killed, or ran out of memory or disk, may well give an answer next time.
     with contextlib.suppress(OSError):
-        get_cache_manager(key).put(answer, "npu_testkit.json", binary=False)
-    return _read(json.loads(answer))
+        if verdict.kind != "inconclusive":
+            get_cache_manager(key).put(answer, "npu_testkit.json", binary=False)
+    return verdict
 
 
 def _ask(launch: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +13,9 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
-from npu_testkit._sim.triton import addresses
+from npu_testkit._base import current_run
+from npu_testkit._sim.limits import triton_kernels as limits
+from npu_testkit._sim.triton import addresses, program
 from npu_testkit._sim.triton.builder import builder, convert
 from npu_testkit._sim.triton.language import sub_cores
 from npu_testkit._sim.triton.language.registry import provides
@@ -59,14 +61,14 @@ class Window:
     def type(self) -> SimpleNamespace:
         return SimpleNamespace(element_ty=tl.block_type(self.base.dtype.element_ty, list(self.block_shape)))
 
-    def lanes(self, checked: Sequence[int] | int | None) -> tuple[tl.tensor, tl.tensor]:
+    def lanes(self, checked: Sequence[int] | int | None) -> tuple[tl.tensor, tl.tensor | None]:
         """Return the block's pointers, and which of them are inside the tensor along the checked axes."""
         checked = [checked] if isinstance(checked, int) else checked or ()
         indices = np.ix_(*(np.arange(size) + at for size, at in zip(self.block_shape, self.offsets, strict=True)))
         inside = np.ones(self.block_shape, bool)
         for axis in checked:
             inside &= (indices[axis] >= 0) & (indices[axis] < integer(self.shape[axis]))
-        return offset_by(self.base, indices, self.strides), wrap(TensorHandle(inside, tl.int1))
+        return offset_by(self.base, indices, self.strides), wrap(TensorHandle(inside, tl.int1)) if checked else None
 
     def advance(self, offsets: Value) -> Window:
         steps = _integers(offsets)
@@ -133,9 +135,18 @@ def _lanes(pointer: tl.tensor, mask: Value, *operands: Value) -> tuple[Array, Ar
         raise ValueError("the mask and the values cannot be blocks when the pointer is a scalar")
     if others:
         pointers = np.broadcast_arrays(pointers, *(value.handle.data for value in others))[0]
-    if mask is None or (active := numbers_of(mask).astype(bool, copy=False)).all():
+    if mask is None:
         return pointers, None
-    return pointers, _spread(active, pointers.shape)
+    is_full = bool((active := numbers_of(mask).astype(bool, copy=False)).all())
+    if not program.current.is_dry:
+        _note_mask(program.line(), is_full)
+    return pointers, None if is_full else _spread(active, pointers.shape)
+
+
+@functools.cache
+def _note_mask(line: program.Line, is_full: bool) -> None:
+    for tally in (current_run.MASKS,) if is_full else (current_run.MASKS, current_run.FALSE_MASKS):
+        current_run.tally(tally, program.quoted(line))
 
 
 def _spread(data: Array, shape: tuple[int, ...]) -> Array:
@@ -156,7 +167,7 @@ def load(
     cache_modifier: str = "",
     eviction_policy: str = "",
     volatile: bool = False,
-    care_padding: bool = False,
+    care_padding: bool | None = None,
 ) -> tl.tensor:
     if isinstance(pointer, Window):
         if mask is not None or other is not None:
@@ -168,13 +179,13 @@ def load(
         raise ValueError("`other` was given without `mask`")
     dtype = _element_type(pointer, "load")
     pointers, active = _lanes(pointer, mask, other)
-    data = addresses.read(_active(pointers, active), stored_dtype(dtype))
+    data = addresses.read(_active(pointers, active), stored_dtype(dtype), "volatile load" if volatile else "load")
     if dtype.is_ptr():
         data = addresses.from_host(data)
     if active is not None:
         other = 0 if other is None and care_padding else other
         loaded, data = data, np.empty(pointers.shape, data.dtype)
-        data[...] = undefined(dtype) if other is None else _stored(other, dtype)
+        data[...] = undefined(dtype, is_zeroed=care_padding is None) if other is None else _stored(other, dtype)
         data[active] = loaded
     return wrap(TensorHandle(data.reshape(pointers.shape), dtype), block=is_block(pointer))
 
@@ -210,29 +221,39 @@ def store(
     addresses.write(_active(pointers, active), addresses.to_host(data) if dtype.is_ptr() else data)
 
 
-def _update(pointer: Value, mask: Value, combine: Callable[..., Array], *operands: Value) -> tl.tensor:
+def _update(name: str, pointer: Value, mask: Value, combine: Any, operands: tuple[Value, ...], is_used: bool) -> Value:
     """Replace each cell by `combine(cell, *operands)`, and return what the cells held."""
     sub_cores.used.add("atomic")
     dtype = _element_type(pointer, "atomic")
     pointers, active = _lanes(pointer, mask, *operands)
     targets = _active(pointers, active)
     numbers = [decode(_active(_spread(_stored(value, dtype), pointers.shape), active), dtype) for value in operands]
-    before = addresses.read(targets, stored_dtype(dtype), "atomic operation")
-    waiting = np.arange(targets.size)
-    while waiting.size:  # lanes that share a cell take turns
-        firsts = np.unique(targets[waiting], return_index=True)[1]
-        lanes, waiting = waiting[firsts], np.delete(waiting, firsts)
-        before[lanes] = addresses.read(targets[lanes], before.dtype)
-        after = combine(decode(before[lanes], dtype), *(operand[lanes] for operand in numbers))
-        addresses.write(targets[lanes], encode(after, dtype))
-    result = before.reshape(pointers.shape) if active is None else np.full(pointers.shape, undefined(dtype))
+    shares_cells = is_used and not program.current.is_dry and len(np.unique(targets)) < len(targets)
+    limits.check(f"tl.atomic_{name}", dtype=dtype.name, returns_for_shared_cells=shares_cells)
+
+    def change(cells: Array, lanes: Array) -> Array:
+        return encode(combine(decode(cells, dtype), *(operand[lanes] for operand in numbers)), dtype)
+
+    before = addresses.update(targets, stored_dtype(dtype), change, is_used=is_used)
+    result = before.reshape(pointers.shape) if active is None else np.zeros(pointers.shape, before.dtype)
     if active is not None:
+        result[...] = undefined(dtype) if is_used else 0
         result[active] = before
     return wrap(TensorHandle(result, dtype), block=is_block(pointer))
 
 
-def _atomic(combine: Any, pointer: Value, val: Value, mask: Value = None, sem: Any = None, scope: Any = None) -> Value:
-    return _update(pointer, mask, combine, val)
+def _atomic(
+    name: str,
+    combine: Any,
+    pointer: Value,
+    val: Value,
+    mask: Value = None,
+    sem: object = None,
+    scope: object = None,
+    *,
+    _is_used: bool = True,
+) -> Value:
+    return _update(name, pointer, mask, combine, (val,), _is_used)
 
 
 for _name, _combine in {
@@ -244,15 +265,17 @@ for _name, _combine in {
     "xor": np.bitwise_xor,
     "xchg": lambda old, new: new,
 }.items():
-    provides(f"atomic_{_name}")(functools.partial(_atomic, _combine))
+    provides(f"atomic_{_name}")(functools.partial(_atomic, _name, _combine))
 
 
 @provides("atomic_cas")
-def atomic_cas(pointer: Value, cmp: Value, val: Value, sem: object = None, scope: object = None) -> tl.tensor:
+def atomic_cas(
+    pointer: Value, cmp: Value, val: Value, sem: object = None, scope: object = None, *, _is_used: bool = True
+) -> tl.tensor:
     def swap(old: Array, expected: Array, new: Array) -> Array:
         return np.where(old == expected, new, old)
 
-    return _update(pointer, None, swap, cmp, val)
+    return _update("cas", pointer, None, swap, (cmp, val), _is_used)
 
 
 @provides("index_select_simd")

@@ -19,6 +19,7 @@ from npu_testkit._sim.triton.builder import to_tensor
 from npu_testkit._sim.triton.language.registry import provides
 from npu_testkit._sim.triton.values import Value, integer, numbers_of, plain, stored_dtype, wrap
 
+_MOST_DRY_ROUNDS = 4096
 NOT_MODELLED = "copy copy_from_ub_to_l1 custom div_rz fixpipe gather_out_to_ub index_put scatter_ub_to_out".split()
 
 
@@ -32,6 +33,13 @@ def truth(condition: Value) -> bool:
     if condition.handle.data.size != 1:
         raise BlockConditionError(f"a condition must be one value, and this is {condition.type}; use tl.where")
     return bool(numbers_of(condition).item())
+
+
+def goes_on(condition: Value) -> bool:
+    """Test a `while` loop. In a dry run every load gives zero, so the loop might never end."""
+    if program.current.is_dry:
+        program.current.rounds += 1
+    return program.current.rounds < _MOST_DRY_ROUNDS and truth(condition)
 
 
 @provides("static_range")
@@ -54,7 +62,9 @@ def loop(arg1: Value, arg2: Value = None, step: Value = None, *hints: object, **
         raise TypeError(f"a loop's bounds must be integers, and are {', '.join(str(bound.dtype) for bound in bounds)}")
     dtype = max((bound.dtype for bound in bounds), key=lambda dtype: dtype.primitive_bitwidth)
     stored = stored_dtype(dtype)
-    for value in range(*map(integer, bounds)):
+    start, end, stride = map(integer, bounds)
+    values = range(start, end, stride or int(program.current.is_dry))
+    for value in (values[0], values[-1]) if program.current.is_dry and len(values) > 2 else values:
         yield wrap(TensorHandle(np.array([value], stored), dtype), block=False)
 
 
@@ -66,7 +76,8 @@ def static_assert(cond: Value, msg: str = "") -> None:
 
 @provides("device_assert")
 def device_assert(cond: Value, msg: str = "", mask: Value = None) -> None:
-    if not (numbers_of(plain(cond)).astype(bool) | ~numbers_of(True if mask is None else mask)).all():
+    holds = numbers_of(plain(cond)).astype(bool) | ~numbers_of(True if mask is None else mask)
+    if not (holds.all() or program.current.is_dry):
         raise program.fault(f"assertion failed: {msg}".removesuffix(": "))
 
 
@@ -83,6 +94,8 @@ def static_print(*values: Value, sep: str = " ", end: str = "\n", file: object =
 
 @provides("device_print")
 def device_print(prefix: str, *args: Value, hex: bool = False) -> None:
+    if program.current.is_dry:
+        return
     with np.printoptions(formatter={"int": "{:#x}".format} if hex else None):
         print(f"pid {program.current.id} {prefix}", *map(numbers_of, args))
 
@@ -106,7 +119,7 @@ def scope(core_mode: str, **hints: object) -> AbstractContextManager[None]:
 
 @provides("sync_block_all")
 def sync_block_all(mode: str, event_id: int) -> None:
-    if math.prod(program.current.grid) > 1:
+    if math.prod(program.current.grid) > 1 and not program.current.is_dry:
         raise program.not_modelled("`sync_block_all` between several programs, which it runs one after another")
 
 
