@@ -57,6 +57,21 @@ def launch_add(block, n=100, dtype=torch.float32, **options):
 OVERFLOW = [["MLIRCompilationError", "error: ub overflow, requires 3072000 bits while 1572864 bits available!"]]
 
 
+def test_the_answer_of_a_killed_compiler_is_not_kept(answers):
+    answers += [[["CalledProcessError", "bishengir-compile died with <Signals.SIGKILL: 9>"]], OVERFLOW]
+    with pytest.warns(nt.WeakCheckWarning, match="inconclusive"):
+        launch_add(128)
+    verdict._verdict.cache_clear()
+    with pytest.raises(nt.UnsupportedError, match="overflow"):
+        launch_add(128)
+
+
+def test_a_dry_run_compiles(answers):
+    answers.append(OVERFLOW)
+    with nt.sim.dry_run(), pytest.raises(nt.UnsupportedError, match="overflow"):
+        launch_add(2**16, n=2**30)
+
+
 def test_each_distinct_launch_is_compiled_once_and_kept_on_disk(answers, tmp_path, monkeypatch):
     answers += [[], OVERFLOW, [], []]
     for _ in range(2):

@@ -1,5 +1,8 @@
 """Launches: arguments, a card's limits, the driver, autotuning, and the import hook."""
 
+import textwrap
+from types import SimpleNamespace
+
 import pytest
 import torch
 import triton
@@ -7,6 +10,7 @@ import triton.language as tl
 
 import npu_testkit as nt
 from npu_testkit._base import chips, current_run
+from npu_testkit._device.selection import backend
 from npu_testkit._sim import state
 from npu_testkit._sim.triton import switches
 from tests.processes import run_python
@@ -21,7 +25,7 @@ def ones(n=10, **options):
 
 @triton.jit
 def last_program(out):
-    tl.store(out, tl.program_id(0) * 10 + tl.program_id(1))
+    tl.atomic_xchg(out, tl.program_id(0) * 10 + tl.program_id(1))
 
 
 def test_a_launch_with_options_and_a_grid_function(monkeypatch):
@@ -29,10 +33,8 @@ def test_a_launch_with_options_and_a_grid_function(monkeypatch):
     out = ones()
     add[lambda meta: (triton.cdiv(meta["n"], meta["BLOCK"]),)](ones(), ones(), out, 10, BLOCK=3, multibuffer=False)
     assert out.tolist() == [2] * 10
-    assert current_run.tallies == {
-        "Triton kernels interpreted": {"tests.triton.kernels.add"},
-        "Triton kernels compiled": set(),
-    }
+    assert current_run.tallies["Triton kernels interpreted"] == {"tests.triton.kernels.add"}
+    assert current_run.tallies["Triton kernels compiled"] == set()
 
 
 def test_bad_launches_are_refused():
@@ -123,7 +125,7 @@ def test_the_driver_knows_the_chip(monkeypatch):
         triton.testing.do_bench(lambda: None)
 
 
-def tuned(*blocks, **options):
+def tuned(*blocks, calls=1, **options):
     from triton.runtime.libentry import libentry
 
     @libentry()
@@ -135,21 +137,107 @@ def tuned(*blocks, **options):
         tl.atomic_add(out, BLOCK)
 
     out = ones(1) - 1
-    accumulate[(1,)](out, 8)
+    for _ in range(calls):
+        accumulate[(1,)](out, 8)
     return out.item()
 
 
-def test_autotuning_runs_one_configuration_once():
+def test_a_first_call_runs_each_configuration_and_then_the_first():
     with switches.watch() as seen:
-        assert tuned(2, 4, 8) == 2
+        assert tuned(2, 4, 8) == 2 + 4 + 8 + 2
     assert seen.configurations == 3
+    assert tuned(2, 4, 8, reset_to_zero=["out"]) == tuned(2, 4, 8, restore_value=["out"]) == 2
+    assert tuned(2, 4, calls=3) == 2 + 4 + 3 * 2
     with switches.switched(configuration=2):
         assert (tuned(2, 4, 8), tuned(2, 4)) == (8, 2)
     assert tuned(2, 4, prune_configs_by={"early_config_prune": lambda configs, *_, **__: configs[1:]}) == 4
 
 
+def test_a_tuner_of_ones_own_gets_timings_under_a_key_that_no_card_has():
+    configs = [triton.Config({"BLOCK": 16})]
+    tuner, out = triton.runtime.Autotuner(add, add.arg_names, configs, [], None, None), ones()
+    tuner.nargs = {}
+    assert tuner._bench(ones(), ones(), out, 10, grid=(1,), config=configs[0]) == [1, 1, 1]
+    assert out.tolist() == [2] * 10
+    assert add.cache_key != add.hash is not None
+
+
+def test_a_pointer_needs_only_an_address_and_a_dtype():
+    out = ones()
+    pointer = SimpleNamespace(data_ptr=out[6:].data_ptr, dtype=out.dtype)
+    add[(1,)](ones(), ones(), pointer, 3, 4)
+    assert out.tolist() == [1] * 6 + [2] * 3 + [1]
+    with pytest.raises(RuntimeError, match="out of bounds at index 4 of `out`"):
+        add[(1,)](ones(), ones(), pointer, 5, 8)
+    with pytest.raises(ValueError, match="no tensor on the device"):
+        add[(1,)](ones(), ones(), SimpleNamespace(data_ptr=lambda: 64, dtype=out.dtype), 3, 4)
+
+
+def test_what_libraries_import(restored_imports):
+    nt.compat.install()
+    from tbe.common.platform import get_soc_spec, set_current_compile_soc_info
+    from triton.experimental.tle import language
+    from triton.language.extra.cann.libdevice import erf
+
+    @triton.jit
+    def kernel(x):
+        tl.store(x, erf(language.dsa.extract_element(tl.load(x + tl.arange(0, 2)), (1,))))
+
+    set_current_compile_soc_info(torch.npu.get_device_name())
+    assert get_soc_spec("UB_SIZE") == 192 * 1024
+    with pytest.raises(NotImplementedError, match="L2_SIZE"):
+        get_soc_spec("L2_SIZE")
+    kernel[(1,)](x := ones(2))
+    assert x[0].item() == pytest.approx(0.8427, abs=1e-4)
+    assert kernel.cache_key != add.cache_key
+
+
+def test_known_limits_and_defects_warn(monkeypatch):
+    @triton.jit
+    def places(counter, out):
+        at = tl.arange(0, 4)
+        tl.atomic_add(counter + 0 * at, 1)
+        if out is not None:
+            tl.store(out + at, tl.atomic_add(counter + 0 * at, 1))
+
+    def found(launch, *args):
+        with backend().collect_findings() as findings:
+            launch(*args)
+        return " ".join(finding.limit for finding in findings)
+
+    assert not found(places[(2,)], ones(1), None)
+    assert "get back wrong values" in found(places[(1,)], ones(1), ones(4))
+    assert "int64" in found(places[(1,)], ones(1).long(), None)
+    assert "without programs" in found(places[(0,)], ones(1), None)
+    monkeypatch.setattr(state, "chip", chips.identify("Ascend310P3"))
+    assert "no such chip" in found(places[(1,)], ones(1), None)
+
+
+def test_the_audit_and_the_report_list_masks_that_were_never_false(tmp_path):
+    (tmp_path / "test_masks.py").write_text(
+        textwrap.dedent("""
+            import torch, triton, triton.language as tl
+
+            @triton.jit
+            def kernel(x, n):
+                at = tl.arange(0, 4)
+                tested = tl.load(x + at, at < n, 0)
+                tl.store(x + at, tested, at < 4)
+
+            def test_it():
+                kernel[(1,)](torch.ones(4, device="npu"), 3)
+        """)
+    )
+    options = "--npu-compat", "--npu-audit", "--npu-report=page.html"
+    text = run_python("-m", "pytest", *options, cwd=tmp_path).stdout
+    assert "1 of 2 Triton masks never false" in text
+    for shown in (text, (tmp_path / "page.html").read_text()):
+        assert "test_masks.py:8: tl.store" in shown
+        assert "test_masks.py:7" not in shown
+
+
 def test_autotuning_passes_over_what_does_not_compile():
-    assert tuned(3, 4) == 4
+    assert tuned(3, 4) == 4 + 4
     with pytest.raises(triton.CompilationError, match="uneven"):
         tuned(3, 5)
     with pytest.raises(NotImplementedError, match="automatic tiling"):

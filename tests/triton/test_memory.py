@@ -129,7 +129,7 @@ def test_only_lanes_without_other_hold_poison(dtype):
     x, out = count(1, dtype) + 1, count(6, dtype)
     with switches.watch() as seen:
         tails[(1,)](x, out)
-    assert seen.undefined_lanes
+    assert [line.rpartition(": ")[2] for line in seen.undefined] == ["tl.store(out + at, tl.load(x + at, at < 1))"]
     assert out.tolist() == [1, 0, 1, 0, 1, 0]
     with switches.switched(poison=lambda dtype: 64):
         tails[(1,)](x, out)

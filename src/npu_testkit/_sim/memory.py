@@ -159,8 +159,8 @@ def memory_of(storage: torch.UntypedStorage) -> Memory:
     return memory
 
 
-def storage_of(memory: Memory) -> torch.UntypedStorage:
-    storage = _storage_over(memory.host.data_ptr(), DEVICES[memory.card], memory.host.nbytes())
+def storage_of(memory: Memory, address: int = 0) -> torch.UntypedStorage:
+    storage = _storage_over(address or memory.host.data_ptr(), DEVICES[memory.card], memory.host.nbytes())
     storage._npu_memory = memory
     return storage  # type: ignore[no-any-return]
 

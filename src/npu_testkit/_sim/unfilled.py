@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,20 +16,17 @@ from npu_testkit._sim import machine
 from npu_testkit._sim.triton import switches
 
 NO_VALUES = "This tensor comes from npu_testkit.sim.dry_run(), which computes nothing, so it has no values to read"
-
-
-def _has_no_values(storage: torch.UntypedStorage) -> bool:
-    held = getattr(storage, "_npu_memory", None)
-    return held is not None and held.host.device.type == "meta"
+_NOWHERE = 1 << 62  # above every real address
+_addresses = itertools.cycle(range(_NOWHERE, _NOWHERE + (1 << 60), 1 << 46))
 
 
 def refuse(storage: torch.UntypedStorage) -> None:
-    if not storage.data_ptr() and _has_no_values(storage):
+    if storage.data_ptr() >= _NOWHERE:
         raise RuntimeError(NO_VALUES)
 
 
 def mark_written(storage: torch.UntypedStorage, what: str) -> None:
-    if storage.nbytes() and not _has_no_values(storage):
+    if storage.nbytes() and storage.data_ptr() < _NOWHERE:
         raise RuntimeError(
             f"A dry run writes to {what}, which was made before it began and would keep its old values. "
             "Make that tensor inside the `with` block."
@@ -84,7 +82,7 @@ class _ShapesOnly(TorchDispatchMode):
             if id(result) in originals:
                 return originals[id(result)]
             held = memory.Memory(machine.card_of(devices[0]), result.untyped_storage(), memory.geometry_of(result))
-            return memory.device_view(memory.storage_of(held), held.geometry)
+            return memory.device_view(memory.storage_of(held, next(_addresses)), held.geometry)
 
         return map_tensors(on_device, results)
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import torch
 
-from npu_testkit._base import current_run
 from npu_testkit._base.errors import MismatchError
 from npu_testkit._base.probe_settings import reproducers_folder
 from npu_testkit._checks.function import explanation, summary
@@ -35,6 +34,8 @@ from npu_testkit._probes.selection import Selection
 from npu_testkit._probes.variant import Subject, Variant
 from npu_testkit._reproducer import of_a_call
 from npu_testkit._reproducer.writer import in_new_folder
+from npu_testkit._sim.limits import reporting
+from npu_testkit._sim.limits.kinds import Limit
 from npu_testkit._sim.triton import switches
 from npu_testkit._verdict import weak_checks
 from npu_testkit._verdict.contract import failure, fallback_problem
@@ -167,7 +168,8 @@ def _examine(case: Case, options: FunctionOptions) -> Checked:
     for note in skipped:
         print(f"npu-testkit: {title}: {note}", file=sys.stderr)
     for defect, description in search.attempts.defects.items():
-        current_run.report_finding(dataclasses.replace(defect, limit=f"with {description}, {defect.limit}"))
+        limit = Limit(f"with {description}, {defect.limit}", defect.source, defect.advice, deviates=True)
+        reporting.report(defect.operator, limit, backend().info.name)
     if search.failures:
         first = search.failures[0]
         smaller = search.shrink(first)

@@ -18,6 +18,7 @@ _CONDITIONS = (
     Condition(
         LAUNCH,
         Limit("Huawei's Triton lists no such chip as supported", TRITON_MANUAL, "use torch's operators on this chip"),
+        lambda call: True,
         chips=FIRST_GENERATION,
     ),
     Condition(

@@ -111,7 +111,7 @@ def from_host(addresses: Array) -> Array:
     candidates = _reachable()
     while unknown.any() and (candidate := next(candidates, None)):
         storage, region = candidate
-        offsets = pointers - np.uint64(storage.data_ptr() or _SPACING)  # an unfilled one has no address
+        offsets = pointers - np.uint64(storage.data_ptr())
         inside = unknown & (offsets < storage.nbytes())
         if inside.any():
             base = region.base if region else add("a tensor reached by its address", storage)

@@ -71,8 +71,8 @@ def end_program() -> None:
 class Shadow:
     """The accesses to one storage, in cells of the smallest element that has been used.
 
-    For each cell it keeps the first reader, and twice the last writer, plus one if a writer changed the value.
-    Both count down from `_NOBODY`, so that the zeros of untouched pages mean that there is none.
+    Each cell has a mark for its first reader, and one for its last writer, which is odd once the value has changed.
+    Marks count down from `_NOBODY` in steps of two, so that the zeros of untouched pages mean no access.
     """
 
     def __init__(self, size: int) -> None:
@@ -81,6 +81,7 @@ class Shadow:
         self._spans: dict[bool, tuple[int, int]] = {}
         self._released: dict[Hashable, _Knowledge] = {}
         self._own_loads: list[int] = []
+        self._has_hidden_writers = False
 
     def _cells(self, offsets: Array, itemsize: int, writes: bool) -> Array:
         if not self._unit:
@@ -117,12 +118,15 @@ class Shadow:
             return
         assert writers is not None
         changes = changes if len(changes) == len(cells) else changes.repeat(len(cells) // len(changes))
-        if False in self._spans:
+        if False in self._spans or self._has_hidden_writers:
             self._check(action, cells, self._readers[cells] * changes, name)
+        if action == "store" and len(offsets) == 1 and program.current.id in self._released.get(int(offsets[0]), ()):
+            self._released[int(offsets[0])][program.current.id] = len(_launch.accesses) - 1  # it gives a lock back
         if writers.any():
             self._check(action, cells, writers * changes, name)
-            if not changes.all():  # a later change by this program must still meet the earlier writer
-                self._readers[cells] = np.maximum(self._readers[cells], writers * ~changes)
+            if action != "store" or not changes.all():  # a later change must still meet the writer that this hides
+                self._has_hidden_writers = True
+                self._readers[cells] = np.maximum(self._readers[cells], writers * (~changes | (action != "store")))
             changes = changes | (writers & 1).astype(bool)
         self._writers[cells] = changes + np.int32(mark - 1)
 
