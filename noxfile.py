@@ -247,6 +247,13 @@ def triton_operators(session):
     session.run("python", "checks/triton_operators.py", *session.posargs)
 
 
+@nox.session
+def triton_mutants(session):
+    """Plant faults in Liger-Kernel's Triton kernels, given its checkout, and count what notices: `-- FOLDER`."""
+    install(session, "transformers==5.14.1", extras=("pytest", "triton"))
+    session.run("python", "-m", "checks.triton_mutants", *session.posargs, env=ONE_THREAD)
+
+
 @nox.session(python="3.11")
 def serving(session):
     """Generate with vllm-ascend, as docs/serving.md says. Arguments name one case: `-- qwen3 --graphs --cards 2`."""

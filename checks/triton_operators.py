@@ -137,9 +137,6 @@ def operators(dtype):
     def r(*shape):
         return torch.randn(shape).to(dtype)
 
-    def g(*shape, made=lambda x: x):
-        return made(torch.randn(shape)).to(dtype).requires_grad_()
-
     x, y, w, b, cube = r(53, 896), r(53, 896), r(896), r(896), r(2, 27, 256)
     gating = r(12), r(37, 12), r(37, 12), r(12)
     yield "sgl.activation.swiglu_oai.swiglu_oai_triton", (r(37, 256), 256, 1.7, 2.0), swiglu_oai
@@ -212,9 +209,19 @@ def operators(dtype):
         on_copies,
     )
 
-    x, y, w, b, labels = g(21, 896), g(21, 896), g(896), g(896), torch.randint(896, (21,))
-    logs = [g(21, 896, made=lambda x: x.log_softmax(-1)) for _ in range(2)]
-    chances = g(21, 896, made=lambda x: x.softmax(-1)), r(21, 896).softmax(-1)
+    yield from liger_operators(dtype, 21, 896)
+
+
+def liger_operators(dtype, rows, width):
+    def r(*shape):
+        return torch.randn(shape).to(dtype)
+
+    def g(*shape, made=lambda x: x):
+        return made(torch.randn(shape)).to(dtype).requires_grad_()
+
+    x, y, w, b, labels = g(rows, width), g(rows, width), g(width), g(width), torch.randint(width, (rows,))
+    logs = [g(rows, width, made=lambda x: x.log_softmax(-1)) for _ in range(2)]
+    chances = g(rows, width, made=lambda x: x.softmax(-1)), r(rows, width).softmax(-1)
     yield "liger.swiglu.LigerSiLUMulFunction", (x, y), lambda x, y: F.silu(x) * y
     yield "liger.geglu.LigerGELUMulFunction", (x, y), lambda x, y: F.gelu(x, approximate="tanh") * y
     yield "liger.softmax.LigerSoftmaxFunction", (x,), lambda x: x.softmax(-1)
@@ -228,11 +235,11 @@ def operators(dtype):
     yield (
         "liger.layer_norm.LigerLayerNormFunction",
         (x, w, b, EPS),
-        lambda x, w, b, _: F.layer_norm(x, [896], w, b, EPS),
+        lambda x, w, b, _: F.layer_norm(x, w.shape, w, b, EPS),
     )
     yield (
         "liger.group_norm.LigerGroupNormFunction",
-        (g(3, 8, 100), g(8), g(8), 8, 2, EPS),
+        (g(rows, 8, width), g(8), g(8), 8, 2, EPS),
         lambda x, w, b, _, groups, eps: F.group_norm(x, groups, w, b, eps),
     )
     yield "liger.dyt.LigerDyTFunction", (x, g(1), w, b), lambda x, alpha, w, b: (alpha * x).tanh() * w + b
@@ -243,7 +250,7 @@ def operators(dtype):
     )
     yield (
         "liger.embedding.LigerEmbeddingFunction",
-        (g(50, 256), labels % 50),
+        (g(50, width), labels % 50),
         lambda table, ids: F.embedding(ids, table),
     )
     yield (
@@ -259,10 +266,11 @@ def operators(dtype):
     )
     yield "liger.jsd.LigerJSDFunction", (logs[0], logs[1].detach()), jsd
     yield "liger.tvd.LigerTVDLossFunction", chances, lambda p, q: (p - q).abs().sum() / 2 / len(p), narrowed
+    half = -(-width // 2)
     yield (
         "liger.rope.LigerRopeFunction",
-        (g(2, 4, 9, 64), g(2, 2, 9, 64), r(1, 9, 32).repeat(1, 1, 2), r(1, 9, 32).repeat(1, 1, 2)),
-        lambda q, k, cos, sin: tuple(rotated(x, cos[..., :32], sin[..., :32]) for x in (q, k)),
+        (g(2, 4, rows, 2 * half), g(2, 2, rows, 2 * half), *(r(1, rows, half).repeat(1, 1, 2) for _ in range(2))),
+        lambda q, k, cos, sin: tuple(rotated(x, cos.chunk(2, -1)[0], sin.chunk(2, -1)[0]) for x in (q, k)),
     )
 
 

@@ -116,6 +116,12 @@ def touch(tensor: Tensor, writes: bool, part: Footprint = None, timeline: Timeli
     held = memory.memory_of(tensor.untyped_storage())
     if part is None and (geometry := memory.geometry_of(tensor)) != held.geometry:
         part = geometry
+    touch_memory(held, writes, part, timeline)
+
+
+def touch_memory(held: memory.Memory, writes: bool, part: Footprint, timeline: Timeline | None = None) -> None:
+    if running.timeline is None:
+        return
     timeline = timeline or running.timeline
     if timeline.card != held.card:  # a copy between cards, which waits for both
         timeline = timelines.chosen.timelines[held.card]

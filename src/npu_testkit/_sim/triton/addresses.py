@@ -74,9 +74,9 @@ def note_accesses() -> None:
     """Tell the detector of races between streams which bytes the launch has read and written."""
     from npu_testkit._sim import memory, queue  # they need the device, which may start after Triton is imported
 
-    for own, storage in {region.shadow: region.storage for region in _regions}.items():
-        for writes, part in own.footprints() if storage.device.type == "npu" else ():
-            queue.touch(memory.device_view(storage, memory.byte_geometry(storage.nbytes())), writes, part)
+    for own, region in {region.shadow: region for region in _regions}.items():
+        for writes, part in own.footprints() if region.storage.device.type == "npu" else ():
+            queue.touch_memory(memory.memory_of(region.storage), writes, part)
 
 
 def add(name: str, storage: torch.UntypedStorage, first: int = 0, tensor: torch.Tensor | None = None) -> int:
@@ -163,8 +163,11 @@ def update(pointers: Array, dtype: np.dtype[Any], change: Callable[[Array, Array
     return found
 
 
-def _checked(pointers: Array, dtype: np.dtype[Any], action: Action) -> list[tuple[Any, _Region, Array]]:
-    """Return for each storage its lanes, its region and their offsets, or raise if any lane is outside."""
+def _checked(pointers: Array, dtype: np.dtype[Any], action: Action) -> list[tuple[Any, _Region, Any]]:
+    """Return for each storage its lanes, its region and their offsets, or raise if any lane is outside.
+
+    The offsets of a plain load or store without gaps are a slice, which is much faster.
+    """
     if not pointers.size:
         return []
     region = _region_of(int(pointers[0]))
@@ -175,6 +178,10 @@ def _checked(pointers: Array, dtype: np.dtype[Any], action: Action) -> list[tupl
             unfilled.mark_written(region.storage, f"{region.name} of the Triton kernel {program.current.kernel}")
         return []
     if region:
+        first, last, step = int(pointers[0]) - region.base, int(pointers[-1]) - region.base, dtype.itemsize
+        is_dense = last - first == (pointers.size - 1) * step and 0 <= first <= last < len(region.cells(dtype))
+        if is_dense and action in ("load", "store") and (pointers[1:] - pointers[:-1] == step).all():
+            return [(slice(None), region, slice(first, last + 1, step))]
         offsets = pointers - np.uint64(region.base)
         if int(offsets.max()) < len(region.cells(dtype)):  # unsigned, so an offset before the start is large too
             return [(slice(None), region, offsets.view(np.int64))]

@@ -7,6 +7,7 @@ operation on a cell, and that access came before the other's atomic operation on
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -83,24 +84,29 @@ class Shadow:
         self._own_loads: list[int] = []
         self._has_hidden_writers = False
 
-    def _cells(self, offsets: Array, itemsize: int, writes: bool) -> Array:
+    def _cells(self, offsets: Any, itemsize: int, writes: bool) -> Any:
         if not self._unit:
             self._unit = itemsize
-            self._readers, self._writers = np.zeros((2, self._size // itemsize + 1), np.int32)
+            pages = mmap.mmap(-1, 8 * (self._size // itemsize + 1), access=mmap.ACCESS_COPY)  # np.zeros may fill them
+            self._readers, self._writers = np.frombuffer(pages, np.int32).reshape(2, -1)
         elif itemsize < self._unit:
             parts, self._unit = self._unit // itemsize, itemsize
             self._readers, self._writers = self._readers.repeat(parts), self._writers.repeat(parts)
+        is_dense, parts = isinstance(offsets, slice), itemsize // self._unit
+        low, high = (offsets.start, offsets.stop - 1) if is_dense else (int(offsets.min()), int(offsets.max()))
         start, stop = self._spans.get(writes, (self._size, 0))
-        self._spans[writes] = min(start, int(offsets.min())), max(stop, int(offsets.max()) + itemsize)
+        self._spans[writes] = min(start, low), max(stop, high + itemsize)
+        if is_dense:
+            return slice(low // self._unit, high // self._unit + parts)
         cells = offsets >> (self._unit.bit_length() - 1)
-        return cells if itemsize == self._unit else (cells[:, None] + np.arange(itemsize // self._unit)).reshape(-1)
+        return cells if parts == 1 else (cells[:, None] + np.arange(parts)).reshape(-1)
 
-    def note(self, action: Action, offsets: Array, itemsize: int, changes: Any, name: Callable[[int], str]) -> None:
+    def note(self, action: Action, offsets: Any, itemsize: int, changes: Any, name: Callable[[int], str]) -> None:
         """Check an access against the earlier ones, and record it.
 
         Args:
             action: Its kind.
-            offsets: The first byte of each element.
+            offsets: The first byte of each element, as an array or a slice.
             itemsize: The bytes of each.
             changes: For a write, which elements get another value. None for a read.
             name: Says which element starts at a byte.
@@ -117,11 +123,11 @@ class Shadow:
             self._readers[cells] = np.maximum(self._readers[cells], mark)
             return
         assert writers is not None
-        changes = changes if len(changes) == len(cells) else changes.repeat(len(cells) // len(changes))
+        changes = changes if itemsize == self._unit else changes.repeat(itemsize // self._unit)
         if False in self._spans or self._has_hidden_writers:
             self._check(action, cells, self._readers[cells] * changes, name)
-        if action == "store" and len(offsets) == 1 and program.current.id in self._released.get(int(offsets[0]), ()):
-            self._released[int(offsets[0])][program.current.id] = len(_launch.accesses) - 1  # it gives a lock back
+        if isinstance(offsets, slice) and program.current.id in (lock := self._released.get(offsets.start, {})):
+            lock[program.current.id] = len(_launch.accesses) - 1  # a plain store gives it back
         if writers.any():
             self._check(action, cells, writers * changes, name)
             if action != "store" or not changes.all():  # a later change must still meet the writer that this hides
@@ -130,7 +136,7 @@ class Shadow:
             changes = changes | (writers & 1).astype(bool)
         self._writers[cells] = changes + np.int32(mark - 1)
 
-    def _check(self, action: Action, cells: Array, marks: Array, name: Callable[[int], str]) -> None:
+    def _check(self, action: Action, cells: Any, marks: Array, name: Callable[[int], str]) -> None:
         others = marks > _NOBODY - 2 * _launch.first_own
         if not others.any():
             return
@@ -141,7 +147,9 @@ class Shadow:
             elif earlier.action == "volatile load" or earlier.action == action == "atomic operation":
                 continue
             elif not _launch.is_ordered(number):
-                text = _described(earlier, name(int(cells[marks == mark][0]) * self._unit))
+                lane = int((marks == mark).argmax())
+                cell = cells.start + lane if isinstance(cells, slice) else int(cells[lane])
+                text = _described(earlier, name(cell * self._unit))
                 if action == "load" and earlier.action == "atomic operation":
                     _launch.doubts.setdefault(self, text)
                 else:
