@@ -28,8 +28,14 @@ SMALL = 6, 64
 SHAPES = (1, 1), (5, 33), (7, 100), (130, 17), (401, 40), (3, 1025), (2, 4099), (2, 16391), (2, 40001)
 SECONDS = 200  # a mutant may never end
 OWN_CASES = 3
-# What the unchanged operators fail, and why. The manual's measurements list those that are faults.
-SKIPPED = collections.defaultdict(list)
+# The probes that find a true fault in the unchanged operator.
+SKIPPED = {
+    "softmax": ["sizes: blocks"],  # the kernel for rows above 8,192 calls tl.float32 as a function
+    "poly_norm": ["sizes: blocks"],  # for rows above 2,048, all programs store their sums to the same cells
+    "sparsemax": ["values: nan", "values: inf"],  # it gives zeros
+    "group_norm": ["sizes: empty", "sizes: blocks", "sizes: large"],  # it reads past the end of a large batch
+    "rope": ["layouts: permuted", "sizes: one"],  # it overwrites q and k; it takes the wrong stride for one token
+}
 
 
 def changes(node, strides):
@@ -88,7 +94,7 @@ def case(name, dtype, shape):
 def probe(name, **options):
     for dtype, probes in ((torch.bfloat16, ()), (torch.float32, ()), (torch.float32, "all")):
         kernel, args, reference = case(name, dtype, SMALL)
-        skipped = ["sizes: grid", *SKIPPED[name.split(".")[1]]]
+        skipped = ["sizes: grid", *SKIPPED.get(name.split(".")[1], ())]
         nt.assert_parity(kernel, args, reference=reference, probes=probes, skip_probes=skipped, **options)
 
 

@@ -80,6 +80,11 @@ def rotated(x, cos, sin):
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
+def rope(q, k, cos, sin):
+    assert q.shape[::2] == k.shape[::2] and cos.shape == sin.shape == (1, *q.shape[2:])
+    return tuple(rotated(x, cos.chunk(2, -1)[0], sin.chunk(2, -1)[0]) for x in (q, k))
+
+
 def wide(x):
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
@@ -240,13 +245,13 @@ def liger_operators(dtype, rows, width):
     yield (
         "liger.group_norm.LigerGroupNormFunction",
         (g(rows, 8, width), g(8), g(8), 8, 2, EPS),
-        lambda x, w, b, _, groups, eps: F.group_norm(x, groups, w, b, eps),
+        lambda x, w, b, channels, groups, eps: F.group_norm(x, groups, w.view(channels), b, eps),
     )
     yield "liger.dyt.LigerDyTFunction", (x, g(1), w, b), lambda x, alpha, w, b: (alpha * x).tanh() * w + b
     yield (
         "liger.poly_norm.LigerPolyNormFunction",
         (x, g(3), g(), EPS, False),
-        lambda x, w, b, *_: rms(x**3, w[0]) + rms(x**2, w[1]) + rms(x, w[2]) + b,
+        lambda x, w, b, *_: sum(rms(x**power, each) for power, each in zip((3, 2, 1), w, strict=True)) + b,
     )
     yield (
         "liger.embedding.LigerEmbeddingFunction",
@@ -262,7 +267,7 @@ def liger_operators(dtype, rows, width):
     yield (
         "liger.kl_div.LigerKLDivLossFunction",
         (logs[0], chances[1]),
-        lambda log_q, p: F.kl_div(wide(log_q), wide(p), reduction="batchmean"),
+        lambda log_q, p: (wide(p) * (wide(p).clamp(min=1e-10).log() - log_q)).sum() / len(p),
     )
     yield "liger.jsd.LigerJSDFunction", (logs[0], logs[1].detach()), jsd
     yield "liger.tvd.LigerTVDLossFunction", chances, lambda p, q: (p - q).abs().sum() / 2 / len(p), narrowed
@@ -270,7 +275,7 @@ def liger_operators(dtype, rows, width):
     yield (
         "liger.rope.LigerRopeFunction",
         (g(2, 4, rows, 2 * half), g(2, 2, rows, 2 * half), *(r(1, rows, half).repeat(1, 1, 2) for _ in range(2))),
-        lambda q, k, cos, sin: tuple(rotated(x, cos.chunk(2, -1)[0], sin.chunk(2, -1)[0]) for x in (q, k)),
+        rope,
     )
 
 
