@@ -30,7 +30,6 @@ from npu_testkit._verdict.trial import Outcome, try_on_device
 
 _STOCK_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn")
 _IN_PLACE_OF_NAN = 0.3, 1000, -300
-_AS_BADLY = 16
 _HALF = torch.finfo(torch.float16)
 _PRODUCTS = {**operators.CONVOLUTIONS, **operators.MATRIX_PRODUCTS, **operators.FUSED_PRODUCTS}
 
@@ -43,8 +42,6 @@ def excuse(subject: Subject, variant: Variant, reference: Reference, outcome: Ou
         return "one rounding of these inputs changes the result grossly"
     if variant.case.is_same_code and all(leaf.pattern in (ILL_CONDITIONED, CPU_IS_WRONG) for leaf in missed):
         return "the same code fails on the CPU too, in the device's dtype"
-    if variant.kind == "tiny" and is_about_values and _cancels_as_badly(reference, outcome, missed):
-        return "the reference's own formula leaves only rounding noise there"
     if variant.kind == "scalars" and outcome.error and subject.launches.kernels:
         return "a Triton kernel takes a tensor for a pointer, and says so"
     if variant.control and not try_on_device(reference, Setting()).passed:
@@ -92,16 +89,6 @@ def _is_masked_out(reference: Reference, outcome: Outcome, missed: list[LeafComp
             is_hidden &= ~outcome.values[path].isnan()
             expected[path] = first.expected[path].where(is_hidden, reference.expected[path])
         return all(evaluate(outcome.values[path], each).passed for path, each in expected.items())
-    return False
-
-
-def _cancels_as_badly(reference: Reference, outcome: Outcome, missed: list[LeafComparison]) -> bool:
-    """Tell whether a result that the device misses is grossly wrong on the CPU too, in the device's dtype."""
-    native = reference.native.values(reference.before) if reference.has_native else {}
-    for path in (leaf.path for leaf in missed if leaf.path in native):
-        cpus, own = (relative_error(side[path], reference.expected[path]) for side in (native, outcome.values))
-        if cpus > GROSS and own <= _AS_BADLY * cpus:
-            return True
     return False
 
 
