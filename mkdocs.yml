@@ -67,37 +67,25 @@ nav:
   - 中文简介: README.zh-CN.md
   - Getting started: getting-started.md
   - Test an operator:
-      - TestCase: testcase.md
-      - Inputs, cases and skips: cases.md
+      - TestCase, inputs and cases: testcase.md
+      - Compare two values: comparing.md
       - Check against the CPU: parity.md
       - Probes: probes.md
       - Triton kernels: triton.md
       - Record a slow reference: goldens.md
-  - Judge a result:
-      - Compare two values: comparing.md
-      - Accuracy standards: standards.md
   - Port a model:
       - Find what a card refuses: portability.md
-      - Find the wrong layer: layers.md
-      - Compare with another machine: recordings.md
-      - Find the wrong operator: operator-parity.md
-      - Check training steps: training.md
-      - Capture gradients: gradients.md
-      - Several cards: distributed.md
+      - Layers, operators and training: models.md
+      - Several ranks: distributed.md
   - Run a suite:
       - Move from torch_npu.testing: migrating.md
       - pytest: pytest.md
-      - The HTML report: reports.md
-      - Choose a device: devices.md
   - Work without a card:
       - The simulator: simulator.md
-      - Streams, graphs and memory: streams.md
-      - Test a serving stack: serving.md
+      - Streams, graphs and serving: streams.md
       - torch_npu operators: operators.md
-      - Storage formats: formats.md
   - Reference:
       - API: api.md
-      - Limits: limits.md
       - Measurements: measurements.md
       - Changelog: CHANGELOG.md
   - Contribute:

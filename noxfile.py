@@ -256,7 +256,7 @@ def triton_mutants(session):
 
 @nox.session(python="3.11")
 def serving(session):
-    """Generate with vllm-ascend, as docs/serving.md says. Arguments name one case: `-- qwen3 --graphs --cards 2`."""
+    """Generate with vllm-ascend, as docs/streams.md says. Arguments name one case: `-- qwen3 --graphs --cards 2`."""
     install(session, *group("serving"), extras=())
     alone = "vllm==0.23.0 vllm-ascend==0.23.0 xgrammar compressed-tensors==0.17.0 depyf==0.20.0 astor dill"
     session.install("--no-compile", "--no-deps", *alone.split())

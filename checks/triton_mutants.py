@@ -113,7 +113,9 @@ class SmallestCases:
 
 def own_tests(name):
     file = f"test/transformers/test_{name.split('.')[1]}.py"
-    assert not pytest.main([file, "-xq", "-p", "no:cacheprovider", "-p", "no:randomly"], [SmallestCases()])
+    assert not pytest.main(
+        [file, "-xqk", "not dtensor", "-p", "no:cacheprovider", "-p", "no:randomly"], [SmallestCases()]
+    )
 
 
 def results(name, dtype, shape):

@@ -1,4 +1,4 @@
-"""Generate with vllm-ascend on the device, and hold each token to transformers on the CPU. See docs/serving.md.
+"""Generate with vllm-ascend on the device, and hold each token to transformers on the CPU. See docs/streams.md.
 
 python -m npu_testkit examples/serve_with_vllm.py MODEL [--graphs] [--cards 2]
 MODEL is a folder or a downloaded model, or a kind of architecture such as qwen3_moe, made tiny with random weights.

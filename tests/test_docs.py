@@ -32,6 +32,17 @@ def test_examples_run(tmp_path):
     assert done.stdout.count("test_page_was_imported PASSED") == len(pages) > 10
 
 
+@pytest.mark.simulator
+def test_each_job_of_the_first_page_finds_its_bug(tmp_path):
+    page = (ROOT / "docs/getting-started.md").read_text(encoding="utf-8")
+    jobs = re.findall(r'^```python title="(.*?)"\n(.*?)^```\n\n[^"]*"(.*?)"', page, re.M | re.S)
+    for name, source, _ in jobs:
+        (tmp_path / name).write_text(source, encoding="utf-8")
+    output = run_python("-m", "pytest", "--npu-compat", "--tb=short", cwd=tmp_path).stdout
+    assert "3 failed" in output
+    assert all(says in output for *_, says in jobs), output
+
+
 def numbers(text):
     return set(re.findall(r"[0-9]+(?:[.,][0-9]+)*", text))
 
