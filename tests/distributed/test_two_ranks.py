@@ -1,8 +1,9 @@
-"""What needs a second rank. Starting ranks is slow, so one test runs every `check_` function."""
+"""What needs a second rank. Starting ranks is slow, so one pair runs every `check_` function."""
 
 import contextlib
 import copy
 import os
+import traceback
 from datetime import timedelta
 
 import pytest
@@ -213,8 +214,26 @@ def check_parity(rank, torch_npu):
     dist.barrier(device_ids=[rank])
 
 
+CHECKS = {name.removeprefix("check_"): check for name, check in list(globals().items()) if name.startswith("check_")}
+
+
 @nt.distributed_test(2)
-def test_on_two_ranks():
-    for name, check in list(globals().items()):
-        if name.startswith("check_"):
+def run_every_check(folder):
+    for name, check in CHECKS.items():
+        outcome = folder / f"{name}-{dist.get_rank()}"
+        try:
             check(dist.get_rank(), startup.start()["torch_npu"])
+            outcome.write_text("passed")
+        except (Exception, pytest.fail.Exception):
+            outcome.write_text(traceback.format_exc())
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    run_every_check(folder := tmp_path_factory.mktemp("ranks"))
+    return folder
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_on_two_ranks(name, outcomes):
+    assert [(outcomes / f"{name}-{rank}").read_text() for rank in (0, 1)] == ["passed"] * 2

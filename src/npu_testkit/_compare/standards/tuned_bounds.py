@@ -21,6 +21,11 @@ _GUARD, _GUARD16 = 1e-9, 6e-8  # what torch_npu.testing adds to a magnitude befo
 class _TunedBound(Bound):
     """A bound that is met in exact arithmetic or in the dtype's own."""
 
+    @property
+    def _stretch(self) -> float:
+        """For bf16, torch_npu.testing adds the absolute and the relative bound."""
+        return 2.2 if self._narrow_eps >= 2**-7 else 1.1
+
     def shares(self, actual: Values, expected: Values, *extras: Values) -> Values:
         sizes = np.maximum(elements.magnitude(actual), elements.magnitude(expected))
         errors, limits = elements.distance(actual, expected), self.limits(sizes)
@@ -35,8 +40,8 @@ class _TunedBound(Bound):
 
     def reach(self, limits: Values, sizes: Values) -> Values:
         # Narrow arithmetic rounds each side, their difference and the limit, by half a step each at most.
-        reach: Values = 3 * limits
-        reach += 4 * self._narrow_eps * sizes
+        reach: Values = (2.2 * self._narrow_eps) * sizes
+        reach += self._stretch * limits
         reach += 2 * _GUARD16
         return reach
 
@@ -71,7 +76,9 @@ class EitherBound(_TunedBound):
         return _GUARD16 if self.dtype.name == "float16" else _GUARD
 
     def limits(self, sizes: Values) -> Values:
-        limits: Values = self.p * (sizes + self._guard).clip(1, np.inf)  # faster than maximum() with a scalar
+        limits: Values = sizes + self._guard
+        limits.clip(1, np.inf, out=limits)  # faster than maximum() with a scalar
+        limits *= self.p
         return limits
 
     @property
