@@ -1,5 +1,7 @@
 """Memory that a kernel uses again while a result, or a saved tensor, still lies in it."""
 
+import collections
+
 import pytest
 import torch
 
@@ -46,3 +48,12 @@ def test_the_next_call_overwrites_a_saved_tensor_or_a_result():
 def test_state_that_the_reference_keeps_too_is_no_fault():
     nt.assert_parity(torch.nn.BatchNorm1d(8), (torch.randn(4, 8),), probes=["repeat"])
     nt.assert_parity(lambda x: x.mul_(2), (torch.randn(4, 8),), probes=["repeat"])
+
+
+def test_a_registry_that_builds_its_entries_is_left_alone():
+    class Registry(collections.OrderedDict):
+        def __getitem__(self, name):
+            return super().__getitem__(name)()
+
+    registry = Registry(tanh=torch.nn.Tanh, unused=lambda: 1 / 0)
+    nt.assert_parity(lambda x: registry["tanh"](x), (torch.randn(4, 8),))

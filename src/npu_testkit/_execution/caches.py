@@ -23,7 +23,7 @@ def _contents(place: Any) -> dict[Any, Any]:
     if isinstance(place, types.CellType):
         return {"": place.cell_contents}
     if isinstance(place, (dict, type)):
-        return dict(vars(place)) if isinstance(place, type) else dict.copy(place)
+        return dict(vars(place) if isinstance(place, type) else dict.items(place))  # no override of a subclass runs
     return {"": place.cache_info().misses} if hasattr(place, "cache_clear") else dict(enumerate(place))
 
 

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+import numpy as np
 import torch
 
 from npu_testkit._base.current_run import Finding
@@ -186,6 +187,10 @@ def _stray_write(variant: Variant, reference: Reference) -> str:
     return str(outcome.error) if isinstance(outcome.error, OutOfBoundsError) else text
 
 
+def _lower_quartile(sizes: torch.Tensor) -> float:
+    return float(np.partition(sizes.flatten().numpy(), at := (sizes.numel() - 1) // 4)[at])  # torch's would sort
+
+
 def _usual_sizes(truths: Values, plain: Reference, variant: Variant) -> Iterator[tuple[str, float]]:
     """Other values may make a result small while its terms are not, as in a saturated tanh or a loss over one class."""
     for label in truths.keys() & plain.expected.keys() if variant.kind != "tiny" else ():
@@ -193,7 +198,7 @@ def _usual_sizes(truths: Values, plain: Reference, variant: Variant) -> Iterator
             now, before = (finite(real(sample(each[label], 4096))).abs() for each in (truths, plain.expected))
             # An output may hold masks, and most of a gradient may be zero.
             usual = typical_size(before) if label in plain.native.results else rms(before)
-            if now.quantile(0.25) < VANISHED * before.quantile(0.25) or not truths[label].any():
+            if _lower_quartile(now) < VANISHED * _lower_quartile(before) or not truths[label].any():
                 yield label, usual
             elif variant.kind in ("large", "signs"):
                 yield label, min(usual, rms(now))

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
 
 from npu_testkit._execution.bits import on_host
@@ -112,9 +113,9 @@ def _resized(values: torch.Tensor, shape: list[int], seed: int, name: str) -> to
         return values[kept].clone(memory_format=torch.contiguous_format)
     generator = seeded_generator(seed, f"resize {name}")
     pool = sample(values, _SAMPLE)
-    if pool.is_floating_point() and pool.double().unique().numel() > _FEW_LEVELS and pool.double().isfinite().all():
+    levels = torch.from_numpy(np.sort(pool.double().numpy())) if pool.is_floating_point() else None
+    if levels is not None and levels.diff().count_nonzero() >= _FEW_LEVELS and levels.isfinite().all():
         # Between neighbours: within the input's range, and without the ties that repeating values would make.
-        levels = pool.double().sort().values
         lower = torch.randint(len(levels) - 1, shape, generator=generator, device="cpu")
         share = torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu")
         grown = torch.lerp(levels[lower], levels[lower + 1], share).to(values.dtype)

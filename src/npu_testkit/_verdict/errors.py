@@ -84,7 +84,7 @@ class Errors:
     def distance(self, errors: torch.Tensor) -> tuple[float, float]:
         """Return the relative error of the whole and of the worst row, beyond that of storing the result."""
         stores = thresholds.STORES * measures.steps(self._sizes, self._dtype)
-        beyond = (errors.abs() - stores).clamp(min=0)
+        beyond = errors.abs().sub_(stores).clamp_(min=0)
         signal = self.truth if self._change is None else self._change.abs().minimum(self.truth.abs())
         signal = signal.abs().clamp(min=self._value.usual)
         if self._value.is_gradient:  # rows that hold only noise must not set the scale
@@ -151,6 +151,8 @@ class Errors:
     @cached_property
     def _cancels(self) -> bool:
         """The result is zero whatever the inputs, to within the truth's own precision."""
+        if not (self._runs.inputs or self._runs.tables or self._runs.operators):
+            return False
         size, noise = self._runs.dtype.itemsize, self._as_written
         has_wider = size < self._value.truth.dtype.to_real().itemsize  # type: ignore[union-attr]
         if self._value.is_gradient:  # behind a norm it nearly cancels, and fp32 may keep no digit of what is left
@@ -162,6 +164,8 @@ class Errors:
     @cached_property
     def _is_zero(self) -> torch.Tensor:
         """In a row that cancels, the truth holds only its own errors, and any move of the inputs draws them anew."""
+        if not (self._runs.inputs or self._runs.tables):
+            return self.truth == 0
         moves = self._around(self._from_inputs.expand(self.truth.shape))
         return (self.truth == 0) | (moves > thresholds.GROSS * self._around(self._sizes))
 

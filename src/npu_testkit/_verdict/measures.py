@@ -45,7 +45,7 @@ def errors_of(actual: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
     if not is_inexact(truth):
         return (actual.long() - truth.long()).double()
     got, wanted = real(actual), real(truth)
-    if (errors := got - wanted).isfinite().all():
+    if math.isfinite((errors := got - wanted).sum()) or errors.isfinite().all():
         return errors
     same = (got == real(truth.to(actual.dtype))) | (got.isnan() & wanted.isnan())
     if actual.is_complex():  # which part of a NaN is one depends on the formula
@@ -63,8 +63,10 @@ def relative_errors(errors: torch.Tensor, signal: torch.Tensor, lightest: float 
     signal = finite(signal).abs()
     scale = typical_magnitudes(signal if lightest < 1 else signal.flatten())  # else each row has its own
     sizes = signal + scale
-    wrong = as_rows((errors / sizes).masked_fill(errors == 0, 0)).norm(dim=1)
-    right = as_rows(finite(signal / sizes).masked_fill((signal > MASK * scale) & (errors == 0), 0)).norm(dim=1)
+    wrong = as_rows((errors / sizes).masked_fill_(is_exact := errors == 0, 0)).norm(dim=1)
+    right = as_rows((signal / sizes).nan_to_num_(0, 0, 0).masked_fill_((signal > MASK * scale) & is_exact, 0)).norm(
+        dim=1
+    )
     if not (wrong.any() and right.any()):
         return (math.inf, math.inf) if wrong.any() else (0.0, 0.0)
     usual = right[right > 0]
