@@ -1,6 +1,9 @@
 """Every check ends in the same way."""
 
+import ast
 import contextlib
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ from torch import nn
 import npu_testkit as nt
 from npu_testkit._base import torch_private
 from tests.layers.wrong_operator import ten_operators
+from tests.processes import run_code
 from tests.verdict.verdicts import Ported, draw
 
 
@@ -60,3 +64,25 @@ def test_a_torch_that_lacks_a_private_name_is_refused_by_that_name(monkeypatch):
     monkeypatch.delattr(torch._C, "_current_graph_task_id")
     with pytest.raises(nt.DeviceError, match=r"needs torch\._C\._current_graph_task_id, which torch 2"):
         torch_private.require.__wrapped__()
+
+
+def test_each_native_name_in_the_source_is_checked_at_the_start():
+    trees = (ast.parse(path.read_text(encoding="utf-8")) for path in Path(nt.__file__).parent.rglob("*.py"))
+    read = (x for tree in trees for x in ast.walk(tree) if isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Load))
+    used = {x.attr for x in read if re.match("_[^_]", x.attr) and ast.unparse(x.value) in ("torch._C", "_native")}
+    listed = {name.partition(":")[2].split(".")[0] for name in (*torch_private.NAMES, *torch_private.SIMULATORS)}
+    assert used - listed == {"_remove_obj_from_tls"}  # which only some releases have
+
+
+@pytest.mark.simulator
+def test_a_torch_without_a_name_that_the_simulator_needs():
+    code = """
+        import torch, npu_testkit as nt
+        del torch._C._construct_storage_from_data_pointer
+        for _ in range(2):
+            try:
+                nt.device()
+            except nt.DeviceError as error:
+                print(error)
+    """
+    assert run_code(code).stdout.count("needs torch._C._construct_storage_from_data_pointer, which torch") == 2

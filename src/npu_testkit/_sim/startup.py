@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 from torch.utils import backend_registration
 
-from npu_testkit._base import chips, settings
+from npu_testkit._base import chips, settings, torch_private
 from npu_testkit._base.errors import DeviceError
 from npu_testkit._sim import environment, machine, usage
 from npu_testkit._sim.limits import survey
@@ -25,6 +25,8 @@ def start() -> dict[str, ModuleType]:
             f"The simulated npu needs torch {_OLDEST_TORCH} or newer, and this is {torch.__version__}. Upgrade torch, "
             f"or choose another device with {settings.DEVICE_VARIABLE}. Comparing values needs no device."
         )
+    torch_private.require()
+    torch_private.require(simulator=True)
     owner = torch._C._get_privateuse1_backend_name()
     if owner != "privateuseone" and hasattr(torch, owner):
         raise DeviceError(

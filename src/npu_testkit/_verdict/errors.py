@@ -34,6 +34,7 @@ class Errors:
         self._runs = evidence.noise or Noise(value.actual.dtype)
         self._dtype = value.actual.dtype.to_real() if value.actual.is_complex() else value.actual.dtype
         self._is_narrow = min(self._runs.dtype.itemsize, self._dtype.itemsize) == 2
+        self._noises: dict[bool, torch.Tensor] = {}
         self.expected = value.against(value.truth)
         self.truth, self.all = finite(real(self.expected)), errors_of(value.actual, self.expected)
         self.unproved = self.all if evidence.subgradient is None else self.all - evidence.subgradient
@@ -64,6 +65,11 @@ class Errors:
 
     def noise(self, *, operators: bool = True) -> torch.Tensor:
         """Return the standard deviation that rounding gives each element."""
+        if operators not in self._noises:
+            self._noises[operators] = self._noise(operators)
+        return self._noises[operators]
+
+    def _noise(self, operators: bool) -> torch.Tensor:
         if not self._runs.inputs:
             noise = measures.limits(self.expected, self._value.actual.dtype) / 2 / MEASURED.whole
         else:
@@ -114,11 +120,15 @@ class Errors:
     def _typical(self) -> torch.Tensor:
         return measures.typical(self.expected)
 
+    @cached_property
+    def _is_no_mask(self) -> torch.Tensor:
+        return self._sizes <= thresholds.MASK * self._typical
+
     def _around(self, sizes: torch.Tensor) -> torch.Tensor:
-        return measures.pooled(sizes, self._sizes <= thresholds.MASK * self._typical)
+        return measures.pooled(sizes, self._is_no_mask)
 
     def _usual(self, noise: torch.Tensor) -> float:
-        return rms(noise * (self._sizes <= thresholds.MASK * self._typical))
+        return rms(noise * self._is_no_mask)
 
     @cached_property
     def _cancelling(self) -> torch.Tensor:

@@ -90,15 +90,15 @@ def pooled(sizes: torch.Tensor, usable: torch.Tensor) -> torch.Tensor:
 
     Sizes are averaged as square roots, so that a large one does not spread. Zeros are padding, and say nothing.
     """
-    roots = as_rows(sizes.sqrt().masked_fill(~usable, 0))
-    known = roots > 0
+    roots = as_rows(sizes.sqrt().masked_fill_(~usable, 0))
+    known = roots.sign().nan_to_num_(0)  # as floats, which torch sums much faster than bools
     whole = roots.sum() / known.sum().clamp(min=1)
     by_column, by_row = (
         roots.sum(axis, True) / known.sum(axis, True).clamp(min=1) if roots.shape[axis] >= SHORTEST_LINE else whole
         for axis in (0, 1)
     )
-    expected = finite(by_row * by_column / whole)
-    return expected.square().expand(roots.shape).reshape(sizes.shape)
+    expected = torch.mul(by_row / whole, by_column).nan_to_num_(0, 0, 0)
+    return expected.square_().expand(roots.shape).reshape(sizes.shape)
 
 
 def steps(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
