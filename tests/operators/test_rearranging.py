@@ -38,7 +38,7 @@ def test_results_are_fresh_and_contiguous(name, arguments, expected):
 
 
 def test_out_and_in_place_forms():
-    x, out, npu = on_device(GRID), torch.empty(0, device="npu"), torch.ops.npu
+    x, out, npu = on_device(GRID), torch.empty(3, 2, device="npu"), torch.ops.npu
     assert npu.npu_transpose(x, [1, 0], out=out) is out
     same(out.cpu(), GRID.T)
     assert npu.copy_memory_(out, x.view(3, 2)) is out

@@ -146,6 +146,7 @@ def test_a_capture_keeps_its_seed():
         torch.npu.manual_seed(2)
 
 
+@pytest.mark.skipif(not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="this torch cannot resize a storage")
 def test_a_resized_storage_counts_as_freed():
     x, graph = values(), torch.npu.NPUGraph()
     with torch.npu.graph(graph):

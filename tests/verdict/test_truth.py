@@ -108,6 +108,21 @@ def test_the_gradient_of_attention_over_one_key(dtype):
     assert parity(lambda q, k, v: v + (q - q.detach()) / 4, q, k, v, reference=normalised_last) == "fails"
 
 
+@DTYPES
+def test_a_gradient_that_holds_only_the_truths_rounding_counts_as_zero(dtype):
+    def scaled(x, w, share=0):
+        return x * (w.exp() * (-w).exp()).float().to(x.dtype) + share * (w - w.detach())
+
+    x, w = (draw(32, 16, dtype=dtype, grad=True) for _ in range(2))
+    assert parity(lambda x, w: x + 0 * w, x, w, reference=scaled) == "passes"
+    assert parity(lambda x, w: scaled(x, w, 0.2), x, w, reference=scaled) == "fails"
+
+
+def test_a_tiny_gradient_beside_a_large_one_is_held_to_its_own_scale():
+    x, w = (draw(32, 16, dtype=torch.bfloat16, grad=True) for _ in range(2))
+    assert parity(lambda x, w: x + 1.2e-8 * w.exp(), x, w, reference=lambda x, w: x + 1e-8 * w.exp()) == "fails"
+
+
 def test_an_ill_conditioned_input_excuses_no_gross_error():
     x = draw(16, 64).mul(2000).bfloat16()
     result = heard(nt.assert_parity, lambda x: (x.float() + 1).sin().to(x.dtype), (x,), reference=torch.sin)

@@ -68,10 +68,14 @@ class Trace:
             sys.setprofile(None)
         elif event == "call" and id(frame.f_code) not in self._seen:
             self._on_call(frame, frame.f_code)
-        elif event == "return" and (issubclass(type(result), PurePath) or (type(result) is str and os.sep in result)):
-            caller = frame.f_back
-            if caller and self._runs_users_code(caller) and not self._is_importing(caller):
-                self.named_files.add(str(result))
+        elif event == "return":
+            if frame.f_code.co_name == "__init__":  # since Python 3.12, a new path has no text before this
+                result = frame.f_locals.get("self")
+            if issubclass(type(result), PurePath) or (type(result) is str and os.sep in result):
+                caller = frame.f_back
+                if caller and self._runs_users_code(caller) and not self._is_importing(caller):
+                    with contextlib.suppress(AttributeError):
+                        self.named_files.add(str(result))
 
     def on_audit(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
         callers = (each for each in user_code.stack(frame) if not user_code.is_pythons(each.f_code.co_filename))

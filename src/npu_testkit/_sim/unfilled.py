@@ -89,5 +89,6 @@ class _ShapesOnly(TorchDispatchMode):
 
 @contextlib.contextmanager
 def running(checks: str) -> Iterator[None]:
-    with switches.switched(dry=checks), torch.autograd.set_multithreading_enabled(False), _ShapesOnly():
+    shapes_only = _ShapesOnly()  # type: ignore[no-untyped-call]
+    with switches.switched(dry=checks), torch.autograd.set_multithreading_enabled(False), shapes_only:
         yield

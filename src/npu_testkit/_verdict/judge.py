@@ -114,7 +114,8 @@ class _Inquiry:
             truth, keys = self.truth, self._open
             known = {key: self.evidence[key].noise or Noise(truth.dtype) for key in keys}
             for key, measured in noise.measure(truth, known, source, count, self._rules).items():
-                self._note(key, noise=measured, value=truth.values[key])
+                value = noise.among_gradients(truth.values[key], truth.values.values(), measured.inputs)
+                self._note(key, noise=measured, value=value)
             for key in () if truth.obstacle else self._in_fp32.keys() & keys:
                 self._note(key, in_fp32=InFp32(self._in_fp32[key]))
                 if Errors(self.evidence[key]).needs_nearby_run:

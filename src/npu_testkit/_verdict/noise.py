@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from npu_testkit._layout.rounding import round_mantissa
 from npu_testkit._verdict import thresholds
 from npu_testkit._verdict.choices import Choice, choosing
 from npu_testkit._verdict.evidence import Noise, Value
-from npu_testkit._verdict.measures import errors_of, finite
+from npu_testkit._verdict.measures import errors_of, finite, real, rms
 from npu_testkit._verdict.perturbation import Jitter, rounded_results, shortened_operands
 from npu_testkit._verdict.subject import Results
 from npu_testkit._verdict.thresholds import DEVIATION, ROUNDING, rounding
@@ -80,13 +80,19 @@ def _perturbed_run(truth: Truth, wanted: Collection[Any], source: str, number: i
     return truth.run(wanted, choosing(freeze), rounded_results(jitter, dtype, tables_only=source == "tables"))
 
 
-def among_gradients(value: Value, values: Iterable[Value]) -> Value:
-    """A gradient of zero, as of a query with one key, is a difference of terms as large as the other gradients."""
-    if not value.is_gradient or value.usual or value.truth is None or value.truth.any():
+def among_gradients(value: Value, values: Iterable[Value], moves: Sequence[torch.Tensor] = ()) -> Value:
+    """A gradient of zero, as of a query with one key, is a difference of terms as large as the other gradients.
+
+    The truth may hold its own rounding in place of zero. `moves` of the inputs draw that anew.
+    """
+    if not value.is_gradient or value.usual or value.truth is None or not value.truth.numel():
+        return value
+    if (size := rms(real(value.truth))) * thresholds.GROSS > max(map(rms, moves), default=0):
         return value
     group = [each for each in values if each.is_gradient and each.group == value.group]
-    sizes = (typical_size(known) for each in group for known in (each.truth, each.cpu) if known is not None)
-    return dataclasses.replace(value, usual=max(sizes))
+    usual = max(typical_size(known) for each in group for known in (each.truth, each.cpu) if known is not None)
+    is_zero = size <= thresholds.FAR * rounding(value.truth.dtype) * usual
+    return dataclasses.replace(value, usual=usual) if is_zero else value
 
 
 def in_fp32(truth: Truth, wanted: Collection[Any]) -> Results:

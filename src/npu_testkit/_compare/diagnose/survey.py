@@ -36,7 +36,7 @@ class Survey:
         self._above = [0] * (len(_EDGES) - 2)  # how many shares lie above each inner edge
         start = 0
         if pair.size > _RUN:
-            np.empty(64 * _RUN, np.uint8)  # once it has freed so much, glibc keeps the pages of each run's temporaries
+            np.empty(32 * _RUN, np.uint8)  # once it has freed so much, glibc keeps the pages of each run's temporaries
         for sides in arrays.block_chunks(pair.actual, pair.expected, *bound.extras, limit=_RUN):
             self._add(start, sides)
             start += sides[0].size

@@ -53,6 +53,8 @@ def _kernel(operator: Any, body: Callable[..., Any], other_backends: Any) -> Cal
         if not isinstance(backend, ProcessGroupHCCL):
             return other_backends.call_boxed(keys, *args)
         given.pop("timeout", None)
+        if given.pop("config", None):  # newer releases of torch have it
+            raise not_modelled("the `config` of a collective")
         if "reduce_op" in given:
             given["reduce_op"] = _reduction(given["reduce_op"])
         if graphs.is_current_stream_capturing():

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import logging
 import pkgutil
 import sys
@@ -63,6 +64,7 @@ _TAKE_A_DEVICE = {
 _DEVICE_KEYWORDS = ("device", "device_id", "device_type", "map_location")
 # Libraries that support the npu by themselves must still learn, in these functions, that there is no CUDA.
 _ASK_FOR_REAL_CUDA = {
+    "torch.utils._triton": "_interface_has_triton",
     "transformers.training_args:TrainingArguments": "__post_init__",
     "transformers.trainer:Trainer": "_load_rng_state _save_rng_state",
     "transformers.trainer_utils:TrainerMemoryTracker": "start",
@@ -222,7 +224,7 @@ def apply(torch_npu: ModuleType) -> None:
         importlib.import_module(name)
     torch.utils._device._device_constructors()
     for name, ask in vars(importlib.import_module("torch.utils._triton")).items():
-        if name.startswith("has_triton"):
+        if name.startswith("has_triton") and not inspect.signature(ask).parameters:
             ask()
     _wrap_all(_ASK_FOR_REAL_CUDA, _wrapper_libraries_func)
 

@@ -28,7 +28,8 @@ def _adapt(module: Any) -> None:
             with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_AUTOCAST)):
                 return operator(*operands, *args[cast_count:])
 
-        operator.py_impl(_AUTOCAST)(kernel)
+        if _AUTOCAST not in operator.py_kernels:  # newer releases of torch have their own
+            operator.py_impl(_AUTOCAST)(kernel)
 
     module._validate_device = validate_device
     under_autocast(higher_order.flex_attention, 3)

@@ -16,6 +16,7 @@ import numpy as np
 
 from npu_testkit._sim.ordering import footprints, races
 from npu_testkit._sim.triton import program
+from npu_testkit._sim.triton.program import Line
 from npu_testkit._sim.triton.values import Array
 
 __tracebackhide__ = True
@@ -31,7 +32,7 @@ _MOST_LOCKS = 64  # an atomic operation on more cells counts as one on the whole
 @dataclass(slots=True)
 class _Access:
     program: tuple[int, ...]
-    line: program.Line
+    line: Line
     action: Action
 
 
