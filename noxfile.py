@@ -123,15 +123,19 @@ def oldest(session):
     session.run(*PYTEST, *session.posargs, env=ONE_THREAD)
 
 
-def conda_torch(session, version):
+def without_triton():
+    return [line for line in group("test") if not line.startswith("triton")]
+
+
+def conda_torch(session, version, *packages):
     session.conda_install(f"pytorch-cpu={version}", "pip", channel="conda-forge")
-    install(session, *group("test"), torch=None)
+    install(session, *packages, torch=None)
 
 
 @nox.session(python="3.10", **CONDA)
 def torch_oldest(session):
     """On torch 2.6, comparing works and the simulator refuses clearly."""
-    conda_torch(session, "2.6")
+    conda_torch(session, "2.6", *without_triton())  # its torch.compile cannot import a later Triton
     # With the CPU standing in as the device, there is no fp16 avg_pool3d.
     session.run(*PYTEST, "-k", "not (avgpool3d and float16)", env={**ONE_THREAD, "NPU_TESTKIT_DEVICE": "cpu"})
     doctor = session.run("python", "-m", "npu_testkit", "doctor", success_codes=[1], silent=True)
@@ -142,7 +146,7 @@ def torch_oldest(session):
 @nox.session(python="3.12", **CONDA)
 def torch_2_10(session):
     """Run the test suite on the oldest torch that has the simulator."""
-    conda_torch(session, "2.10")
+    conda_torch(session, "2.10", *group("test"))
     session.run(*PYTEST, *session.posargs, env=ONE_THREAD)
 
 
@@ -151,7 +155,7 @@ def torch_newest(session):
     """Run the test suite on the newest Python and PyPI's newest torch: on Linux a CUDA build of several GB."""
     session.install("--upgrade", "torch")
     # That torch brings the Triton that it needs.
-    install(session, *(line for line in group("test") if not line.startswith("triton")), torch=None)
+    install(session, *without_triton(), torch=None)
     session.run(*PYTEST, *session.posargs, env=ONE_THREAD)
 
 

@@ -31,8 +31,8 @@ def no_gradient():
         pass
 
 
-def one_outlier_on_the_device(x):
-    return x.index_fill(0, torch.tensor([7], device=x.device), 1 if x.is_cpu else -3)
+def one_outlier(x):
+    return x.index_fill(0, torch.tensor([7], device=x.device), -3)
 
 
 CASES = {
@@ -40,7 +40,7 @@ CASES = {
     "a standard": ("outliers", lambda: nt.assert_close(ONE_WRONG, ONES, standard=nt.standards.dual_thousandth())),
     "parity": (
         "outliers",
-        lambda: nt.assert_parity(one_outlier_on_the_device, ONES, standard=nt.standards.ulp(outliers=0.01)),
+        lambda: nt.assert_parity(one_outlier, ONES, reference=torch.clone, standard=nt.standards.ulp(outliers=0.01)),
     ),
     "itself": ("unchecked", lambda: nt.assert_close(ONES, ONES[:])),
     "a hook": ("unchecked", lambda: nt.assert_parity(torch.sin, hooked())),
@@ -147,6 +147,7 @@ def test_only_a_known_refusal_raises_and_before_it_changes_anything():
         torch.nn.functional.gelu(torch.ones(2, dtype=torch.float64).to(nt.device()))
 
 
+@pytest.mark.simulator
 @pytest.mark.parametrize(("allowed", "status"), [(None, 1), ("refusals", 0)])
 def test_a_script_runs_to_its_end_and_then_fails(tmp_path, allowed, status):
     lines = ["import sys, torch", "x = torch.ones([1] * 9).npu()", "x.exp()", "x.sin()", "sys.exit(0)"]
