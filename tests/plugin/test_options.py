@@ -97,6 +97,8 @@ def test_the_simulator_works_beside_a_broken_torch_npu_when_torch_comes_first(tm
 def test_torch_s_own_error_about_torch_npu_gets_the_way_out(tmp_path):
     outcome = run_pytest(tmp_path, test_it="raise RuntimeError('Failed to load the backend extension: torch_npu.')")
     assert "--npu-device=sim is enough" in outcome.output
+    outcome = run_pytest(tmp_path, test_it="raise ModuleNotFoundError(\"No module named 'torch_npu'\")")
+    assert "add --npu-compat" in outcome.output
 
 
 def test_the_plugin_may_be_loaded_late(tmp_path):

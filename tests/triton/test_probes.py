@@ -24,7 +24,7 @@ def row_sums(x, out, rows, width, FAULT: tl.constexpr, BLOCK: tl.constexpr):
         tl.store(out + row + (FAULT == "overrun"), total)
 
 
-def check(fault, blocks=(16,), most_programs=48, tuner=None, **options):
+def check(fault, blocks=(16,), most_programs=48, tuner=None, width=10, **options):
     tuned = triton.autotune([triton.Config({"BLOCK": block}) for block in blocks], [], **tuner or {})(row_sums)
 
     def sum_rows(x):
@@ -37,7 +37,7 @@ def check(fault, blocks=(16,), most_programs=48, tuner=None, **options):
             return x.sum(1)
         return out
 
-    nt.assert_parity(sum_rows, (torch.randn(3, 10),), reference=lambda x: x.sum(1), **options)
+    nt.assert_parity(sum_rows, (torch.randn(3, width),), reference=lambda x: x.sum(1), **options)
 
 
 def test_a_right_kernel_passes_all_probes():
@@ -56,6 +56,18 @@ def test_undefined_lanes_are_traced_to_their_load():
     with pytest.raises(nt.MismatchError, match=r"from .*: values = tl.load(.|\n)*fills them with 0") as caught:
         check("no other", probes=["memory"])
     assert "unused =" not in str(caught.value)
+
+
+def test_undefined_lanes_are_found_from_an_input_that_fills_its_blocks():
+    with pytest.raises(nt.MismatchError, match=r"from .*: values = tl.load"):
+        check("no other", width=16, probes=["memory", "sizes: unaligned"])
+    check("no other", width=16, probes=["memory", "sizes: unaligned"], skip_probes=["memory: lanes"])
+
+
+def test_a_grid_that_is_too_large_hides_no_wrong_result(monkeypatch):
+    monkeypatch.delenv("TRITON_ALL_BLOCKS_PARALLEL", raising=False)
+    with pytest.raises(nt.MismatchError, match=r"fails only with argument 0 of shape"):
+        check("one block", most_programs=65536, probes=["sizes: grid", "sizes: large"], width=16)
 
 
 def test_every_check_runs_each_configuration_and_the_tuner():

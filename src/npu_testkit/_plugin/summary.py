@@ -18,6 +18,13 @@ from npu_testkit._plugin.options import Options
 from npu_testkit._plugin.watch import FACTS, Facts
 from npu_testkit._report import findings, page, passes
 
+_IMPORT_ADVICE = {
+    "Failed to load the backend extension: torch_npu": (
+        f"{loading.FAILED_IMPORT_ADVICE} Under pytest, --npu-device=sim is enough."
+    ),
+    "No module named 'torch_npu'": "To import torch_npu without a card, add --npu-compat.",
+}
+
 
 class Summary:
     def __init__(self, options: Options, audit: Audit | None) -> None:
@@ -36,10 +43,10 @@ class Summary:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._counts["skipped"] += report.skipped
-        broken = report.failed and "Failed to load the backend extension: torch_npu" in report.longreprtext
-        if broken and not self._notes:
-            self._in_use = True
-            self._notes.append(f"{loading.FAILED_IMPORT_ADVICE} Under pytest, --npu-device=sim is enough.")
+        for symptom, advice in _IMPORT_ADVICE.items() if report.failed else ():
+            if symptom in report.longreprtext and advice not in self._notes:
+                self._in_use = True
+                self._notes.append(advice)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when != "teardown":

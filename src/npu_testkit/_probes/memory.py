@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 
@@ -65,7 +64,11 @@ def _lanes(case: Case, finite: bool, line: str) -> Variant:
     setting = Setting(context=functools.partial(switches.switched, poison=poison, poisoned_line=line))
     description = f"masked-off lanes of Triton loads without `other` set to {_FILLINGS[finite]}"
     remark = f"undefined lanes reach the result from {line}\n{_ON_A_CARD}" if line else ""
-    return Variant("lanes", description, case, setting, remark=remark)
+    return Variant("lanes", description, case, setting, remark=remark, at_line=functools.partial(_lanes, case, finite))
+
+
+def undefined_lanes(case: Case) -> list[Variant]:
+    return [_lanes(case, finite, "") for finite in _FILLINGS]
 
 
 def probe(subject: Subject) -> Iterator[Variant]:
@@ -77,9 +80,8 @@ def probe(subject: Subject) -> Iterator[Variant]:
             setting = Setting(placements=dict.fromkeys(names, guarded(finite=finite)))
             description = f"guard bands of {filling} around the inputs"
             yield Variant("inputs", description, case if finite else subject.case, setting, strided=True)
-        if lines := sorted(subject.launches.undefined):
-            narrower = tuple(_lanes(case, finite, line) for line in lines)
-            yield dataclasses.replace(_lanes(case, finite, ""), narrower=narrower)
+    if subject.launches.undefined:
+        yield from undefined_lanes(case)
     if "output" in subject.roles.values():  # the plain input has NaN in them
         description = "output arguments poisoned with large values"
         yield Variant("outputs", description, poisoned(case, subject.roles, finite=True))

@@ -25,6 +25,7 @@ from npu_testkit._probes.resizing import Dimension
 from npu_testkit._probes.safety import Budget, run_named
 from npu_testkit._probes.selection import PROBES, Selection, variant_name
 from npu_testkit._probes.variant import Subject, Variant
+from npu_testkit._sim.triton import switches
 from npu_testkit._verdict.contract import failure
 from npu_testkit._verdict.trial import Outcome
 
@@ -102,8 +103,9 @@ class Search:
 
     @property
     def failures(self) -> list[Result]:
-        """Wrong results first."""
-        return [result for status in ("wrong", "refused") for result in self.results if result.status == status]
+        """Wrong results first. A grid that is too large comes last: it is often intended, and would hide them."""
+        found = [result for status in ("wrong", "refused") for result in self.results if result.status == status]
+        return sorted(found, key=lambda result: result.variant.kind == "grid")
 
     @property
     def is_unsafe(self) -> bool:
@@ -151,10 +153,14 @@ class Search:
 
     def _explained(self, probe: str, variant: Variant) -> Result:
         result = self._result(probe, variant)
-        parts = variant.narrower if result.status == "wrong" else ()
-        remarks = [part.remark for part in parts if len(parts) == 1 or self._result(probe, part).status == "wrong"]
-        explained = dataclasses.replace(result.variant, remark="\n".join(remarks or [part.remark for part in parts]))
-        return dataclasses.replace(result, variant=explained) if parts else result
+        if result.status != "wrong" or not variant.at_line:
+            return result
+        with switches.watch() as seen:
+            self._result(probe, variant)
+        parts = [variant.at_line(line) for line in sorted(seen.undefined)]
+        guilty = [part for part in parts if len(parts) > 1 and self._result(probe, part).status == "wrong"]
+        remark = "\n".join(part.remark for part in guilty or parts)
+        return dataclasses.replace(result, variant=dataclasses.replace(result.variant, remark=remark))
 
     def _is_implied(self, probe: str, variant: Variant) -> bool:
         """Tell whether a variant's failure would say nothing new."""

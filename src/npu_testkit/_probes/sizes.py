@@ -71,6 +71,17 @@ def _crossed(subject: Subject, sized: Variant) -> Iterator[Variant]:
     text = f"{sized.description}, with NaN beyond each input and in fresh allocations"
     both = memory.around_everything(subject, case)
     yield replace(both, kind=sized.kind, description=text, rules=sized.rules, on_request="memory" not in subject.probes)
+    for lanes in (
+        memory.undefined_lanes(case) if subject.launches.kernels else ()
+    ):  # the plain input may fill its blocks
+        yield replace(
+            lanes,
+            kind=sized.kind,
+            description=f"{sized.description}, and {lanes.description}",
+            rules=sized.rules,
+            crossed="memory: lanes",
+            on_request="memory" not in subject.probes,
+        )
     nz = Format.FRACTAL_NZ
     for target, members in subject.targets.items() if backend().has_formats else ():
         if fitting := [

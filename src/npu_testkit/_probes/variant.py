@@ -46,7 +46,7 @@ class Variant:
         exotic: It is skipped if one of torch's own operators refuses it.
         on_request: It runs only if `probes` names it in full.
         skipped: Why it cannot be tried, if the probe already knows.
-        narrower: Its parts. If it fails, the remarks of those that fail alone are shown.
+        at_line: Limits it to one line with undefined lanes. The remarks of those that fail alone are shown.
         remark: Says more about a failure.
     """
 
@@ -66,7 +66,7 @@ class Variant:
     exotic: bool = False
     on_request: bool = False
     skipped: str = ""
-    narrower: tuple[Variant, ...] = ()
+    at_line: Callable[[str], Variant] | None = None
     remark: str = ""
 
 

@@ -100,12 +100,14 @@ def _line_to_paste(search: Search) -> str:
 
 def failure_notes(search: Search, smaller: Result | None, entry_point: str, seed: int) -> tuple[str, ...]:
     first = search.failures[0]
+    if search.is_unsafe and isinstance(first.outcome.error, RaceError):
+        return (f"the probes were not run; seed={seed}",)
     lines = [
         *dict.fromkeys(filter(None, (each.variant.remark for each in search.failures))),
         "probes:",
         *_table(search),
     ]
-    if smaller or first.probe == "sizes":
+    if smaller or (first.probe == "sizes" and not first.variant.trial):
         lines.append(f"smallest failing shape found: {shapes((smaller or first).variant.case)}")
     if first.variant.bitwise:
         lines.append(f"torch.use_deterministic_algorithms is {torch.are_deterministic_algorithms_enabled()}")

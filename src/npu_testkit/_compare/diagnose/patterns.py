@@ -119,7 +119,8 @@ def _noise(found: Survey, actual: Values, expected: Values) -> Iterator[Reading]
     if steps <= _NOISE_STEPS.get(pair.dtype.mantissa_bits, 1):
         yield "noise", f"plain rounding noise: at most {math.ceil(steps)} rounding steps at the data's scale"
     elif pair.dtype.eps == dtypes.FLOAT32.eps and relative <= _NARROW_NOISE and found.count >= _BLOCK:
-        yield "noise", "rounding noise, but of about 11 bits, not 24: is HF32 on, or a step done in float16?"
+        causes = "is HF32 on (torch.npu.conv.allow_hf32, matmul.allow_hf32), or a step done in float16?"
+        yield "noise", f"rounding noise, but of about 11 bits, not 24: {causes}"
 
 
 def _where(found: Survey) -> Iterator[Reading]:
