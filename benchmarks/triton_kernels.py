@@ -9,7 +9,7 @@ import time
 SIDE = sys.argv[1] if sys.argv[1:] else None
 
 
-def best(run, repeats=5):
+def best(run, repeats=9):
     times = []
     for _ in range(repeats):
         start = time.process_time()

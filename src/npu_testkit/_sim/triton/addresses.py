@@ -180,7 +180,7 @@ def _checked(pointers: Array, dtype: np.dtype[Any], action: Action) -> list[tupl
     if region:
         first, last, step = int(pointers[0]) - region.base, int(pointers[-1]) - region.base, dtype.itemsize
         is_dense = last - first == (pointers.size - 1) * step and 0 <= first <= last < len(region.cells(dtype))
-        if is_dense and action in ("load", "store") and (pointers[1:] - pointers[:-1] == step).all():
+        if is_dense and action in ("load", "store") and not np.count_nonzero(pointers[1:] - pointers[:-1] != step):
             return [(slice(None), region, slice(first, last + 1, step))]
         offsets = pointers - np.uint64(region.base)
         if int(offsets.max()) < len(region.cells(dtype)):  # unsigned, so an offset before the start is large too

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton import JITFunction, TensorWrapper
+from triton.runtime.interpreter import TensorHandle
 
 from npu_testkit._base import current_run, settings
 from npu_testkit._base.operands import tensors_in
@@ -24,7 +25,7 @@ from npu_testkit._sim.triton import addresses, program, rewriting, shadow, switc
 from npu_testkit._sim.triton.builder import builder, to_tensor
 from npu_testkit._sim.triton.compiler import request, verdict
 from npu_testkit._sim.triton.language import sub_cores
-from npu_testkit._sim.triton.values import TORCH_DTYPES, Value, dtype_for, plain, tensor_of
+from npu_testkit._sim.triton.values import TORCH_DTYPES, Value, dtype_for, plain, tensor_of, wrap
 
 __tracebackhide__ = True  # pytest then shows the kernel's own lines
 
@@ -189,10 +190,9 @@ def _argument(name: str, value: Any, annotation: str, devices: tuple[str, ...]) 
                 f"Pointer argument `{name}` of {program.current.kernel} cannot be accessed from Triton (cpu tensor?): "
                 f"it is on {tensor.device}. In a parity check, give the CPU's version of the kernel as reference=."
             )
-        element = value.dtype if isinstance(value.dtype, tl.dtype) else dtype_for(value.dtype)
         first = int(tensor.storage_offset()) * tensor.itemsize if tensor.numel() else 0
         pointer = addresses.add(f"`{name}`", tensor.untyped_storage(), first, tensor)
-        return tensor_of(np.uint64(pointer), tl.pointer_type(element))
+        return wrap(TensorHandle(np.array([pointer], np.uint64), _pointer_type(value.dtype)), block=False)
     if isinstance(value, tuple):
         items = [_argument(f"{name}[{i}]", item, "", devices) for i, item in enumerate(value)]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
@@ -203,10 +203,19 @@ def _argument(name: str, value: Any, annotation: str, devices: tuple[str, ...]) 
     raise TypeError(f"`{name}` of {program.current.kernel} is a {type(value).__name__}, which Triton cannot pass")
 
 
-def _scalar_type(value: float, annotation: str) -> tl.dtype:
+@functools.cache
+def _pointer_type(element: torch.dtype | tl.dtype) -> tl.pointer_type:
+    return tl.pointer_type(element if isinstance(element, tl.dtype) else dtype_for(element))
+
+
+@functools.cache
+def _declared_type(annotation: str) -> object:
     name = re.sub(r"^(u?)i?(?=\d)", r"\1int", annotation.rpartition(".")[2])  # "i64" and "tl.int64" are both int64
-    declared = tl.dtype(name) if name in TORCH_DTYPES else getattr(tl, name, None)
-    if isinstance(declared, tl.dtype):
+    return tl.dtype(name) if name in TORCH_DTYPES else getattr(tl, name, None)
+
+
+def _scalar_type(value: float, annotation: str) -> tl.dtype:
+    if isinstance(declared := _declared_type(annotation), tl.dtype):
         return declared
     if isinstance(value, float):
         return tl.float32

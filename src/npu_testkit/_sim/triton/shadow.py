@@ -89,7 +89,8 @@ class Shadow:
         if not self._unit:
             self._unit = itemsize
             pages = mmap.mmap(-1, 8 * (self._size // itemsize + 1), access=mmap.ACCESS_COPY)  # np.zeros may fill them
-            self._readers, self._writers = np.frombuffer(pages, np.int32).reshape(2, -1)
+            marks = np.frombuffer(pages, np.int32)
+            self._readers, self._writers = marks[: len(marks) // 2], marks[len(marks) // 2 :]
         elif itemsize < self._unit:
             parts, self._unit = self._unit // itemsize, itemsize
             self._readers, self._writers = self._readers.repeat(parts), self._writers.repeat(parts)
@@ -112,6 +113,7 @@ class Shadow:
             changes: For a write, which elements get another value. None for a read.
             name: Says which element starts at a byte.
         """
+        is_untouched = not self._spans  # reading fresh pages before writing them would cost a second fault
         cells = self._cells(offsets, itemsize, changes is not None)
         mark = _NOBODY - 2 * len(_launch.accesses)
         _launch.accesses.append(_Access(program.current.id, program.line(), action))
@@ -121,7 +123,7 @@ class Shadow:
                 self._own_loads.append(len(_launch.accesses) - 1)
             if writers is not None and writers.any():
                 self._check(action, cells, np.where(writers & 1, writers, 0), name)
-            self._readers[cells] = np.maximum(self._readers[cells], mark)
+            self._readers[cells] = mark if is_untouched else np.maximum(self._readers[cells], mark)
             return
         assert writers is not None
         changes = changes if itemsize == self._unit else changes.repeat(itemsize // self._unit)
@@ -129,7 +131,7 @@ class Shadow:
             self._check(action, cells, self._readers[cells] * changes, name)
         if isinstance(offsets, slice) and program.current.id in (lock := self._released.get(offsets.start, {})):
             lock[program.current.id] = len(_launch.accesses) - 1  # a plain store gives it back
-        if writers.any():
+        if not is_untouched and writers.any():
             self._check(action, cells, writers * changes, name)
             if action != "store" or not changes.all():  # a later change must still meet the writer that this hides
                 self._has_hidden_writers = True

@@ -137,7 +137,8 @@ def _lanes(pointer: tl.tensor, mask: Value, *operands: Value) -> tuple[Array, Ar
         pointers = np.broadcast_arrays(pointers, *(value.handle.data for value in others))[0]
     if mask is None:
         return pointers, None
-    is_full = bool((active := numbers_of(mask).astype(bool, copy=False)).all())
+    active = numbers_of(mask).astype(bool, copy=False)
+    is_full = bool(np.count_nonzero(active) == active.size)  # faster than all() on a block
     if not program.current.is_dry:
         _note_mask(program.line(), is_full)
     return pointers, None if is_full else _spread(active, pointers.shape)
