@@ -36,7 +36,7 @@ def install(session, *packages, torch=TORCH, extras=EXTRAS):
 
 
 def install_triton_ascend(session):
-    install(session, extras=("pytest",))
+    install(session, extras=("pytest", "report"))
     # A CUDA build of torch brings stock Triton, which has the same folder.
     session.run("python", "-m", "pip", "uninstall", "--quiet", "--yes", "triton", silent=True)
     session.install("--no-compile", *PROJECT["project"]["optional-dependencies"]["triton-ascend"])
@@ -204,7 +204,7 @@ def outside(session):
     """Run a folder of someone else's tests, unchanged, and print the pass rate and the skips: `-- FOLDER`."""
     if not session.posargs:
         session.error("name the folder of tests: python tasks.py outside -- FOLDER")
-    install(session, "scipy", extras=(*EXTRAS, "triton"))
+    install(session, "scipy", "pytest-xdist", extras=(*EXTRAS, "triton"))
     session.run("python", "checks/outside_suite.py", *session.posargs)
 
 

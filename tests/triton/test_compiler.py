@@ -174,7 +174,7 @@ def test_the_front_end_refuses_fp64():
 def test_the_tuner_takes_the_first_configuration_that_fits_and_the_dialect_compiles():
     from triton.language.extra.cann.extension import extract_slice
 
-    @triton.autotune([triton.Config({"BLOCK": block}) for block in (2**17, 64)], [])
+    @triton.autotune([triton.Config({"BLOCK": block}) for block in (2**17, 64)], [], restore_value=["x"])
     @triton.jit
     def doubled(x: torch.Tensor, n, BLOCK: tl.constexpr, DTYPE: tl.constexpr = tl.float32):
         kernels.add(x, x, x, n, BLOCK)
