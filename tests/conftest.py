@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -13,6 +14,10 @@ def is_as_recorded():
     info = backend().info
     is_that_release = not info.is_torch_npu or sys.modules["torch_npu"].__version__.startswith("2.13.")
     return is_that_release and chips.matches(info.name, chips.parse("A2", "") + chips.parse("A3", ""))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # torch and transformers hold millions of objects, which each full collection would visit again
 
 
 def pytest_runtest_setup(item):
