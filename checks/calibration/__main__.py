@@ -1,10 +1,10 @@
 """Count the false alarms and the missed faults of `assert_parity` on the calibration set. Exits 1 below a target.
 
-Each kernel and each fault is checked in three dtypes, against a naive and a careful reference. Every second kernel is
-in the half "held-out", but rules have been changed for both. A fault that only warns counts as missed, a correct
-kernel that warns as a false alarm, and nothing is reclassified.
+Each kernel and each fault is checked in three dtypes, against a naive and a careful reference. The set is a tuned
+one. A fault that only warns counts as missed, a correct kernel that warns as a false alarm, and nothing is
+reclassified.
 
-    python -m checks.calibration [--half tuning] [--seeds 1] [--only router] [--coarse] [--verbose]
+    python -m checks.calibration [--seeds 1] [--only router] [--coarse] [--verbose]
 """
 
 import argparse
@@ -20,7 +20,6 @@ from checks.calibration import KERNELS
 from checks.calibration.vector_units import approximated_functions
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-HALVES = {"tuning": list(KERNELS)[::2], "held-out": list(KERNELS)[1::2]}
 FALSE_ALARM_TARGET, DETECTION_TARGET, GROSS = 0.005, 0.99, 0.1
 
 
@@ -76,13 +75,12 @@ def measure(names, seeds, verbose, port=None):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--half", choices=HALVES, default="held-out")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--only", nargs="+", choices=KERNELS)
     parser.add_argument("--coarse", action="store_true", help="let exp, rsqrt, division and their kin err by 3 steps")
     parser.add_argument("--verbose", action="store_true", help="print each false alarm in full")
     options = parser.parse_args()
-    names = options.only or HALVES[options.half]
+    names = options.only or list(KERNELS)
     counts = measure(names, options.seeds, options.verbose, approximated_functions if options.coarse else None)
     alarms, caught = counts["false alarms"] / counts["correct"], 1 - counts["missed"] / counts["faults"]
     print(f"{len(names)} of {len(KERNELS)} kernels, with {sum(len(KERNELS[name].faults) for name in names)} faults")
