@@ -12,7 +12,11 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
-TARGET_PERCENT = 99
+# These differ from the CPU in torch_npu's host code too, which checks/differential.py holds them to.
+AS_ON_ASCEND = {
+    *("to", "float_power", "native_batch_norm", "_native_batch_norm_legit"),
+    *(f"nn.functional.{name}" for name in ("max_pool1d", "max_pool2d", "max_pool3d", "adaptive_max_pool3d")),
+}
 DIFFERS, CPU_REFUSES_ALL = 3, 4
 UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 
@@ -79,13 +83,17 @@ def main():
     import npu_testkit as nt
 
     nt.device()
+    from npu_testkit._sim.rules.randomness import _SEED_MASK
+
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     torch.npu.conv.allow_hf32 = False
-    # Start the device's random stream where the CPU's starts, so that random operators can be compared too.
-    torch.npu.manual_seed_all = lambda seed: torch.npu.set_rng_state(torch.Generator().manual_seed(seed).get_state())
+    # Make the device's first draw the CPU's, so that random operators can be compared too.
+    seed_all = torch.npu.manual_seed_all
+    torch.npu.manual_seed_all = lambda seed: seed_all((seed ^ _SEED_MASK) % 2**32)
+    torch.manual_seed(0)  # its first call imports much, which each fork would repeat
     entries = [entry for entry in op_db if torch.float32 in entry.supported_dtypes("cpu")]
-    outcomes = []
+    outcomes, unexpected = [], []
     for entry in entries:
         if options.names and entry.full_name not in options.names:
             continue
@@ -94,10 +102,13 @@ def main():
         outcomes.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
         if outcomes[-1] not in (0, DIFFERS, CPU_REFUSES_ALL):
             print(f"{entry.full_name}: the process died with status {outcomes[-1]}", flush=True)
+        if outcomes[-1] == DIFFERS and entry.full_name not in AS_ON_ASCEND:
+            unexpected.append(entry.full_name)
     passed, ran = outcomes.count(0), len(outcomes) - outcomes.count(CPU_REFUSES_ALL)
     died = ran - passed - outcomes.count(DIFFERS)
     print(f"simulated npu: {passed} of {ran} entries give the CPU's result ({100 * passed / ran:.1f}%); {died} died")
-    return int(100 * passed < TARGET_PERCENT * ran or died > 0)
+    print(f"differences that do not follow Ascend's rules: {', '.join(unexpected) or 'none'}")
+    return int(bool(unexpected or died))
 
 
 if __name__ == "__main__":
