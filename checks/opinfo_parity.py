@@ -5,7 +5,8 @@ decomposition (`torch._refs`, or else `torch._decomp`) against it, and the opera
 An entry counts once for each dtype, and raises an alarm if any of its samples does. Exits 1 below a target.
 
 Against itself an operator is given no reference. Where its own 16-bit formula overflows, that fails. A warning
-of an ill-conditioned result has a row of its own.
+of an ill-conditioned result has a row of its own. So has, as "not portable", a sample that the device refuses or
+gives another dtype or shape: that failure is right, and checks/differential holds those rules to torch_npu.
 Every alarm on a decomposition counts. Some are themselves wrong, and lose a gradient or
 give NaN: the row "wrong in fp64" says how many `torch.testing.assert_close` also tells from the operator in fp64.
 
@@ -110,8 +111,8 @@ def verdict(kernel, op, args, kwargs):
     return None
 
 
-def runs_on_cpu(function, args, kwargs):
-    """Return the outputs, or None if the CPU itself cannot run this forward and backward."""
+def outputs_of(function, args, kwargs):
+    """Return the outputs, or None if this cannot run forward and backward."""
     args, kwargs = tree_map_only(
         torch.Tensor, lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad), (args, kwargs)
     )
@@ -122,6 +123,16 @@ def runs_on_cpu(function, args, kwargs):
     except Exception:
         return None
     return [result] if isinstance(result, (int, float, complex)) else tensors_in(result) or None
+
+
+def is_portable(op, args, kwargs, on_cpu):
+    """Tell, without this library's checks, whether the device runs the call and gives the CPU's dtypes and shapes."""
+
+    def forms(outputs):
+        return [(tensor.dtype, tensor.shape) for tensor in tensors_in(outputs)]
+
+    on_device = outputs_of(op, *tree_map_only(torch.Tensor, lambda tensor: tensor.to(nt.device()), (args, kwargs)))
+    return on_device is not None and forms(on_device) == forms(on_cpu)
 
 
 def differs_in_fp64(kernel, op, args, kwargs):
@@ -168,7 +179,7 @@ def is_deterministic(entry, args, kwargs):
             return result
 
     with Watch() as watch:
-        runs_on_cpu(entry.op, args, kwargs)
+        outputs_of(entry.op, args, kwargs)
     return not watch.drew
 
 
@@ -197,22 +208,26 @@ def python_refs():
 
 def decomposition_of(entry, args, kwargs):
     ref = python_refs().get((entry.name, entry.variant_test_name))
-    if ref is not None and runs_on_cpu(ref, args, kwargs) is not None:
+    if ref is not None and outputs_of(ref, args, kwargs) is not None:
         return ref
     kernel, mode = decomposed(entry.op)
-    return kernel if runs_on_cpu(kernel, args, kwargs) is not None and mode.used else None
+    return kernel if outputs_of(kernel, args, kwargs) is not None and mode.used else None
 
 
 def measure(entry, dtype, count):
     """Return, for each way that applies to the entry, the failure or None for each sample."""
     results = collections.defaultdict(list)
     for args, kwargs in samples_of(entry, dtype, count):
-        outputs = runs_on_cpu(entry.op, args, kwargs)
+        outputs = outputs_of(entry.op, args, kwargs)
         if outputs is None:
             continue
         if not is_deterministic(entry, args, kwargs):
             return {}
         error = verdict(entry.op, entry.op, args, kwargs)
+        is_apart = error is not None and not is_portable(entry.op, args, kwargs, outputs)
+        results["not portable"].append(error if is_apart else None)
+        if is_apart:
+            continue
         is_warning = isinstance(error, nt.WeakCheckWarning)
         results["itself"].append(None if is_warning else error)
         results["warned"].append(error if is_warning else None)
@@ -256,7 +271,7 @@ def main():
                     print(f"{way} {entry.full_name} {label}: {text}")
     print(f"\n{'kernel':<15}{'dtype':<7}{'entries':>8}{'wrong':>7}{'share':>8}")
     met = True
-    for way in ("itself", "warned", "decomposition", "wrong in fp64", "planted"):
+    for way in ("not portable", "itself", "warned", "decomposition", "wrong in fp64", "planted"):
         rows = {label: (totals[way, label], wrong[way, label]) for label in DTYPES if totals[way, label]}
         rows["all"] = total, count = sum(row[0] for row in rows.values()), sum(row[1] for row in rows.values())
         for label, (entries, bad) in rows.items():
