@@ -21,7 +21,7 @@ import sys
 import traceback
 import warnings
 
-from opinfo_parity import DTYPES, following_device, is_deterministic, nt, op_db, runs_on_cpu, samples_of, torch
+from opinfo_parity import DTYPES, following_device, is_deterministic, nt, op_db, outputs_of, samples_of, torch
 from torch.testing._internal.common_modules import module_db
 
 from npu_testkit._sim import state
@@ -35,7 +35,7 @@ def operator_call(entry, dtype):
     if dtype not in entry.supported_dtypes("cpu"):
         return None
     for args, kwargs in samples_of(entry, dtype, 1):
-        if runs_on_cpu(entry.op, args, kwargs) is not None and is_deterministic(entry, args, kwargs):
+        if outputs_of(entry.op, args, kwargs) is not None and is_deterministic(entry, args, kwargs):
             return following_device(entry.op), args, {**kwargs, "on": torch.zeros((), dtype=torch.bool)}
     return None
 
@@ -46,7 +46,7 @@ def module_call(entry, dtype):
     for sample in list(samples)[:1]:
         made, given = sample.constructor_input, sample.forward_input
         module = entry.module_cls(*made.args, **made.kwargs).to(dtype).eval()
-        if runs_on_cpu(module, given.args, given.kwargs) is not None:  # which also gives a lazy module its weights
+        if outputs_of(module, given.args, given.kwargs) is not None:  # which also gives a lazy module its weights
             module.zero_grad()
             return module, given.args, given.kwargs
     return None
