@@ -17,7 +17,7 @@ PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 TORCH_VERSION = "2.13.0"
 TORCH = f"torch=={TORCH_VERSION}"
 EXTRAS = ("pytest", "golden", "report", "xml")
-PYTEST = ("pytest", "-n", "2")
+PYTEST = ("pytest", "-n", "2", "--dist", "worksteal")
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 CONDA = {"venv_backend": "micromamba|mamba|conda", "venv_params": ["-c", "conda-forge"]}
 
