@@ -24,6 +24,7 @@ _UNWATCHED = {"ctypes.dlopen": "ctypes", "socket.connect": "socket"}
 _UNWATCHED |= dict.fromkeys(("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.fork"), "subprocess")
 
 _traces: list[Trace] = []
+_traces_lock = threading.Lock()
 
 
 class Trace:
@@ -45,23 +46,36 @@ class Trace:
         self._is_users, self._on_code = is_users, on_code
         self._seen: dict[int, CodeType] = {}
         self._outer_imports = 0
+        self._started: list[threading.Thread] = []
+        self._users_thread_hook: Any = None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         _watch_files()
-        profiler, of_threads = sys.getprofile(), threading.getprofile()
+        profiler = sys.getprofile()
         self._outer_imports = _imports_under_way(sys._getframe())
         try:
-            _traces.append(self)
-            threading.setprofile(self._on_event)
+            with _traces_lock:  # Python has one hook for new threads, which recordings that overlap must share
+                self._users_thread_hook = _traces[0]._users_thread_hook if _traces else threading.getprofile()
+                _traces.append(self)
+                threading.setprofile(self._on_new_thread)
             sys.setprofile(self._on_event)
             yield
         finally:
             sys.setprofile(profiler if callable(profiler) else None)
-            threading.setprofile(of_threads)
-            _traces.remove(self)
+            with _traces_lock:
+                _traces.remove(self)
+                if not _traces:
+                    threading.setprofile(self._users_thread_hook)
             if hasattr(profiler, "enable"):  # cProfile, before Python 3.12
                 profiler.enable()  # type: ignore[union-attr]
+
+    def _on_new_thread(self, frame: FrameType, event: str, result: object) -> None:
+        """Hand a thread to the recording that started it, if one did."""
+        starters = (trace._on_event for trace in _traces.copy() if threading.current_thread() in trace._started)
+        sys.setprofile(hook := next(starters, self._users_thread_hook))
+        if hook:
+            hook(frame, event, result)
 
     def _on_event(self, frame: FrameType, event: str, result: object) -> None:
         if self not in _traces:  # a thread that has outlived the recording
@@ -104,6 +118,8 @@ class Trace:
                         self.modules.add(importlib.util.resolve_name(name, package))
                 else:
                     self.lists_variables = True
+        elif code.co_name == "start" and frame.f_globals is vars(threading):
+            self._started.append(frame.f_locals["self"])
         elif not self._runs_users_code(frame):
             self._seen[id(code)] = code
         elif code.co_name == "<module>" and not code.co_filename.startswith("<"):
@@ -133,7 +149,7 @@ def _watch_files() -> None:
     """Start listening for opened files. Python cannot remove such a hook, so it is added only once one is needed."""
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        for trace in _traces if event == "open" or event in _UNWATCHED else ():
+        for trace in _traces.copy() if event == "open" or event in _UNWATCHED else ():
             trace.on_audit(event, arguments, sys._getframe(1))
 
     sys.addaudithook(on_event)
