@@ -56,6 +56,36 @@ def test_a_label_follows_the_tensor_that_was_allocated():
     assert nt.formats.format_of(F.pixel_shuffle(drawn(1, 4, 2, 2), 2)) == nt.Format.ND
 
 
+@pytest.mark.usefixtures("internal_formats")
+@pytest.mark.parametrize("format", ["NC1HWC0", "FRACTAL_Z", "FRACTAL_NZ"])
+class TestViewsOfAnInternalFormat:
+    @pytest.mark.parametrize(
+        "function",
+        [
+            lambda x: x.select_scatter(x[0] * 2, 0, 1),
+            lambda x: x.diagonal_scatter(x[0, :3] * 2),
+            lambda x: x.as_strided_scatter(x[:2, :2] * 2, (2, 2), (5, 1), 1),
+        ],
+        ids=["select", "diagonal", "as_strided"],
+    )
+    def test_operators_that_clone_the_whole_storage(self, format, function):
+        x = drawn(3, 5)
+        assert torch.equal(function(nt.formats.cast(x, format)).cpu(), function(x.cpu()))
+
+    def test_a_view_that_reaches_into_the_padding_starts_with_the_values(self, format):
+        x = nt.formats.cast(torch.arange(15.0).view(3, 5).to(nt.device()), format)
+        assert x.as_strided((20,), (1,)).cpu()[:15].tolist() == list(range(15))
+        x.as_strided((20,), (1,), 2).add_(100)
+        assert x.flatten().tolist() == [0, 1, *range(102, 115)]
+        assert nt.formats.format_of(x) == nt.Format[format]
+
+    def test_the_clone_of_a_reshaped_view_is_plain(self, format):
+        x = nt.formats.cast(drawn(2, 3, 4, 5), format)
+        views = x[1:], x.view(-1, 5), x.view(5, 4, 3, 2), x[0]
+        of_a_matrix_batch = format if format == "FRACTAL_NZ" else "ND"
+        assert [nt.formats.format_of(view.clone()).name for view in views] == [format, "ND", "NCHW", of_a_matrix_batch]
+
+
 def test_some_dtypes_are_refused():
     with pytest.raises(RuntimeError):
         torch.linalg.svd(torch.eye(3, dtype=torch.complex64).to(nt.device()))

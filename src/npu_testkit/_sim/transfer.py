@@ -68,10 +68,13 @@ class Transfer:
     def _new_alias(self, tensor: torch.Tensor) -> torch.Tensor:
         held, geometry = memory.memory_of(tensor.untyped_storage()), memory.geometry_of(tensor)
         storage = held.host
-        if held.blocks and memory.bytes_needed(geometry) <= held.blocks.logical_bytes:
+        if held.blocks:
             if held not in self._unpacked:
                 self._unpacked[held] = held.blocks.unpack(held.host)
             storage = self._unpacked[held]
+            # A view may reach into the padding: torch's `select_scatter` clones the whole storage through one.
+            if (filled := storage.nbytes()) < memory.bytes_needed(geometry):
+                storage.resize_(held.host.nbytes())[filled:].fill_(0)
         alias = memory.host_view(storage, geometry)
         if tensor.is_conj():
             torch._C._set_conj(alias, True)
@@ -83,7 +86,8 @@ class Transfer:
         storage, host, geometry = tensor.untyped_storage(), alias.untyped_storage(), memory.geometry_of(alias)
         held = memory.memory_of(storage)
         if held.blocks and host is self._unpacked.get(held):
-            if host.nbytes() == held.blocks.logical_bytes:
+            fits = max(held.blocks.logical_bytes, memory.bytes_needed(memory.geometry_of(tensor)))
+            if memory.bytes_needed(geometry) <= fits:
                 held.host.copy_(held.blocks.pack(host))
             else:
                 held.reset(host, geometry)

@@ -88,6 +88,15 @@ def reformat_storage(tensor: torch.Tensor, request: Format) -> None:
     memory.point(tensor, memory.follow_host(tensor.untyped_storage()), memory.geometry_of(cast))
 
 
+def _keeps_format_when_cloned(view: torch.Tensor) -> bool:
+    """It is a run of its storage's first axis or, in NZ, of its matrices."""
+    held = memory.memory_of(view.untyped_storage())
+    shape, stored = tuple(view.shape), tuple(held.geometry[1])
+    is_rows = len(shape) == len(stored) and shape[1:] == stored[1:]
+    is_matrices = held.format == Format.FRACTAL_NZ and shape[-2:] == stored[-2:]
+    return view.is_contiguous() and (is_rows or is_matrices)
+
+
 def inherited(signature: Signature, arguments: Arguments) -> Format | None:
     """Return the format that a result takes from the operands, when one is internal or JIT compilation is on."""
     copies_layout = signature.name == "clone" or signature.name.endswith("_like")
@@ -99,7 +108,7 @@ def inherited(signature: Signature, arguments: Arguments) -> Format | None:
         return None
     if not copies_layout and not state.chip.family.internal_formats:
         raise RuntimeError(f"{signature.name}: elementwise operators on this chip do not support internal format")
-    if signature.name == "clone" and not operands[0].is_contiguous():
+    if signature.name == "clone" and not _keeps_format_when_cloned(operands[0]):
         return None
     return permitted(formats[0])
 
