@@ -84,6 +84,21 @@ def test_a_common_factor(margin, within):
     assert verdict.passed == within and ("times the reference's" in verdict.problem) != within
 
 
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (lambda x: x * 1.02, "are 1.02 times"),
+        (lambda x: x * 2, "are 2 times"),
+        (lambda x: x.flip(0), "the error is"),
+        (lambda x: x * (x > -1), "the error is"),
+    ],
+    ids=["2%", "double", "other rows", "some zeros"],
+)
+def test_a_failure_gives_the_real_factor_or_none(fault, words):
+    truth = draw(64, 64).double()
+    assert words in decide(noisy(fault(truth).float(), truth, 2**-21 * truth.abs()), Rules()).problem
+
+
 @pytest.mark.parametrize(("direct", "words"), [(torch.trunc, "towards zero"), (torch.ceil, "up"), (torch.round, "")])
 def test_directed_rounding(direct, words):
     truth = (torch.rand(4096).double() + 1) * signs(4096)

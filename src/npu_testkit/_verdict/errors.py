@@ -58,7 +58,7 @@ class Errors:
         else:
             found.append(Objection(math.inf if self.unproved.any() else 0.0))
         worst = max(found)
-        text = next((each.text for each in found if each.excess > 1), "")
+        text = next((each.text for each in found if each.excess > 1 and each.text), "")
         if text and max(lasting).excess <= 1 and rounding(self._dtype) and self._vanishes_in_fp32.all():
             text += "; the kernel is right when it is given fp32, so it loses precision in 16 bits"
         return worst._replace(text=text)

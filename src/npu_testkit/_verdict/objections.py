@@ -11,7 +11,7 @@ import torch
 
 from npu_testkit._execution.sampling import sample
 from npu_testkit._verdict import measures, thresholds
-from npu_testkit._verdict.measures import finite
+from npu_testkit._verdict.measures import finite, rms
 from npu_testkit._verdict.thresholds import FEWEST, STANDARD_ERRORS, Limits
 
 _SAMPLE = 2**13
@@ -99,8 +99,11 @@ def common_factor(
     # Noise that keeps a vector's length turns it, which shortens its projection by about the variance.
     turned = float((own - factor * direction).clamp(-most, most).square().sum() / direction.square().sum())
     limit = math.hypot(max(allowed, magnified), chance) + turned
-    text = f"the device's values are {1 + factor:.7g} times the reference's, which rounding does not explain"
-    return factor, Objection(abs(factor) / limit, text)
+    # Capping the errors keeps outliers from deciding, but understates a large factor, and makes one of any gross fault.
+    shown_factor = slope(own, direction)[0]
+    is_the_cause = rms(own - shown_factor * direction) <= most + thresholds.GROSS * rms(own)
+    text = f"the device's values are {1 + shown_factor:.7g} times the reference's, which rounding does not explain"
+    return factor, Objection(abs(factor) / limit, text if is_the_cause else "")
 
 
 def scaled_change(errors: torch.Tensor, change: torch.Tensor, stored: torch.Tensor, allowed: float) -> Objection:
