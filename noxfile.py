@@ -187,7 +187,7 @@ def opinfo(session, subject):
 @nox.session
 @nox.parametrize("chip", [nox.param(name, id=name) for name in ("910B", "310P")])
 def probes(session, chip):
-    """Run every probe on PyTorch's module and OpInfo databases. It takes about 20 minutes; `-- --shard 0/8` runs a part."""
+    """Run every probe on PyTorch's module and OpInfo databases. It takes 20 minutes; `-- --shard 0/8` runs a part."""
     session.env["NPU_TESTKIT_CHIP"] = chip
     check(session, "opinfo_probes", "scipy")
 
