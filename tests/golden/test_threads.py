@@ -46,10 +46,9 @@ def start_recording(pool, folder, name):
 
 def test_a_thread_that_other_code_starts_is_no_dependency(tmp_path, monkeypatch):
     monkeypatch.setenv("FIRST_SCALE", "2")
-    seen = []
     with ThreadPoolExecutor(1) as pool:
         finish = start_recording(pool, tmp_path, "FIRST_SCALE")
-        (other := threading.Thread(target=lambda: seen.extend([os.getenv("UNRELATED")]))).start()
+        (other := threading.Thread(target=lambda: os.getenv("UNRELATED"))).start()
         other.join()
         finish()
     monkeypatch.setenv("UNRELATED", "changed")

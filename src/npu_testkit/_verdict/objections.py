@@ -98,12 +98,14 @@ def common_factor(
     magnified = thresholds.REPEATED * math.sqrt(sum(slope(run, direction)[0] ** 2 / len(shown) for run in shown))
     # Noise that keeps a vector's length turns it, which shortens its projection by about the variance.
     turned = float((own - factor * direction).clamp(-most, most).square().sum() / direction.square().sum())
-    limit = math.hypot(max(allowed, magnified), chance) + turned
+    excess = abs(factor) / (math.hypot(max(allowed, magnified), chance) + turned)
+    if excess <= 1:
+        return factor, Objection(excess)
     # Capping the errors keeps outliers from deciding, but understates a large factor, and makes one of any gross fault.
     shown_factor = slope(own, direction)[0]
     is_the_cause = rms(own - shown_factor * direction) <= most + thresholds.GROSS * rms(own)
     text = f"the device's values are {1 + shown_factor:.7g} times the reference's, which rounding does not explain"
-    return factor, Objection(abs(factor) / limit, text if is_the_cause else "")
+    return factor, Objection(excess, text if is_the_cause else "")
 
 
 def scaled_change(errors: torch.Tensor, change: torch.Tensor, stored: torch.Tensor, allowed: float) -> Objection:
