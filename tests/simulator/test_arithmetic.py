@@ -334,3 +334,10 @@ def test_the_cpus_own_kernels_round_once_where_they_are_trusted_to(dtype):
             actual, expected = operator(values), operator(values.float()).to(dtype)
             # Two builds of an fp32 function may differ in its last bit, which rarely decides the rounding.
             assert ((actual != expected) & ~expected.isnan()).sum() <= 8, operator
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("operator", [torch.add, torch.sub, torch.mul, torch.div])
+def test_a_number_may_be_the_first_operand(operator, dtype):
+    x = torch.arange(1, 9).to(dtype)
+    assert operator(0.3, x.to(nt.device())).cpu().equal(operator(0.3, x.float()).to(dtype))

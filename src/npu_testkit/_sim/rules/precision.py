@@ -70,7 +70,12 @@ def widening_test(signature: Signature) -> Callable[[Sequence[Any], Arguments], 
     widens = _widens(signature) and signature.family not in ROUNDED_ONCE_ALONE
     if signature.family not in _ROUNDED_ONCE or not widens:
         return lambda args, kwargs: widens
-    return lambda args, kwargs: bool(kwargs) or len(args) != 2 or getattr(args[1], "dtype", 0) is not args[0].dtype
+
+    def is_mixed(args: Sequence[Any], kwargs: Arguments) -> bool:
+        """Either operand may be a Python number."""
+        return bool(kwargs) or len(args) != 2 or getattr(args[0], "dtype", 0) is not getattr(args[1], "dtype", 1)
+
+    return is_mixed
 
 
 def compute_halves_in_fp32(signature: Signature, step: Step) -> Step:
