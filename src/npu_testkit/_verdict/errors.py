@@ -292,14 +292,14 @@ class Errors:
 
     @property
     def needs_nearby_run(self) -> bool:
-        """The errors in fp32 would be a fault if they came back from other inputs."""
-        errors = self._errors_in_fp32
-        return errors is not None and max(self._lasting(errors, errors)).excess > 1
+        """The errors in fp32 are a fault, unless a run from other inputs shows that they do not come back."""
+        return max(self._in_fp32(), default=Objection()).excess > 1
 
     def _in_fp32(self) -> Iterator[Objection]:
         errors, in_fp32 = self._errors_in_fp32, self._evidence.in_fp32
-        if errors is not None and in_fp32 and in_fp32.nearby_errors is not None:
-            for excess, text in self._lasting(errors, in_fp32.nearby_errors):
+        if errors is not None and in_fp32:
+            again = errors if in_fp32.nearby_errors is None else in_fp32.nearby_errors
+            for excess, text in self._lasting(errors, again):
                 yield Objection(excess, f"{text}, also when the kernel is given fp32")
 
     def _lasting(self, first: torch.Tensor, second: torch.Tensor) -> Iterator[Objection]:

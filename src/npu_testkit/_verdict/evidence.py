@@ -107,7 +107,7 @@ class InFp32(NamedTuple):
 
     Attributes:
         result: From the same values.
-        nearby_errors: Its errors from slightly other values, if they were needed: a rounding does not repeat there.
+        nearby_errors: Its errors from slightly other values, where a rounding does not repeat. Without them, all do.
     """
 
     result: torch.Tensor

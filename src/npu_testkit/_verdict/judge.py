@@ -118,8 +118,11 @@ class _Inquiry:
                 self._note(key, noise=measured, value=value)
             for key in () if truth.obstacle else self._in_fp32.keys() & keys:
                 self._note(key, in_fp32=InFp32(self._in_fp32[key]))
-                if Errors(self.evidence[key]).needs_nearby_run:
-                    self._note(key, in_fp32=InFp32(self._in_fp32[key], self._nearby_errors.get(key)))
+            yield
+            for key in [key for key in self._open if self.evidence[key].in_fp32]:
+                if (errors := Errors(self.evidence[key])).needs_nearby_run:
+                    nearby = self._nearby_errors.get(key, torch.zeros_like(errors.all))
+                    self._note(key, in_fp32=InFp32(self._in_fp32[key], nearby))
             yield
 
     def _follow(self, before: Mapping[Any, torch.Tensor | None], proof: str, count: int) -> Iterator[None]:
