@@ -1,6 +1,7 @@
 """Every task of the project. Run one with `python tasks.py NAME` or `nox -s NAME`; arguments go after `--`."""
 
 import os
+import shlex
 import shutil
 import tempfile
 import zipfile
@@ -264,17 +265,26 @@ def serving(session):
     install(session, *group("serving"), extras=())
     alone = "vllm==0.23.0 vllm-ascend==0.23.0 xgrammar compressed-tensors==0.17.0 depyf==0.20.0 astor dill"
     session.install("--no-compile", "--no-deps", *alone.split())
+    # PyPI's wheel is for the 910B. Its source builds for the 950 with no compiler, and then calls no C++ of its own.
+    for_950 = str(session.cache_dir / "vllm-ascend-950")
+    from_source = "--no-deps", "--no-build-isolation", "--no-cache-dir", "--no-binary=vllm-ascend", "--upgrade"
+    build = {"SOC_VERSION": "ascend950", "COMPILE_CUSTOM_KERNELS": "0"}
+    session.install(*from_source, f"--target={for_950}", "vllm-ascend==0.23.0", env=build)
     small = "HuggingFaceTB/SmolLM2-135M"
-    cases = [[small], [small, "--graphs"], ["qwen3_moe", "--graphs"], ["qwen2", "--cards", "2"]]
-    if not session.posargs:
+    cases = [("910B", small), ("910B", f"{small} --graphs"), ("910B", "qwen2 --cards 2")]
+    cases += [("950", "qwen3_moe --graphs"), ("950", "gemma3_text")]
+    if session.posargs:
+        cases = [(os.environ.get("NPU_TESTKIT_CHIP", "910B"), shlex.join(session.posargs))]
+    else:
         session.run("python", "-c", f"import huggingface_hub; huggingface_hub.snapshot_download({small!r})")
     variables = dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE"), "1") | ONE_THREAD
     variables |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     variables |= {"NPU_TESTKIT_DEVICE": "sim", "NPU_TESTKIT_MEMORY": "3GiB", "NPU_TESTKIT_DEVICE_COUNT": "2"}
     confined = 'ulimit -d 8388608 && ip link set lo up && exec timeout 900 python -m npu_testkit "$@"'
-    for case in [session.posargs] if session.posargs else cases:
+    for chip, case in cases:
         command = "unshare", "--map-root-user", "--net", "sh", "-c", confined, "_", "examples/serve_with_vllm.py"
-        session.run(*command, *case, env=variables, external=True)
+        of_chip = {"NPU_TESTKIT_CHIP": chip, "PYTHONPATH": for_950 if "950" in chip else None}
+        session.run(*command, *shlex.split(case), env=variables | of_chip, external=True)
 
 
 # Checks against torch_npu's wheels.

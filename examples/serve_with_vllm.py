@@ -37,7 +37,7 @@ transformers.utils.is_torchvision_available(), transformers.utils.is_torchvision
 sys.meta_path.append(NoTorchvision())
 
 from vllm import LLM, SamplingParams  # noqa: E402
-from vllm_ascend.utils import enable_custom_op  # noqa: E402
+from vllm_ascend.utils import AscendDeviceType, enable_custom_op, get_ascend_device_type  # noqa: E402
 
 # Step 3: this finds that vllm-ascend's C++ operators cannot load. Inside a trace, that would be an error.
 has_own_kernels = enable_custom_op()
@@ -49,8 +49,8 @@ def choose_experts(x, *, renorm, bias_opt, routed_scaling_factor, **options):
     return weights * routed_scaling_factor, experts, shares
 
 
-# Only for the models that call those operators even so: Gemma, and a mixture of experts. torch_npu has their like.
-if not has_own_kernels:
+# Built for the 950, it needs no more. For other chips, Gemma and a mixture of experts call three of those operators.
+if not has_own_kernels and get_ascend_device_type() != AscendDeviceType.A5:
     torch.ops._C_ascend.npu_gemma_rms_norm = torch.ops.npu.npu_gemma_rms_norm
     torch.ops._C_ascend.moe_gating_top_k = choose_experts
     torch.ops._C_ascend.npu_moe_init_routing_custom = torch_npu.npu_moe_init_routing_v2
