@@ -27,6 +27,8 @@ READERS = {
     "a search": ("a/b/w.bin", "", "sum(map(byte, HERE.rglob('*.bin')))"),
     "a listing": ("w", "", "sum(byte(HERE / n) for n in os.listdir(HERE) if len(n) == 1)"),
     "the working folder": ("data/w.bin", "", "byte('data/' + 'w.bin')"),
+    "a template for a folder": ("data/a/w.bin", "", "byte('data/{}/w.bin'.format('a'))"),
+    "a pattern for folders": ("a/b/c/w.bin", "import glob", "byte(*glob.glob('a/**/w.bin', recursive=True))"),
     "outside the project": ("../far/w.bin", "FILE = HERE.parent / 'far/w.bin'", "int(np.fromfile(FILE, 'u1')[0])"),
     "a computed name": ("nib.w", "", "byte(HERE / 'w.bin'[::-1])"),
     "a variable": ("../w.bin", "os.environ['W_FILE'] = str(HERE.parent / 'w.bin')", "byte(os.getenv('W_FILE'))"),
@@ -80,6 +82,15 @@ def test_other_files_an_ignored_one_and_one_that_this_machine_lacks_do_not(proje
     assert load(*source)() == 2
     (root / "w.bin").unlink()
     assert load(*source)() == 2
+
+
+def test_a_template_for_a_folder_counts_only_what_it_matches(project, set_mode):
+    root, load = project
+    put(root / "a/w.bin", 2)
+    assert load("", "byte('{}/w.bin'.format('A'.lower()))")() == 2
+    set_mode("replay")
+    put(root / "a/other.bin", 3), put(root / "notes.txt", 3)
+    assert load("", "byte('{}/w.bin'.format('A'.lower()))")() == 2
 
 
 def test_a_file_that_it_asks_for_counts_by_being_there(project, set_mode):

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+import glob
+import itertools
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -21,6 +23,8 @@ _CLIMBING = {"parent", "parents", "dirname", "with_name", "with_suffix", "with_s
 _FILE_LIKE = re.compile(r"\S*\.\w{1,12}")
 _ENDING = re.compile(r"\.[a-z]\w+")
 _FILE_NAME = re.compile(r"(?<![\w./-])[\w./-]+\.[a-z]\w+")
+_WILD = re.compile(r"[*?{%]")
+_FIELD = re.compile(r"\{.*?\}|%\d*[ds]")
 _NAMING_OTHERS = {".cfg", ".ini", ".json", ".toml", ".yaml", ".yml"}
 _LARGEST_INDEX = 2**24
 
@@ -70,13 +74,23 @@ class Paths:
         if path.is_absolute() and len(path.parts) <= 2 and not is_certain:
             return
         if is_certain or len(path.parts) > 1 or _FILE_LIKE.fullmatch(path.name):
-            fixed = [part for part in path.parts if not re.search(r"[*?{%]", part)]
-            self._follow(Path(*path.parts[: len(fixed)]).absolute(), is_whole=len(fixed) == len(path.parts))
+            self._follow_template(path)
         elif path.name and path.is_dir():
             self._follow(path.absolute(), is_whole=not _LISTING.isdisjoint(self._names))
         if path.is_absolute() and not (path.exists() and _CLIMBING.isdisjoint(self._names)):
             for parent in (path.parent, *(each for each in path.parents if each.is_relative_to(self._root))):
                 self._follow(parent, is_whole=False)
+
+    def _follow_template(self, path: Path) -> None:
+        fixed = list(itertools.takewhile(lambda part: not _WILD.search(part), path.parts))
+        start, rest = Path(*fixed).absolute(), path.parts[len(fixed) :]
+        if all(map(_WILD.search, rest)):
+            self._follow(start, is_whole=not rest)
+            return
+        # As in "data/*/w.bin". `**` must not search the whole machine.
+        pattern = _FIELD.sub("?*", "/".join(rest))
+        for match in glob.glob(pattern, root_dir=start, recursive=start != start.parent):  # noqa: PTH207
+            self._follow(start / match, is_whole=True)
 
     def _follow(self, path: Path, *, is_whole: bool) -> None:
         path = Path(os.path.normpath(path))
@@ -114,8 +128,8 @@ class Paths:
         if not _LISTING.isdisjoint(self._names) or (is_whole and not any(map(_FILE_LIKE.fullmatch, self._pieces))):
             yield "*"
         for piece in self._pieces:
-            if re.search(r"[*?{%]", piece) and not re.search(r"\s", piece) and piece != "**":
-                yield re.sub(r"\{.*?\}|%\d*[ds]", "*", piece)
+            if _WILD.search(piece) and not re.search(r"\s", piece) and piece != "**":
+                yield _FIELD.sub("*", piece)
             elif re.fullmatch(r"[._-]\S*\w\w", piece):
                 yield f"*{piece}"
             elif re.fullmatch(r"\w\w\S*[._-]", piece):
