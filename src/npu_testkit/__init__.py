@@ -76,9 +76,8 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if name not in _LAZY:
             return _importlib.import_module(f"{__name__}.{name}")
-        _loading.import_torch()
-        _importlib.import_module(f"{__name__}._base.torch_private").require()
-        value = globals()[name] = getattr(_importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+        _loading.load("_base.torch_private").require()
+        value = globals()[name] = getattr(_loading.load(_LAZY[name]), name)
         return value
 
     def __dir__() -> list[str]:

@@ -187,7 +187,7 @@ def test_plain_formats_do_not_count_as_tried(monkeypatch):
 def test_probing_stops_when_the_device_does(monkeypatch, capsys):
     def kernel(x):
         if not x.is_contiguous():
-            monkeypatch.setattr(backend(), "_computes", lambda: False)
+            monkeypatch.setattr(backend(), "computes", lambda: False)
             raise RuntimeError("the AI core stopped")
         return x * 2
 

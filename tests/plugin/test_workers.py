@@ -35,7 +35,7 @@ def test_each_worker_takes_its_own_card_and_their_findings_merge(tmp_path):
             assert torch_npu.calls == [int(worker_id[2:])], "the card must be selected before the first test"
             assert os.environ["ASCEND_RT_VISIBLE_DEVICES"] == "4,6"
             torch_npu.allocations += 1
-            backend()._computes = lambda: True  # which the imitation does not
+            backend().computes = lambda: True  # which the imitation does not
             nt.TestCase().assertRtolEqual(torch.ones(3), torch.ones(3), prec=2)
             current_run.report_finding(current_run.Finding("sort", "no float64", "", "", f"{worker_id}.py:1"))
             current_run.tally("kernels run", worker_id), current_run.tally("kernels run", "shared")

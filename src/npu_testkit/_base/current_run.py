@@ -39,6 +39,9 @@ class DeviceInfo:
 device_info: DeviceInfo | None = None
 """The device under test; None until it has started."""
 
+device_requests = 0
+"""How often the device has been asked for. The pytest plugin tells from it which tests used the device."""
+
 announce_device = True
 """Whether starting the simulator says so on stderr. A runner that says it in its own output turns this off."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import importlib.metadata
 import os
 import platform
@@ -31,8 +30,7 @@ def main() -> int:
     _section("Variables", variables or [("none set", "")])
     current_run.announce_device = False
     try:
-        loading.import_torch()
-        self_check = importlib.import_module("npu_testkit._cli.self_check")
+        self_check = loading.load("_cli.self_check")
         facts = self_check.describe_device()
     except Exception as error:
         _section("Device", [("cannot start", f"{type(error).__name__}: {error}")])

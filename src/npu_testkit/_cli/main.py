@@ -44,8 +44,7 @@ def main(arguments: Sequence[str]) -> int:
             f"{file} is a folder; use pytest --npu-compat for it" if path.is_dir() else f"no such file: {file}"
         )
     try:
-        loading.import_torch()
-        importlib.import_module("npu_testkit._compat.importer").install()
+        loading.load("_compat.importer").install()
     except (DeviceError, ValueError) as error:
         print(f"npu-testkit: {error}", file=sys.stderr)
         return 1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import warnings
 from abc import ABC, abstractmethod
@@ -14,6 +13,7 @@ from typing_extensions import Self
 
 from npu_testkit._base import allowing, current_run, settings, user_code
 from npu_testkit._base.errors import MismatchError, WeakCheckWarning
+from npu_testkit._report import page
 
 if TYPE_CHECKING:
     from npu_testkit._compare.result import Comparison, Weakness
@@ -52,9 +52,7 @@ class Report(ABC):
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write a page that shows where the errors lie. It needs the `report` extra."""
         record = self._record()
-        devices = [record["device"]] if "device" in record else None
-        entry = {"test": "" if devices else record["title"], "record": record}
-        importlib.import_module("npu_testkit._report.page").write(path, [entry], devices=devices)
+        page.write(path, [{"test": "", "record": record}], devices=[] if "device" in record else None)
 
     def __bool__(self) -> bool:
         return self.passed

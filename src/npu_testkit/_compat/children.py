@@ -5,7 +5,6 @@ A folder with a `sitecustomize.py` goes first on PYTHONPATH. That file acts only
 
 from __future__ import annotations
 
-import importlib
 import os
 import sys
 from pathlib import Path
@@ -26,5 +25,4 @@ def pass_on() -> None:
 
 def install_in_child() -> None:
     current_run.announce_device = False  # the parent has said it
-    loading.import_torch()
-    importlib.import_module("npu_testkit._compat.importer").install()
+    loading.load("_compat.importer").install()

@@ -40,6 +40,7 @@ class Backend:
         self.info = info
         self.device = torch.device(info.device)
         self._module = torch.get_device_module(self.device.type)
+        self._is_cpu = self.device.type == "cpu"
 
     def device_count(self) -> int:
         return int(self._module.device_count())
@@ -64,7 +65,7 @@ class Backend:
         Raises:
             DeviceError: The device has stopped computing. Its cause is the first error.
         """
-        if error is not None and self.fatal_error is None and not self._computes():
+        if error is not None and self.fatal_error is None and not self.computes():
             self.fatal_error = error
         if (first := self.fatal_error) is not None:
             raise DeviceError(
@@ -72,7 +73,8 @@ class Backend:
                 f"Its first error was {type(first).__name__}: {first}"
             ) from first
 
-    def _computes(self) -> bool:
+    def computes(self) -> bool:
+        """Tell by a trial whether the device still does its work."""
         value = next(_fill_values)
         try:
             with _disable_current_modes(), torch._C.DisableTorchFunction():
@@ -135,7 +137,3 @@ class Backend:
     def collect_findings(self) -> contextlib.AbstractContextManager[list[Finding]]:
         """Yield a list that gets the limits of a card which the block breaks on the simulator, in place of warnings."""
         return reporting.collect_findings()
-
-    @property
-    def _is_cpu(self) -> bool:
-        return self.device.type == "cpu"

@@ -29,6 +29,7 @@ WARNING = re.compile(r"The operator '([\w:.]+)' is not currently supported on th
 # A key that is above autograd and that nothing else uses. Only a thread that includes it pays for the observer.
 _KEY = "TESTING_ONLY_GenericMode"
 _PARSED_KEY: Any = torch._C._parse_dispatch_key(_KEY)
+_backward_node: Any = torch._C._current_autograd_node
 _STDERR = 2
 _RECENT_BYTES = 4096
 
@@ -68,10 +69,6 @@ def note(operator: str) -> bool:
         if operator not in each.operators:
             each.operators.append(operator)
     return bool(watches)
-
-
-def _backward_node() -> Any:
-    return torch._C._current_autograd_node()
 
 
 def _place() -> str:

@@ -11,6 +11,7 @@ import importlib
 import importlib.machinery
 import os
 import sys
+from types import ModuleType
 
 from npu_testkit._base import settings
 from npu_testkit._base.errors import DeviceError
@@ -72,3 +73,9 @@ def import_torch() -> None:
     # The variable stays off unless torch_npu works, so that child processes can import torch too.
     if before in (None, "1") and wants_ascend_hardware() and torch_npu_import_error() is None:
         del os.environ[AUTOLOAD_VARIABLE]
+
+
+def load(module: str) -> ModuleType:
+    """Import one of this library's modules that needs torch, for code that must not load torch until then."""
+    import_torch()
+    return importlib.import_module(f"npu_testkit.{module}")

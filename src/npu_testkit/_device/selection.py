@@ -15,14 +15,11 @@ from npu_testkit._device.backend import Backend
 _backend: Backend | None = None
 _starting = threading.RLock()
 
-requests = 0
-"""How often the device has been asked for. The pytest plugin tells from it which tests used the device."""
-
 
 def backend() -> Backend:
     """Return the device under test, starting it on first use."""
-    global _backend, requests
-    requests += 1
+    global _backend
+    current_run.device_requests += 1
     if _backend is None:
         with _starting:
             if _backend is None:
@@ -60,13 +57,12 @@ def _start(choice: str) -> Backend:
         installed = loading.torch_npu_is_installed()
         choice, reason = ("npu", "torch_npu is installed") if installed else ("sim", "torch_npu is not installed")
     kind, _, index = choice.partition(":")
-    if kind in ("sim", "npu"):
-        card = settings.card()  # validated on the simulator too, so that a slip shows before it reaches a card
+    if kind not in ("sim", "npu"):
+        return _start_other(choice, reason)
+    card = settings.card()  # validated on the simulator too, so that a slip shows before it reaches a card
     if kind == "sim":
         return ascend.start_simulator(card, reason)
-    if kind == "npu":
-        return ascend.start_hardware(int(index) if index else card, reason)
-    return _start_other(choice, reason)
+    return ascend.start_hardware(int(index) if index else card, reason)
 
 
 def _start_other(choice: str, reason: str) -> Backend:

@@ -16,7 +16,7 @@ from npu_testkit._base import allowing, chips, current_run, files, probe_setting
 from npu_testkit._device import loading
 from npu_testkit._report import page
 
-_VALUES = {
+_SETTINGS = {  # what the help calls the value, or None for a switch; and the help
     "device": ("DEVICE", "the device under test: auto, sim, npu, npu:N, or another torch device such as cuda"),
     "chip": ("CHIP", "the chip to simulate, such as 910B or 310P (default: 910B)"),
     "device_count": ("N", "the number of simulated cards (default: 1)"),
@@ -32,11 +32,9 @@ _VALUES = {
     "roles": ("ROLES", "the roles of parameters with these names, such as out=output, workspace=scratch"),
     "reproducers": ("PATH", "write a reproducer for every parity check that fails into the folder PATH"),
     "report": ("PATH", "write an HTML page of the run's checks to PATH"),
-}
-_SWITCHES = {
-    "strict": "fail weak checks and portability findings, instead of warning about them",
-    "compat": "replace torch_npu.testing with npu-testkit; in a simulated run, replace all of torch_npu",
-    "audit": "list the tests whose checks are weak, and those hidden by a later test of the same name",
+    "strict": (None, "fail weak checks and portability findings, instead of warning about them"),
+    "compat": (None, "replace torch_npu.testing with npu-testkit; in a simulated run, replace all of torch_npu"),
+    "audit": (None, "list the tests whose checks are weak, and those hidden by a later test of the same name"),
 }
 _PATHS = ("survey", "reproducers", "report")
 _LISTS = ("allow", "probes", "skip_probes", "may_refuse", "roles")
@@ -67,23 +65,22 @@ def _parse_folder(text: str, source: str) -> None:
         raise ValueError(f"{source} names {text}, a file; give a folder")
 
 
-_VARIABLES: dict[str, tuple[str, Callable[[str, str], object]]] = {
-    "device": (settings.DEVICE_VARIABLE, settings.parse_device),
-    "chip": (settings.CHIP_VARIABLE, chips.parse),
-    "device_count": (settings.DEVICE_COUNT_VARIABLE, _parse_count),
-    "memory": (settings.MEMORY_VARIABLE, settings.parse_size),
-    "survey": (settings.SURVEY_VARIABLE, _parse_file),
-    "triton_compile": (settings.TRITON_COMPILE_VARIABLE, settings.parse_flag),
-    "seed": (settings.SEED_VARIABLE, settings.parse_seed),
-    "strict": (settings.STRICT_VARIABLE, settings.parse_flag),
-    "allow": (allowing.VARIABLE, allowing.parse),
-    "standard": (settings.STANDARD_VARIABLE, _parse_standard),
-    "probes": (probe_settings.PROBES_VARIABLE, probe_settings.parse_names),
-    "skip_probes": (probe_settings.SKIP_PROBES_VARIABLE, probe_settings.parse_names),
-    "may_refuse": (probe_settings.MAY_REFUSE_VARIABLE, probe_settings.parse_names),
-    "roles": (probe_settings.ROLES_VARIABLE, probe_settings.parse_roles),
-    "reproducers": (probe_settings.REPRODUCERS_VARIABLE, _parse_folder),
+_PARSERS: dict[str, Callable[[str, str], object]] = {
+    "device": settings.parse_device,
+    "chip": chips.parse,
+    "device_count": _parse_count,
+    "memory": settings.parse_size,
+    "survey": _parse_file,
+    "triton_compile": settings.parse_flag,
+    "seed": settings.parse_seed,
+    "strict": settings.parse_flag,
+    "allow": allowing.parse,
+    "standard": _parse_standard,
+    **dict.fromkeys(("probes", "skip_probes", "may_refuse"), probe_settings.parse_names),
+    "roles": probe_settings.parse_roles,
+    "reproducers": _parse_folder,
 }
+"""For the settings that are also variables."""
 _KINDS = {"sim": "simulated", "npu": "hardware"}
 
 
@@ -97,48 +94,38 @@ class Options:
     report: Path | None
 
 
-def _has_simulator() -> bool:
-    return current_run.device_info is not None and current_run.device_info.kind == "simulated"
-
-
 def declare(parser: pytest.Parser) -> None:
     group = parser.getgroup("npu-testkit", "checking PyTorch code for Ascend NPUs")
-    for name, (metavar, text) in _VALUES.items():
-        group.addoption(_option(name), metavar=metavar, help=text)
-        _declare_setting(parser, name, text)
-    for name, text in _SWITCHES.items():
-        group.addoption(_option(name), action="store_const", const="true", help=text)
-        _declare_setting(parser, name, text)
+    for name, (metavar, text) in _SETTINGS.items():
+        form: Any = {"metavar": metavar} if metavar else {"action": "store_const", "const": "true"}
+        group.addoption(_option(name), help=text, **form)
+        # A TOML table keeps the types of `7` and `true`. Before 9.2, pytest allows a setting only one type.
+        kinds: Any = str | int | bool if pytest.version_tuple[:2] >= (9, 2) and name not in _PATHS else None
+        kinds = "linelist" if name in _LISTS else kinds
+        parser.addini(f"npu_{name}", text, type=kinds, default="")
 
 
 def _option(name: str) -> str:
     return f"--npu-{name.replace('_', '-')}"
 
 
-def _declare_setting(parser: pytest.Parser, name: str, text: str) -> None:
-    # A TOML table keeps the types of `7` and `true`. Before 9.2, pytest allows a setting only one type.
-    kinds: Any = str | int | bool if pytest.version_tuple[:2] >= (9, 2) and name not in _PATHS else None
-    kinds = "linelist" if name in _LISTS else kinds
-    parser.addini(f"npu_{name}", text, type=kinds, default="")
-
-
-def apply(config: pytest.Config, arguments: argparse.Namespace) -> Options:
+def apply(config: pytest.Config, arguments: argparse.Namespace, environment: pytest.MonkeyPatch) -> Options:
     """Check the settings, and write those that the library reads to the environment until the run ends.
 
     Raises:
         ValueError: A value is not valid.
     """
-    given = {name: found for name in (*_VALUES, *_SWITCHES) if (found := _look_up(name, config, arguments))}
-    environment = pytest.MonkeyPatch()
-    config.add_cleanup(environment.undo)
+    given = {name: found for name in _SETTINGS if (found := _look_up(name, config, arguments))}
+    has_simulator = current_run.device_info is not None and current_run.device_info.kind == "simulated"
     # The standard comes last: reading it imports torch, which must already know the device.
-    for name in sorted(given.keys() & _VARIABLES.keys(), key=lambda name: (name == "standard", name)):
-        (variable, parse), (text, source) = _VARIABLES[name], given[name]
+    for name in sorted(given.keys() & _PARSERS.keys(), key=lambda name: (name == "standard", name)):
+        text, source = given[name]
+        variable = settings.SEED_VARIABLE if name == "seed" else f"NPU_TESTKIT_{name.upper()}"
         text = str(_path(config, text, source)) if name in _PATHS else text.strip()
-        value = parse(text, source)
+        value = _PARSERS[name](text, source)
         if source.startswith("--") or not settings.read(variable):
             text = str(int(value)) if isinstance(value, int) else value if isinstance(value, str) else text
-            if name in _SIMULATOR_SETTINGS and _has_simulator() and text != os.environ.get(variable):
+            if name in _SIMULATOR_SETTINGS and has_simulator and text != os.environ.get(variable):
                 raise ValueError(f"{source} comes too late: this process has already started the simulator")
             environment.setenv(variable, text)
     # SEED and the card variables may belong to another tool, so they are checked only if this one is asked for.

@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-import importlib
 import random
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any
 
 import pytest
 
 from npu_testkit._base import settings
 from npu_testkit._device import loading
+from npu_testkit._plugin.usage import Usage
 
 
 class Seeder:
     """Seeds each test once, before its own fixtures, so that a fixture which sets another seed keeps the last word."""
 
-    def __init__(self, uses_library: Callable[[pytest.Item], bool]) -> None:
-        self._uses_library = uses_library
+    def __init__(self, usage: Usage) -> None:
+        self._usage = usage
         self._item: pytest.Item | None = None
         self._seeded = False
         self._states: tuple[Any, Any] | None = None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        self._item, self._seeded, self._states = (item if self._uses_library(item) else None), False, None
+        self._item, self._seeded, self._states = (item if self._usage.of(item) else None), False, None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
@@ -52,15 +52,10 @@ class Seeder:
     def _seed_once(self) -> None:
         if self._item is not None and not self._seeded:
             self._seeded = True
-            _seed(_case_id(self._item))
-
-
-def _case_id(item: pytest.Item) -> str | None:
-    """Return the name of a plain function's case under `@cases`; not the node id, which varies with the root folder."""
-    return item.name if "_npu_testkit_plugin" in getattr(item, "fixturenames", ()) else None
+            # A plain function's case under `@cases` goes by its name: the node id varies with the root folder.
+            _seed(self._item.name if "_npu_testkit_plugin" in getattr(self._item, "fixturenames", ()) else None)
 
 
 def _seed(stream: str | None) -> None:
-    loading.import_torch()
-    seed = importlib.import_module("npu_testkit._testing.case_ids").seed_for(stream) if stream else settings.seed()
-    importlib.import_module("npu_testkit._testing.seeding").seed_everything(seed)
+    seeding = loading.load("_testing.seeding")
+    seeding.seed_everything(seeding.seed_for(stream) if stream else settings.seed())

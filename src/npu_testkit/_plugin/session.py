@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import importlib
-from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import pytest
@@ -20,27 +18,14 @@ from npu_testkit._plugin.seeds import Seeder
 from npu_testkit._plugin.summary import Summary
 from npu_testkit._plugin.usage import Usage
 from npu_testkit._plugin.watch import Watcher, claim_card
+from npu_testkit._report import page
 from npu_testkit._testing import hidden
 
 if TYPE_CHECKING:
     import torch
 
 _OPTIONS = pytest.StashKey[options.Options]()
-
-
-class _Reviver:
-    def __init__(self, uses_library: Callable[[ModuleType], bool]) -> None:
-        self._uses_library = uses_library
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_make_collect_report(self, collector: pytest.Collector) -> None:
-        if isinstance(collector, pytest.Module) and hidden.hidden_tests(collector.path):
-            try:
-                module = collector.obj
-            except (Exception, pytest.skip.Exception):  # collecting meets that again, and reports it
-                return
-            if self._uses_library(module):
-                hidden.revive(module)
+_USAGE = pytest.StashKey[Usage]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -55,14 +40,9 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     chosen = config.stash.get(_OPTIONS, None) or _start(config, config.option)
     is_worker = hasattr(config, "workerinput")
-    usage = Usage(config.rootpath)
-
-    def uses_library(item: pytest.Item) -> bool:
-        return chosen.any_given or usage.of(item)
-
-    watcher = Watcher(chosen, uses_library, is_worker=is_worker)
-    audit, reviver = Audit() if chosen.audit else None, _Reviver(lambda of: chosen.any_given or usage.of_module(of))
-    for part in (watcher, Seeder(uses_library), reviver, audit, None if is_worker else Summary(chosen, audit)):
+    usage = config.stash[_USAGE] = Usage(config.rootpath, by_all=chosen.any_given)
+    watcher, audit = Watcher(chosen, usage, is_worker=is_worker), Audit() if chosen.audit else None
+    for part in (watcher, Seeder(usage), audit, None if is_worker else Summary(chosen, audit)):
         if part is not None:
             config.pluginmanager.register(part, f"npu_testkit_{type(part).__name__.lower()}")
     if chosen.audit or chosen.report:  # only then, since a check that is watched does more work
@@ -70,7 +50,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.add_cleanup(lambda: current_run.observers.remove(watcher.observe))
     if chosen.report and not is_worker:
         with _as_usage_error(ImportError):
-            importlib.import_module("npu_testkit._report.page").require()
+            page.require()
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
@@ -81,6 +61,17 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         # A worker's error would be reported as a crash; there each test meets it instead.
         with contextlib.suppress(DeviceError) if hasattr(config, "workerinput") else _as_usage_error(DeviceError):
             claim_card()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> None:
+    if isinstance(collector, pytest.Module) and hidden.hidden_tests(collector.path):
+        try:
+            module = collector.obj
+        except (Exception, pytest.skip.Exception):  # collecting meets that again, and reports it
+            return
+        if collector.config.stash[_USAGE].of_module(module):
+            hidden.revive(module)
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -108,11 +99,10 @@ def _start(config: pytest.Config, arguments: argparse.Namespace) -> options.Opti
     patch.setattr(current_run, "announce_device", False)  # the closing lines say it
     config.add_cleanup(patch.undo)
     with _as_usage_error(ValueError, FileExistsError, DeviceError):
-        chosen = config.stash[_OPTIONS] = options.apply(config, arguments)
+        chosen = config.stash[_OPTIONS] = options.apply(config, arguments, patch)
         loading.keep_torch_npu_out_of_simulated_runs()
         if chosen.compat and not (arguments.help or arguments.version):
-            loading.import_torch()
-            importlib.import_module("npu_testkit._compat.importer").install()
+            loading.load("_compat.importer").install()
     return chosen
 
 

@@ -7,6 +7,7 @@ import dataclasses
 import json
 import sys
 from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -23,6 +24,15 @@ _IMPORT_ADVICE = {
         f"{loading.FAILED_IMPORT_ADVICE} Under pytest, --npu-device=sim is enough."
     ),
     "No module named 'torch_npu'": "To import torch_npu without a card, add --npu-compat.",
+}
+_ENDINGS = {
+    "hardware": "ran on hardware",
+    "simulated": "simulated",
+    "no card": "on torch_npu with no card",
+    "skipped": "skipped",
+    "other": "on another device",
+    "unused": "did not use the device",
+    "prevented": "not run because the device had stopped",
 }
 
 
@@ -82,7 +92,7 @@ class Summary:
         if config.option.collectonly:
             self._in_use = False
         elif self._options.report:
-            self._write_report(session)
+            self._write_report(session, self._options.report)
         terminal = config.pluginmanager.get_plugin("terminalreporter")
         if terminal is None:
             sys.stderr.writelines(f"{line}\n" for line in self._closing_lines())
@@ -100,23 +110,19 @@ class Summary:
             return
         self._printed = True
         if self._audit:
-            terminal.section("npu-testkit audit")
-            for line in self._audit.table():
-                terminal.write_line(line)
-        if self._audit and self._findings:
-            terminal.section("npu-testkit portability findings")
-            for line in findings.lines(self._findings):
-                terminal.write_line(line)
-        if self._audit and self._untested_masks():
-            terminal.section("npu-testkit Triton masks that were never false")
-            for line in self._untested_masks():
-                terminal.write_line(line)
+            sections = {
+                "audit": self._audit.table(),
+                "portability findings": findings.lines(self._findings),
+                "Triton masks that were never false": self._untested_masks(),
+            }
+            for title, lines in sections.items():
+                if lines:
+                    terminal.section(f"npu-testkit {title}")
+                    terminal.write_line("\n".join(lines))
         for line in self._closing_lines():
             terminal.write_line(line)
 
-    def _write_report(self, session: pytest.Session) -> None:
-        path = self._options.report
-        assert path is not None
+    def _write_report(self, session: pytest.Session, path: Path) -> None:
         checks = sorted(self._records, key=lambda check: check["test"])  # workers finish in any order
         devices = [dataclasses.asdict(device) for device in sorted(self._devices, key=dataclasses.astuple)]
         try:
@@ -137,16 +143,8 @@ class Summary:
     def _closing_lines(self) -> list[str]:
         if not self._in_use:
             return []
-        counts = self._counts
-        parts = [f"{counts['hardware']} ran on hardware", f"{counts['simulated']} simulated"]
-        parts += [f"{counts['no card']} on torch_npu with no card"] * bool(counts["no card"])
-        parts.append(f"{counts['skipped']} skipped")
-        if counts["other"]:
-            parts.append(f"{counts['other']} on another device")
-        if counts["unused"]:
-            parts.append(f"{counts['unused']} did not use the device")
-        if counts["prevented"]:
-            parts.append(f"{counts['prevented']} not run because the device had stopped")
+        shown = (kind for kind in _ENDINGS if self._counts[kind] or kind in ("hardware", "simulated", "skipped"))
+        parts = [f"{self._counts[kind]} {_ENDINGS[kind]}" for kind in shown]
         devices = sorted({device.describe() for device in self._devices})
         last = "; ".join(filter(None, map(", ".join, (parts, self._tally_phrases()))))
         return [f"npu-testkit: {line}" for line in (*self._notes, *self._cautions(), *devices, last)]

@@ -11,18 +11,20 @@ from typing import cast
 
 import pytest
 
+from npu_testkit._base.user_code import is_installed
+
 _PACKAGE = "npu_testkit"
 
 
 class Usage:
     """A test uses the library if its file, a fixture of it, or a project file that these import mentions it."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, root: Path, *, by_all: bool = False) -> None:
+        self._root, self._by_all = root, by_all
         self._modules: dict[ModuleType, bool] = {}
 
     def of(self, item: pytest.Item) -> bool:
-        if "npu_device" in getattr(item, "fixturenames", ()):
+        if self._by_all or "npu_device" in getattr(item, "fixturenames", ()):
             return True
         definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
         fixtures = (_home(definition.func) for chain in definitions.values() for definition in chain)
@@ -30,8 +32,8 @@ class Usage:
         return any(self.of_module(module) for module in modules if module is not None)
 
     def of_module(self, start: ModuleType) -> bool:
-        if start in self._modules:
-            return self._modules[start]
+        if self._by_all or start in self._modules:
+            return self._by_all or self._modules[start]
         seen, pending = {start}, [start]
         while pending:
             module = pending.pop()
@@ -73,8 +75,7 @@ def _file(module: ModuleType) -> str:
 
 @functools.cache
 def _lies_in(root: Path, file: str) -> bool:
-    path = Path(file)
-    return path.is_relative_to(root) and not {"site-packages", "dist-packages"} & set(path.parts)
+    return Path(file).is_relative_to(root) and not is_installed(file)
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from npu_testkit._base import allowing, current_run, settings
 from npu_testkit._base.errors import DeviceError
 from npu_testkit._device import loading
 from npu_testkit._plugin.options import Options
+from npu_testkit._plugin.usage import Usage
 from npu_testkit._report import passes
 from npu_testkit._testing.wrapping import CONDITIONS
 
@@ -44,9 +45,9 @@ class Facts:
 
 
 class Watcher:
-    def __init__(self, options: Options, uses_library: Callable[[pytest.Item], bool], *, is_worker: bool) -> None:
+    def __init__(self, options: Options, usage: Usage, *, is_worker: bool) -> None:
         self._options = options
-        self._uses_library = uses_library
+        self._usage = usage
         self._card_pending = is_worker
         self._facts = Facts()
         self._allocations: int | None = 0
@@ -71,7 +72,7 @@ class Watcher:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, object, object]:
         self._facts = Facts()
-        if self._card_pending and self._uses_library(item):
+        if self._card_pending and self._usage.of(item):
             self._card_pending = False
             with contextlib.suppress(DeviceError):  # a test that needs the device will meet the error itself
                 claim_card()
@@ -104,12 +105,12 @@ class Watcher:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
-        requests = _requests()
+        requests = current_run.device_requests
         try:
             return (yield from _synchronized())
         finally:
             allocations = _allocations()
-            asked = _requests() != requests or "npu_device" in getattr(item, "fixturenames", ())
+            asked = current_run.device_requests != requests or "npu_device" in getattr(item, "fixturenames", ())
             # Asking for a card is not running on it, so on hardware only the allocator's count is believed.
             on_hardware = current_run.device_info is not None and current_run.device_info.is_torch_npu
             allocated = allocations is not None and allocations != (self._allocations or 0)
@@ -130,7 +131,7 @@ class Watcher:
                 add_section("npu-testkit", notice)
             else:
                 report.sections.append(("npu-testkit", notice))
-        if report.when == "teardown" and (current_run.device_info or self._uses_library(item)):
+        if report.when == "teardown" and (current_run.device_info or self._usage.of(item)):
             self._facts.device = dataclasses.asdict(current_run.device_info) if current_run.device_info else None
             self._add_findings_and_tallies()
             setattr(report, FACTS, json.dumps(vars(self._facts)))
@@ -181,14 +182,6 @@ def _started_backend() -> Backend | None:
 def _brief(error: BaseException) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"
-
-
-def _requests() -> int:
-    if current_run.device_info is None:
-        return 0
-    from npu_testkit._device import selection
-
-    return selection.requests
 
 
 def _allocations() -> int | None:

@@ -8,7 +8,6 @@ import inspect
 import itertools
 import numbers
 import re
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from npu_testkit._base import settings
 from npu_testkit._layout.ids import Format
 
 _LONGEST_LABEL = 40
@@ -36,11 +34,6 @@ class Case:
     labels: tuple[str, ...]
     values: dict[str, object]
     marks: list[Any]
-
-
-def seed_for(test_id: str) -> int:
-    """Return the seed of one test. Unlike `hash`, a checksum is the same in every process."""
-    return zlib.crc32(f"{settings.seed()}:{test_id}".encode())
 
 
 def combine(axes: Mapping[str, Sequence[Choice]]) -> list[Case]:

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, overload
 
-from npu_testkit._testing.case_ids import Case, Choice, combine, parse_axis, seed_for
-from npu_testkit._testing.seeding import seed_everything
+from npu_testkit._testing.case_ids import Case, Choice, combine, parse_axis
+from npu_testkit._testing.seeding import seed_everything, seed_for
 from npu_testkit._testing.wrapping import Test, rename, wrap
 
 _AXES = "_npu_testkit_cases"

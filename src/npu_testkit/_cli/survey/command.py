@@ -105,9 +105,6 @@ def _survey_and_save(options: argparse.Namespace) -> Survey:
     return taken[0]
 
 
-_OURS = rb'.{0,9}"format": "npu-testkit survey"'
-
-
 def main(arguments: Sequence[str]) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)

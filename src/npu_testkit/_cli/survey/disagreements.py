@@ -10,7 +10,7 @@ from npu_testkit._sim.limits.survey import Result, Survey
 _UNKNOWN = Result("not known")
 
 
-def counts(found: Survey) -> str:
+def _counts(found: Survey) -> str:
     outcomes = collections.Counter(result.outcome for row in found.results.values() for result in row.values())
     listed = ", ".join(f"{outcome}: {outcomes[outcome]}" for outcome in survey.OUTCOMES)
     return f"{outcomes.total()} trials of {len(found.results)} operators ({listed})"
@@ -41,7 +41,7 @@ def report(found: Survey, simulated: Survey | None) -> str:
                 steps = "not finite" if result.steps is None else f"{result.steps:g}"
                 errors[operator, steps, result.message or ""].append(dtype)
     software = ", ".join(f"{name} {version}" for name, version in found.software.items())
-    lines = [f"## Survey of {found.describe()}", "", software, "", counts(found), ""]
+    lines = [f"## Survey of {found.describe()}", "", software, "", _counts(found), ""]
     if found.simulated:
         lines += ["This survey was computed on the CPU, and says nothing about Ascend's kernels.", ""]
     if simulated:

@@ -70,7 +70,7 @@ def _work(pipe: Connection, start: int, only: Collection[str], variables: Mappin
     pipe.send(Plan(empty, [(case.name, name) for case, name, _ in trials]))
     for case, name, truth in trials[start:]:
         result = trial.attempt(case, getattr(torch, name), truth, backend)
-        if not trial.still_works(backend):
+        if not backend.computes():  # after an error in its queue, a card drops all later work without a word
             pipe.send(Result(survey.CRASHED, message=f"the device stopped working. {result.message or ''}".strip()))
             return
         pipe.send(result)

@@ -88,11 +88,3 @@ def attempt(case: Case, dtype: torch.dtype, truth: Tensor, backend: Backend) -> 
         return Result(outcome)
     leaf = compare(actual, truth, standard=Default()).leaves[0]
     return Result(outcome, rounding_steps(actual, truth), leaf.passed, _short(leaf.problem) or None)
-
-
-def still_works(backend: Backend) -> bool:
-    """After an error in its queue, a card drops all later work without a word."""
-    try:
-        return torch.full((8,), 3.0, device=backend.device).add(4).cpu().tolist() == [7.0] * 8
-    except RuntimeError:
-        return False
