@@ -26,6 +26,10 @@ def count_of(count: int, size: int) -> str:
     return f"{count} of {size} elements {'is' if count == 1 else 'are'} off ({100 * count / size:.3g}%)"
 
 
+def differ(what: str, names: tuple[str, str], first: object, second: object) -> str:
+    return f"{what}: {names[0]} is {first}, {names[1]} is {second}"
+
+
 def numbers(first: complex, second: complex) -> tuple[str, str]:
     """Write two numbers with enough digits to tell them apart."""
     if isinstance(first, int) or isinstance(second, int):

@@ -16,6 +16,7 @@ from npu_testkit._base import walker
 from npu_testkit._compare import arrays, dtypes, sparse
 from npu_testkit._compare.arrays import Array
 from npu_testkit._compare.dtypes import DType
+from npu_testkit._compare.message import differ
 from npu_testkit._compare.result import LeafComparison
 
 PLAIN_TYPES = frozenset({bool, int, float, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
@@ -94,7 +95,7 @@ class Pairing:
         if self.exact_structure and all(isinstance(side, torch.Tensor) for side in sides):
             storage = [_storage_kind(side) for side in sides]
             if storage[0] != storage[1]:
-                yield self._differ(path, "storage differs", *storage)
+                yield LeafComparison(path, False, differ("storage differs", self.names, *storage))
                 return
             if storage[0] == "quantized":
                 sides = [_quantized_parts(side) for side in sides]
@@ -106,15 +107,13 @@ class Pairing:
             yield Pair(values[0], values[1], None, path, self.names, (first, second), support)
             return
         left, right = arrays.as_array(first), arrays.as_array(second)
-        if left and right:
-            yield Pair(left, right, _baseline_array(baseline, right, path), path, self.names, (first, second))
-            return
+        sources = (first, second) if left and right else (None, None)
         if left and left.shape and not right:
             right = _from_sequence(second, self.rows_adapt)
         elif right and right.shape and not left:
             left = _from_sequence(first, self.rows_adapt)
         if left and right:
-            yield Pair(left, right, _baseline_array(baseline, right, path), path, self.names)
+            yield Pair(left, right, _baseline_array(baseline, right, path), path, self.names, sources)
         else:
             yield from self._walk_containers(first, second, baseline, path, above)
 
@@ -137,7 +136,7 @@ class Pairing:
     def _structure_problem(self, first: Any, second: Any, left: dict[Any, Any], right: dict[Any, Any]) -> str:
         if left.keys() != right.keys():
             if _container_kind(first) == "sequence":
-                return self._differ("", "lengths differ", len(left), len(right)).problem
+                return differ("lengths differ", self.names, len(left), len(right))
             only = [key for key in left if key not in right], [key for key in right if key not in left]
             sides = [
                 f"only {name} has {_brief.repr(keys)}" for name, keys in zip(self.names, only, strict=True) if keys
@@ -146,21 +145,21 @@ class Pairing:
         if not self.exact_structure:
             return ""
         if isinstance(first, OrderedDict) and isinstance(second, OrderedDict) and list(left) != list(right):
-            return self._differ("", "key order differs", _brief.repr(list(left)), _brief.repr(list(right))).problem
+            return differ("key order differs", self.names, _brief.repr(list(left)), _brief.repr(list(right)))
         all_mappings = isinstance(first, Mapping) and isinstance(second, Mapping)
         if _container_kind(first) == "mapping" and not all_mappings and type(first) is not type(second):
-            return self._differ("", "types differ", type(first).__name__, type(second).__name__).problem
+            return differ("types differ", self.names, type(first).__name__, type(second).__name__)
         return ""
 
     def _compare_objects(self, first: Any, second: Any, path: str) -> LeafComparison:
         if _is_array(first) or _is_array(second):
-            return self._differ(path, "types differ", _describe(first), _describe(second))
+            return LeafComparison(path, False, differ("types differ", self.names, _describe(first), _describe(second)))
         try:
             if first is second or first == second:
                 return LeafComparison(path, True)
         except (RuntimeError, ValueError) as error:
             raise TypeError(f"cannot compare the {type(first).__name__} at {path or 'the top'}: {error}") from error
-        problem = self._differ(path, "values differ", _describe(first), _describe(second)).problem
+        problem = differ("values differ", self.names, _describe(first), _describe(second))
         return LeafComparison(path, False, problem, notes=self._explain_objects(first, second))
 
     def _explain_objects(self, first: Any, second: Any) -> tuple[str, ...]:
@@ -177,9 +176,6 @@ class Pairing:
             only = zip(self.names, (first - second, second - first), strict=True)
             return tuple(f"only {name} has {_brief.repr(set(items))}" for name, items in only if items)
         return ()
-
-    def _differ(self, path: str, what: str, first: object, second: object) -> LeafComparison:
-        return LeafComparison(path, False, f"{what}: {self.names[0]} is {first}, {self.names[1]} is {second}")
 
 
 def _unwrapped(value: Any, path: str) -> Any:

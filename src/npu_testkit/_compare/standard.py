@@ -15,6 +15,7 @@ import torch
 from npu_testkit._compare import arrays, elements
 from npu_testkit._compare.arrays import Array
 from npu_testkit._compare.dtypes import Values
+from npu_testkit._compare.message import differ
 from npu_testkit._compare.pairs import Pair
 from npu_testkit._compare.result import Weakness
 from npu_testkit._compare.standards.fast_path import SmallPair
@@ -136,11 +137,11 @@ def is_all_zero(array: Array) -> bool:
 def shape_problem(pair: Pair) -> str:
     first, second = pair.actual.shape, pair.expected.shape
     hint = " (transposed?)" if first == second[::-1] or first == (*second[:-2], *second[:-3:-1]) else ""
-    return f"shapes differ: {pair.names[0]} is {first}, {pair.names[1]} is {second}{hint}"
+    return differ("shapes differ", pair.names, first, second) + hint
 
 
 def dtype_problem(pair: Pair) -> str:
-    return f"dtypes differ: {pair.names[0]} is {pair.actual.label}, {pair.names[1]} is {pair.expected.label}"
+    return differ("dtypes differ", pair.names, pair.actual.label, pair.expected.label)
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,7 @@ from npu_testkit._compare.standard import Standard, Standards, tolerance, tolera
 from npu_testkit._compare.standards import linear, published
 from npu_testkit._compare.standards.custom import Custom
 from npu_testkit._compare.standards.integers import Integers
-from npu_testkit._compare.standards.per_output import PerOutput, as_standard, entries_of
-from npu_testkit._compare.standards.same_dtype import SameDtype
+from npu_testkit._compare.standards.per_output import PerOutput, SameDtype, as_standard, entries_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Standard])
 

@@ -23,8 +23,7 @@ class Custom(Standard):
         problem = self._problem(_tensor(pair.actual), _tensor(pair.expected))
         return Verdict(not problem, self.name, problem=problem)
 
-    def _judge_integers(self, pair: Pair) -> Verdict:
-        return self._judge(pair)
+    _judge_integers = _judge
 
     def _zeros_would_pass(self, pair: Pair) -> bool:
         zeros = torch.zeros_like(_tensor(pair.actual))

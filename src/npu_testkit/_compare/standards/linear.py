@@ -73,7 +73,7 @@ class Default(Standard):
 
 
 def _clears_at(pair: Pair, lowest: float) -> bool:
-    return default_bound(pair, lowest).clears(pair, RMS_LIMIT) and not is_all_zero(pair.actual)
+    return default_bound(pair, lowest).first_unclear(pair, RMS_LIMIT) is None and not is_all_zero(pair.actual)
 
 
 def _judge_at(pair: Pair, floor: float, by_line: Values | None = None) -> Verdict:

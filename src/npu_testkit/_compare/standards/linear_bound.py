@@ -36,10 +36,6 @@ class LinearBound(Bound):
         limits += extras[0] if extras else self.atol
         return limits
 
-    def clears(self, pair: Pair, share: float = 1.0) -> bool:
-        """Tell whether the fast path finds every element within this share of its limit. False proves nothing."""
-        return self._first_unclear(pair, share) is None
-
     def is_missed_by_more(self, pair: Pair, allowed: int) -> bool:
         """Tell whether more than `allowed` elements are over this bound, reading no further than it takes."""
         for actual, expected in fast_path.unclear_elements(pair, self.atol, self.rtol):
@@ -54,7 +50,7 @@ class LinearBound(Bound):
         If the pair need not be measured, and no share is above `enough`, both figures may be 0.
         """
         if not (pair.measure or self.extras):
-            if (unclear := self._first_unclear(pair, enough)) is None:
+            if (unclear := self.first_unclear(pair, enough)) is None:
                 return 0.0, 0.0
             if self.shares(*unclear).max() > 1:
                 return math.inf, math.inf
@@ -73,7 +69,8 @@ class LinearBound(Bound):
         factor = max(worst_share, 1)
         return {"rtol": round_up(self.rtol * factor), "atol": round_up(self.atol * factor)}
 
-    def _first_unclear(self, pair: Pair, share: float) -> tuple[Values, Values] | None:
+    def first_unclear(self, pair: Pair, share: float) -> tuple[Values, Values] | None:
+        """Return the first elements that the fast path cannot place within this share of their limits, if any."""
         rtol, atol = share * self.rtol, share * self.atol
         one_step = rtol >= self.dtype.eps and atol >= self.dtype.smallest_step
         return next(fast_path.unclear_elements(pair, atol, rtol, one_step=one_step), None)

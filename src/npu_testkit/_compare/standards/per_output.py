@@ -1,7 +1,8 @@
-"""A standard for each output of a tuple, a dict or a dataclass."""
+"""Standards that stand for others: one for each output of a tuple, a dict or a dataclass, and `same_dtype`."""
 
 from __future__ import annotations
 
+import copy
 import inspect
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -17,8 +18,13 @@ _PATHS_SHOWN = 12
 Keys = tuple[object, ...]
 
 
+class _Chooser(Standard):
+    def _judge(self, pair: Pair) -> Verdict:
+        return self._at(pair.path)._judge(pair)
+
+
 @dataclass(frozen=True)
-class PerOutput(Standard):
+class PerOutput(_Chooser):
     """Standards by the keys that lead to their outputs. None stands for `others`."""
 
     entries: tuple[tuple[Keys, Standard | None], ...]
@@ -40,8 +46,21 @@ class PerOutput(Standard):
         entries = tuple((keys, standard and standard._with_default(default)) for keys, standard in self.entries)
         return PerOutput(entries, self.others._with_default(default) if self.others else default)
 
-    def _judge(self, pair: Pair) -> Verdict:
-        return self._at(pair.path)._judge(pair)
+
+@dataclass(frozen=True)
+class SameDtype(_Chooser):
+    """Asks a parity check to take the CPU's run at the device's dtype as the truth."""
+
+    inner: Standard | None
+
+    def _at(self, path: str) -> Standard:
+        # A marked copy, not a wrapper, so that a check can still tell which kind of standard it has.
+        marked = copy.copy((self.inner or Default())._at(path))
+        object.__setattr__(marked, "_same_dtype", True)
+        return marked
+
+    def _with_default(self, default: Standard) -> Standard:
+        return SameDtype(self.inner._with_default(default) if self.inner else default)
 
 
 def _leads_to(keys: Keys, path: str) -> bool:

@@ -71,16 +71,10 @@ def _ratio(value: float, limit: float) -> float:
     return value / limit if value else 0.0
 
 
-class _Norm:
-    """A Euclidean norm gathered in pieces, safe from overflow and underflow."""
-
-    def __init__(self) -> None:
-        self.value = 0.0
-
-    def add(self, sizes: Values) -> None:
-        peak = float(sizes.max(initial=0))
-        piece = peak * math.sqrt(np.square(sizes / peak).sum()) if 0 < peak < math.inf else peak
-        self.value = math.hypot(self.value, piece)
+def _norm(sizes: Values, so_far: float) -> float:
+    """Extend a Euclidean norm by more magnitudes, safe from overflow and underflow."""
+    peak = float(sizes.max(initial=0))
+    return math.hypot(so_far, peak * math.sqrt(np.square(sizes / peak).sum()) if 0 < peak < math.inf else peak)
 
 
 @dataclass(frozen=True)
@@ -109,11 +103,10 @@ class RelativeRms(Standard):
     limit: float
 
     def _judge(self, pair: Pair) -> Verdict:
-        error, reference = _Norm(), _Norm()
+        error = reference = 0.0
         for errors, sizes in _errors(pair, pair.actual):
-            error.add(errors)
-            reference.add(sizes)
-        relative = _ratio(error.value, reference.value)
+            error, reference = _norm(errors, error), _norm(sizes, reference)
+        relative = _ratio(error, reference)
         rule = f"relative RMS error <= {self.limit:g}"
         problem = f"the relative RMS error is {relative:.3g}"
         return Verdict(relative <= self.limit, rule, _ratio(relative, self.limit), None, problem)
@@ -125,20 +118,19 @@ class Cosine(Standard):
 
     def _judge(self, pair: Pair) -> Verdict:
         rule = f"cosine similarity >= {self.minimum:.10g}"
-        norms = _Norm(), _Norm()
+        norms = [0.0, 0.0]
         for sides in self._finite_parts(pair):
             if sides is None:
                 return Verdict(False, rule, math.inf, None, "an infinity or NaN is not matched")
-            for norm, values in zip(norms, sides, strict=True):
-                norm.add(np.abs(values))
-        if not (norms[0].value and norms[1].value):
-            gap = 0.0 if norms[0].value == norms[1].value else math.inf
+            norms = [_norm(np.abs(values), norm) for norm, values in zip(norms, sides, strict=True)]
+        if not all(norms):
+            gap = 0.0 if norms[0] == norms[1] else math.inf
             return Verdict(not gap, rule, gap, None, "one side is all zeros")
         # 1 - cosine is half the squared distance between the unit vectors, which does not cancel near 1.
-        apart = _Norm()
+        apart = 0.0
         for first, second in filter(None, self._finite_parts(pair)):
-            apart.add(np.abs(first / norms[0].value - second / norms[1].value))
-        gap = apart.value**2 / 2
+            apart = _norm(np.abs(first / norms[0] - second / norms[1]), apart)
+        gap = apart**2 / 2
         allowed = 1 - self.minimum + dtypes.FLOAT64.eps
         return Verdict(gap <= allowed, rule, gap / allowed, None, f"the cosine similarity is {1 - gap:.10g}")
 
@@ -267,14 +259,14 @@ class ThreeWay(Standard):
     @staticmethod
     def _metrics(runs: Iterator[tuple[Values, Values]], small_value: float, small_error: float) -> list[float]:
         """Return figures proportional to MARE, MERE and RMSE, and the count of errors among small values."""
-        mare, total, small_count, norm = 0.0, 0.0, 0, _Norm()
+        mare, total, small_count, norm = 0.0, 0.0, 0, 0.0
         for errors, sizes in runs:
             normal = (sizes >= small_value) | (errors == np.inf)
             relative = errors[normal] / (sizes[normal] + _CANN_GUARD)
             mare, total = max(mare, float(relative.max(initial=0))), total + float(relative.sum())
-            norm.add(errors[normal])
+            norm = _norm(errors[normal], norm)
             small_count += int(np.count_nonzero(errors[~normal] > small_error))
-        return [mare, total, norm.value, small_count]
+        return [mare, total, norm, small_count]
 
 
 @dataclass(frozen=True)
@@ -296,7 +288,7 @@ class NoWorseThanBaseline(Standard):
     def _measure(self, runs: Iterator[tuple[Values, Values]], size: int) -> float:
         if self.metric == "max":
             return max(float(errors.max()) for errors, _ in runs)
-        norm = _Norm()
+        norm = 0.0
         for errors, _ in runs:
-            norm.add(errors)
-        return norm.value / math.sqrt(size)
+            norm = _norm(errors, norm)
+        return norm / math.sqrt(size)

@@ -21,10 +21,7 @@ _GUARD, _GUARD16 = 1e-9, 6e-8  # what torch_npu.testing adds to a magnitude befo
 class _TunedBound(Bound):
     """A bound that is met in exact arithmetic or in the dtype's own."""
 
-    @property
-    def _stretch(self) -> float:
-        """For bf16, torch_npu.testing adds the absolute and the relative bound."""
-        return 2.2 if self._narrow_eps >= 2**-7 else 1.1
+    dtype: DType | None  # that of the arithmetic of torch_npu.testing
 
     def shares(self, actual: Values, expected: Values, *extras: Values) -> Values:
         sizes = np.maximum(elements.magnitude(actual), elements.magnitude(expected))
@@ -40,15 +37,11 @@ class _TunedBound(Bound):
 
     def reach(self, limits: Values, sizes: Values) -> Values:
         # Narrow arithmetic rounds each side, their difference and the limit, by half a step each at most.
-        reach: Values = (2.2 * self._narrow_eps) * sizes
-        reach += self._stretch * limits
+        eps = self.dtype.eps if self.dtype else 0.0
+        reach: Values = (2.2 * eps) * sizes
+        reach += (2.2 if eps >= 2**-7 else 1.1) * limits  # for bf16, torch_npu.testing adds its two bounds
         reach += 2 * _GUARD16
         return reach
-
-    @property
-    @abstractmethod
-    def _narrow_eps(self) -> float:
-        """The rounding step, at 1, of the arithmetic of torch_npu.testing."""
 
     @abstractmethod
     def limits(self, sizes: Values) -> Values:
@@ -81,10 +74,6 @@ class EitherBound(_TunedBound):
         limits *= self.p
         return limits
 
-    @property
-    def _narrow_eps(self) -> float:
-        return self.dtype.eps
-
     def met_narrowly(self, first: Values, second: Values) -> Values:
         dtype = self.dtype
         if dtype.kind != "float" or dtype.bits <= 8:
@@ -110,25 +99,21 @@ class EitherBound(_TunedBound):
 
 @dataclass(frozen=True)
 class SumBound(_TunedBound):
-    """Within atol + rtol times the larger magnitude; `narrow` is a dtype to which both sides may be rounded first."""
+    """Within atol + rtol times the larger magnitude; both sides may be rounded to `dtype` first."""
 
     rtol: float
     atol: float
-    narrow: DType | None
+    dtype: DType | None
     keyword: str
 
     def limits(self, sizes: Values) -> Values:
         return self.atol + self.rtol * sizes
 
-    @property
-    def _narrow_eps(self) -> float:
-        return self.narrow.eps if self.narrow else 0.0
-
     def met_narrowly(self, first: Values, second: Values) -> Values:
-        if self.narrow is None:
+        if self.dtype is None:
             return np.zeros(first.shape, bool)
-        errors = np.abs(round_to(round_to(first, self.narrow) - round_to(second, self.narrow), self.narrow))
-        met: Values = errors <= _rounded_up(self.atol, self.narrow)
+        errors = np.abs(round_to(round_to(first, self.dtype) - round_to(second, self.dtype), self.dtype))
+        met: Values = errors <= _rounded_up(self.atol, self.dtype)
         return met
 
     def passing_tolerance(self, pair: Pair, worst_share: float, largest_error: float) -> dict[str, float] | None:
