@@ -1,15 +1,12 @@
-"""The survey's options, its progress bar and its output."""
+"""The survey's options and its output."""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-
-from tqdm import tqdm
 
 from npu_testkit._base import chips, files, settings
 from npu_testkit._base.errors import DeviceError
@@ -44,22 +41,6 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def _take(title: str, only: Collection[str], variables: Mapping[str, str], seconds: float, into: list[Survey]) -> None:
-    """Put a survey in the list as soon as it has a result, and go on filling it."""
-    trials = process.results(only, variables, seconds)
-    with (
-        contextlib.closing(trials),
-        tqdm(desc=title, unit=" trials", mininterval=0.2 if sys.stderr.isatty() else 10) as bar,
-    ):
-        for plan, operator, dtype, result in trials:
-            if not into:
-                into.append(plan.survey)
-                bar.reset(len(plan.trials))
-            into[0].results.setdefault(operator, {})[dtype] = result
-            bar.set_postfix_str(operator, refresh=False)
-            bar.update()
-
-
 def _on_the_simulator(found: Survey, only: Collection[str], seconds: float) -> Survey | None:
     """Return what the tables say, by surveying the simulator for the same chip."""
     chip = chips.identify(found.chip)
@@ -73,7 +54,7 @@ def _on_the_simulator(found: Survey, only: Collection[str], seconds: float) -> S
             **dict.fromkeys((settings.SURVEY_VARIABLE, settings.CARD_VARIABLE, settings.VISIBLE_CARDS_VARIABLE), ""),
         }
         taken: list[Survey] = []
-        _take("simulator, to compare", only, variables, seconds, taken)
+        process.take("simulator, to compare", only, variables, seconds, taken)
     except DeviceError as error:
         print(f"npu-testkit: no comparison with the tables: {error}", file=sys.stderr)
         return None
@@ -96,7 +77,7 @@ def _survey_and_save(options: argparse.Namespace) -> Survey:
     _require_writable(options.output)
     _require_writable(path)
     try:
-        _take("survey", options.only, {}, options.timeout, taken)
+        process.take("survey", options.only, {}, options.timeout, taken)
         path = options.output
     finally:
         if taken:

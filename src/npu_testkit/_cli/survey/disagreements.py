@@ -10,12 +10,6 @@ from npu_testkit._sim.limits.survey import Result, Survey
 _UNKNOWN = Result("not known")
 
 
-def _counts(found: Survey) -> str:
-    outcomes = collections.Counter(result.outcome for row in found.results.values() for result in row.values())
-    listed = ", ".join(f"{outcome}: {outcomes[outcome]}" for outcome in survey.OUTCOMES)
-    return f"{outcomes.total()} trials of {len(found.results)} operators ({listed})"
-
-
 def _table(title: str, columns: str, rows: dict[tuple[str, ...], list[str]]) -> list[str]:
     lines = [f"### {title}", ""]
     if not rows:
@@ -41,7 +35,10 @@ def report(found: Survey, simulated: Survey | None) -> str:
                 steps = "not finite" if result.steps is None else f"{result.steps:g}"
                 errors[operator, steps, result.message or ""].append(dtype)
     software = ", ".join(f"{name} {version}" for name, version in found.software.items())
-    lines = [f"## Survey of {found.describe()}", "", software, "", _counts(found), ""]
+    counts = collections.Counter(result.outcome for row in found.results.values() for result in row.values())
+    listed = ", ".join(f"{outcome}: {counts[outcome]}" for outcome in survey.OUTCOMES)
+    total = f"{counts.total()} trials of {len(found.results)} operators ({listed})"
+    lines = [f"## Survey of {found.describe()}", "", software, "", total, ""]
     if found.simulated:
         lines += ["This survey was computed on the CPU, and says nothing about Ascend's kernels.", ""]
     if simulated:

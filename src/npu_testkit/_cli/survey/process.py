@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
 import multiprocessing
 import os
 import platform
 import signal
+import sys
 import warnings
 from collections.abc import Collection, Generator, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
+
+from tqdm import tqdm
 
 from npu_testkit._base import current_run
 from npu_testkit._base.errors import DeviceError
@@ -97,27 +101,27 @@ def _messages(start: int, only: Collection[str], variables: Mapping[str, str], s
         child.join()
 
 
-def results(
-    only: Collection[str], variables: Mapping[str, str], seconds: float
-) -> Generator[tuple[Plan, str, str, Result]]:
-    """Yield each trial's operator, dtype and result, with these environment variables changed for the device.
+def take(title: str, only: Collection[str], variables: Mapping[str, str], seconds: float, into: list[Survey]) -> None:
+    """Put a survey in the list as soon as it has a result, and go on filling it. `variables` are set for the device.
 
     Raises:
         DeviceError: The device cannot start, at first or after a crash.
     """
-    done = 0
-    while True:
-        messages = _messages(done, only, variables, seconds)
-        try:
-            plan = next(messages)
-            if not isinstance(plan, Plan):
-                raise DeviceError(plan if isinstance(plan, str) else f"the device did not start: {plan.message}")
-            for (operator, dtype), result in zip(plan.trials[done:], messages, strict=False):
-                done += 1
-                yield plan, operator, dtype, result
-                if result.outcome == survey.CRASHED:
-                    break
-        finally:
-            messages.close()
-        if done == len(plan.trials):
-            return
+    done, total = 0, None
+    with tqdm(desc=title, unit=" trials", mininterval=0.2 if sys.stderr.isatty() else 10) as bar:
+        while done != total:
+            with contextlib.closing(_messages(done, only, variables, seconds)) as messages:
+                plan = next(messages)
+                if not isinstance(plan, Plan):
+                    raise DeviceError(plan if isinstance(plan, str) else f"the device did not start: {plan.message}")
+                total = len(plan.trials)
+                for (operator, dtype), result in zip(plan.trials[done:], messages, strict=False):
+                    if not into:
+                        into.append(plan.survey)
+                        bar.reset(total)
+                    into[0].results.setdefault(operator, {})[dtype] = result
+                    done += 1
+                    bar.set_postfix_str(operator, refresh=False)
+                    bar.update()
+                    if result.outcome == survey.CRASHED:
+                        break
