@@ -81,7 +81,11 @@ def _parse(text: str) -> tuple[ast.Module, CodeType]:
 def _place(node: _Function) -> tuple[str, int]:
     if isinstance(node, ast.Lambda):
         return "<lambda>", node.lineno
-    return node.name, min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+    return node.name, first_line(node)
+
+
+def first_line(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> int:
+    return min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, overload
 import torch
 
 from npu_testkit._device.selection import backend
-from npu_testkit._testing.wrapping import Target, Test, rename, wrap
+from npu_testkit._testing.wrapping import Target, Test, remove, rename, wrap
 
 __all__ = ["Dtypes", "Formats", "feed_data", "instantiate_ops_tests", "instantiate_tests"]
 
@@ -81,7 +81,7 @@ def instantiate_tests(arg: Class | None = None, **kwargs: object) -> Class | Cal
         if not axes and (device is None or device.default is not device.empty):
             continue
         receivers = [_receiver(axis, parameters, name) for axis in axes]
-        _remove(arg, name)
+        remove(arg, name)
         for values in itertools.product(*axes.values()):
             bound = dict(zip(receivers, values, strict=True))
             new_name = "_".join([name, *map(_label, values)])
@@ -100,7 +100,7 @@ def instantiate_ops_tests(op_db: Iterable[Any]) -> Callable[[Class], Class]:
         for name, test in _methods(cls):
             if not name.startswith("test_"):
                 continue
-            _remove(cls, name)
+            remove(cls, name)
             for op in operators:
                 formats = test.formats if hasattr(test, "formats") else op.formats
                 for dtype, layout in itertools.product(_op_dtypes(name, test, op), formats):
@@ -125,13 +125,6 @@ def _methods(cls: type) -> list[tuple[str, Test]]:
         raise TypeError(f"only a class can have its tests instantiated, not {type(cls).__name__} {cls!r}")
     members = ((name, inspect.getattr_static(cls, name, None)) for name in dir(cls))
     return [(name, member) for name, member in members if inspect.isfunction(member)]
-
-
-def _remove(cls: type, name: str) -> None:
-    if name in vars(cls):
-        delattr(cls, name)
-    if hasattr(cls, name):
-        setattr(cls, name, None)  # the base class keeps its method, and loaders pass over what is not callable
 
 
 def _receiver(axis: str, parameters: Mapping[str, inspect.Parameter], test_name: str) -> str:

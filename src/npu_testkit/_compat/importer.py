@@ -6,16 +6,18 @@ import functools
 import importlib
 import importlib.abc
 import importlib.util
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
-from importlib.metadata import DistributionFinder
+from importlib.metadata import Distribution, DistributionFinder
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from npu_testkit._compat import children, metadata
+from npu_testkit._compat import children
 from npu_testkit._device import ascend, loading
 from npu_testkit._device.selection import backend
 from npu_testkit._sim.package import missing
@@ -150,6 +152,24 @@ class _SimulatorFinder(_Finder):
         vars(module).update({name: getattr(ours, name) for name in ours.__all__}, __all__=[], __doc__=ours.__doc__)
         ours.apply(sys.modules["torch_npu"])
 
-    def find_distributions(self, context: DistributionFinder.Context | None = None) -> list[metadata.Distribution]:
-        wanted = context is None or metadata.is_wanted(context)
-        return [metadata.Distribution(ascend.simulated_modules()["torch_npu"].__version__)] if wanted else []
+    def find_distributions(self, context: DistributionFinder.Context | None = None) -> list[Distribution]:
+        if context and context.name is not None and re.sub(r"[-_.]+", "_", context.name.lower()) != "torch_npu":
+            return []
+        return [_Distribution(ascend.simulated_modules()["torch_npu"].__version__)]
+
+
+class _Distribution(Distribution):
+    """The simulated torch_npu as `importlib.metadata` sees it. Libraries ask for its version before they import it."""
+
+    def __init__(self, version: str) -> None:
+        summary = "The simulated torch_npu of npu-testkit"
+        self._files = {
+            "METADATA": f"Metadata-Version: 2.1\nName: torch_npu\nVersion: {version}\nSummary: {summary}\n",
+            "top_level.txt": "torch_npu\n",
+        }
+
+    def read_text(self, filename: str) -> str | None:
+        return self._files.get(filename)
+
+    def locate_file(self, path: Any) -> Any:
+        return Path(__file__).parent / path

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,12 +20,6 @@ from npu_testkit._golden.key import Reference
 from npu_testkit._golden.store import Store
 from npu_testkit._storage import trees
 from npu_testkit._storage.files import Archive
-
-
-@dataclass(frozen=True)
-class _Run:
-    entry: Archive
-    leaves: list[torch.Tensor]
 
 
 class Call:
@@ -47,12 +40,13 @@ class Call:
         shown = (f"{name}={'...' if is_secret(name) else _brief(value)}" for name, value in self._arguments.items())
         self._label = f"{reference.name}({', '.join(shown)})"
         self._values = self._inputs[: self._passed]
-        self._run: _Run | None = None
+        self._entry: Archive | None = None  # of the reference's one run, which backward continues
+        self._leaves: list[torch.Tensor] = []
 
     def result(self) -> Any:
         if self._tracked and self._store.mode != "replay":  # backward may have to run the reference, later
             self._values = [tensor.detach().clone() for tensor in self._values]
-        entry = self._store.fetch(self._key, self._dependencies, lambda: self._execute().entry, self._label)
+        entry = self._store.fetch(self._key, self._dependencies, self._execute, self._label)
         document, tensors = entry.document, list(entry.tensors)
         differentiable = document["differentiable"]
         if differentiable:
@@ -76,12 +70,12 @@ class Call:
     def gradients(self, outputs: Sequence[int], upstream: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         def run() -> Archive:
             live = self._execute()
-            ends = [live.entry.tensors[index] for index in outputs]
+            ends = [live.tensors[index] for index in outputs]
             driven = [(end, grad.to(end.device)) for end, grad in zip(ends, upstream, strict=True) if grad is not None]
             roots, grads = [end for end, _ in driven], [grad for _, grad in driven]
             in_this_thread = torch.autograd.set_multithreading_enabled(False)  # only this one is watched
             with in_this_thread, _without_hooks(self._inputs[self._passed :]), self._dependencies.watching():
-                found = torch.autograd.grad(roots, live.leaves, grads, retain_graph=True, allow_unused=True)
+                found = torch.autograd.grad(roots, self._leaves, grads, retain_graph=True, allow_unused=True)
             tensors: list[torch.Tensor] = []
             return Archive({"result": trees.encode(list(found), tensors, "the gradients")}, tensors)
 
@@ -90,13 +84,13 @@ class Call:
         found = zip(trees.decode(entry.document["result"], entry.tensors), self._tracked, strict=True)
         return [None if grad is None else grad.to(self._inputs[index].device) for grad, index in found]
 
-    def _execute(self) -> _Run:
-        if self._run is None:
+    def _execute(self) -> Archive:
+        if self._entry is None:
             with torch.set_grad_enabled(self._grad_enabled):
-                self._run = self._run_on_copies()
-        return self._run
+                self._entry = self._run_on_copies()
+        return self._entry
 
-    def _run_on_copies(self) -> _Run:
+    def _run_on_copies(self) -> Archive:
         leaves, copies = list(self._inputs), list(self._inputs)
         for index, value in enumerate(self._values):
             original = self._inputs[index]
@@ -118,7 +112,8 @@ class Call:
                 f"{self._reference.name} changes its argument {altered[0]}. Only changes to the values of tensors "
                 "can be replayed: return the new value instead"
             )
-        return _Run(self._describe(result, copies, nodes), [leaves[index] for index in self._tracked])
+        self._leaves = [leaves[index] for index in self._tracked]
+        return self._describe(result, copies, nodes)
 
     def _describe(self, result: object, copies: list[torch.Tensor], nodes: Sequence[object]) -> Archive:
         tensors: list[torch.Tensor] = []

@@ -118,13 +118,13 @@ class Fingerprinter:
     ) -> Iterator[tuple[bool, Met]]:
         """Look up those chains of names that start outside a function. Yield whether each is global, and its value."""
         code = function.__code__
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        cells = closure(function)
         for root, *attributes in chains:
             is_global = False
             if owner is not None and code.co_argcount and root == code.co_varnames[0]:
                 value = owner
             elif root in cells:
-                value = cell_contents(cells[root])
+                value = cells[root]
             elif root in read_source(code).global_names:
                 value, is_global = function.__globals__.get(root, MISSING), True
             else:
@@ -314,11 +314,10 @@ def is_pure_python(kind: type) -> bool:
     return all(base.__flags__ & heap_type and not inspect.isbuiltin(vars(base).get("__new__")) for base in bases)
 
 
-def cell_contents(cell: types.CellType) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:  # not yet assigned
-        return MISSING
+def closure(function: types.FunctionType) -> dict[str, object]:
+    """Return the variables that a function closes over. One that is not yet assigned is MISSING."""
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: read_attribute(cell, "cell_contents") for name, cell in cells}
 
 
 def read_attribute(value: object, name: str) -> object:

@@ -23,7 +23,7 @@ from torch import nn
 
 from npu_testkit._base.source import nested_code, read_source
 from npu_testkit._golden import fingerprint
-from npu_testkit._golden.fingerprint import CONTAINERS, MISSING, Fingerprinter, Met, read_attribute
+from npu_testkit._golden.fingerprint import CONTAINERS, MISSING, Fingerprinter, Met, closure, read_attribute
 
 _Parts = Iterator[tuple[str, object]]
 
@@ -189,7 +189,7 @@ class Overlooked:
                 return
         yield from (("code", code) for code in wrapped if id(code) not in self._covered)
         if wrapped and inspect.isfunction(wrapper) and not _NO_BEARING.match(wrapper.__globals__.get("__name__", "")):
-            for name, item in (_closure(wrapper) | _public(vars(wrapper))).items():
+            for name, item in (closure(wrapper) | _public(vars(wrapper))).items():
                 if isinstance(item, torch.autocast):
                     yield "autocast", (item.fast_dtype, item._enabled)
                 elif _is_data(item):
@@ -237,7 +237,7 @@ def _held(value: Any, *, is_wrapper: bool) -> list[object]:
     if isinstance(value, functools.partial):
         return [value.func, *value.args]
     if inspect.isfunction(value):
-        return [*_closure(value).values(), *vars(value).values()]
+        return [*closure(value).values(), *vars(value).values()]
     attributes = {} if isinstance(value, type | types.ModuleType) else _attributes(value)
     if attributes and _is_triton_kernel(value):  # its other attributes are caches
         return [value.fn]
@@ -259,13 +259,10 @@ def _of_script_module(module: Any) -> _Parts:
 def _graph(scripted: Any) -> str:
     """Return TorchScript's graph without the paths and class names, which differ between processes."""
     graph = scripted.inlined_graph
-    constants = [node.t("value") for node in graph.findAllNodes("prim::Constant") if "Tensor" in _type_of(node)]
+    nodes = graph.findAllNodes("prim::Constant")
+    constants = [node.t("value") for node in nodes if "Tensor" in node.output().type().kind()]
     text = re.sub(r" *#.*|, scope: .*|__torch__[\w.]*", "", str(graph))
     return fingerprint.digest(text, [fingerprint.tensor_digest(constant) for constant in constants])
-
-
-def _type_of(constant: Any) -> str:
-    return str(constant.output().type().kind())
 
 
 def _pickled_state(value: Any) -> object:
@@ -288,11 +285,6 @@ def _attributes(value: object) -> dict[str, object]:
     found = {slot.__name__: read_attribute(value, slot.__name__) for slot in slots if inspect.ismemberdescriptor(slot)}
     found |= getattr(value, "__dict__", {})
     return {name: item for name, item in sorted(found.items()) if item is not MISSING}
-
-
-def _closure(function: types.FunctionType) -> dict[str, object]:
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {name: fingerprint.cell_contents(cell) for name, cell in cells}
 
 
 def _public(attributes: Mapping[str, object]) -> dict[str, object]:

@@ -17,7 +17,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from npu_testkit._base import user_code
-from npu_testkit._base.source import parse_file, spell_tree
+from npu_testkit._base.source import first_line, parse_file, spell_tree
 from npu_testkit._golden.fingerprint import digest
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -66,7 +66,7 @@ def definition_at(file: str, line: int) -> str:
     """Name the outermost function around a line, with its classes. The name is empty outside any function."""
     names: list[str] = []
     scope: ast.AST = parse_file(file)[0]
-    while found := [node for node in _definitions(scope) if _first_line(node) <= line <= (node.end_lineno or 0)]:
+    while found := [node for node in _definitions(scope) if first_line(node) <= line <= (node.end_lineno or 0)]:
         scope = found[0]
         names.append(found[0].name)
         if not isinstance(scope, ast.ClassDef):
@@ -157,7 +157,3 @@ def _definitions(scope: ast.AST) -> Iterator[ast.FunctionDef | ast.AsyncFunction
             yield node
         elif not isinstance(node, ast.expr):
             yield from _definitions(node)
-
-
-def _first_line(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> int:
-    return min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])

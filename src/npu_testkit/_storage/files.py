@@ -24,8 +24,9 @@ from npu_testkit._storage.trees import dtype_name, parse_dtype
 FORMAT_VERSION = 1
 
 # Every safetensors release knows these. Other dtypes are stored as bytes.
-_NATIVE = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-_NATIVE |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+CODES = {torch.bool: "BOOL", torch.uint8: "U8", torch.bfloat16: "BF16"}
+CODES |= {dtype: f"I{8 * dtype.itemsize}" for dtype in (torch.int8, torch.int16, torch.int32, torch.int64)}
+CODES |= {dtype: f"F{8 * dtype.itemsize}" for dtype in (torch.float16, torch.float32, torch.float64)}
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def save(path: Path, kind: str, archive: Archive, device: str, *, named_by_us: b
     safetensors = require_safetensors()
     hosts = [host_values(tensor) for tensor in archive.tensors]
     stored = {
-        str(index): host.clone() if host.dtype in _NATIVE else torch.from_numpy(raw_bytes(host).copy())
+        str(index): host.clone() if host.dtype in CODES else torch.from_numpy(raw_bytes(host).copy())
         for index, host in enumerate(hosts)
     }
     metadata = {

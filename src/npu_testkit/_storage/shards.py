@@ -17,12 +17,9 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from npu_testkit._storage.files import raw_bytes
+from npu_testkit._storage.files import CODES, raw_bytes
 from npu_testkit._storage.trees import dtype_name, parse_dtype
 
-_CODES = {torch.bool: "BOOL", torch.uint8: "U8", torch.bfloat16: "BF16"}
-_CODES |= {dtype: f"I{8 * dtype.itemsize}" for dtype in (torch.int8, torch.int16, torch.int32, torch.int64)}
-_CODES |= {dtype: f"F{8 * dtype.itemsize}" for dtype in (torch.float16, torch.float32, torch.float64)}
 _LENGTH_BYTES = 8
 _ROOM_FOR_AN_ENTRY = 1024  # with 64 dimensions, and the padding before it
 _LARGEST_FILE = 2**31
@@ -94,8 +91,8 @@ class ShardWriter:
         if gap := -self._size % tensor.itemsize:  # readers that map the file need aligned values, and allow no holes
             self._append(f"padding before {name}", "U8", [gap], np.zeros(gap, np.uint8))
         stored = StoredTensor(self.file, self._start + self._size, tensor.dtype, tensor.shape, dimension_order(tensor))
-        shape = list(tensor.shape) if tensor.dtype in _CODES else [stored.nbytes]
-        self._append(name, _CODES.get(tensor.dtype, "U8"), shape, raw_bytes(tensor))
+        shape = list(tensor.shape) if tensor.dtype in CODES else [stored.nbytes]
+        self._append(name, CODES.get(tensor.dtype, "U8"), shape, raw_bytes(tensor))
         return stored
 
     def finish(self) -> dict[str, int]:

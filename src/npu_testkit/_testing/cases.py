@@ -9,7 +9,7 @@ from typing import Any, overload
 
 from npu_testkit._testing.case_ids import Case, Choice, combine, parse_axis
 from npu_testkit._testing.seeding import seed_everything, seed_for
-from npu_testkit._testing.wrapping import Test, rename, wrap
+from npu_testkit._testing.wrapping import Test, remove, rename, wrap
 
 _AXES = "_npu_testkit_cases"
 _EXPANDER = "_npu_testkit_case_expander"
@@ -86,9 +86,7 @@ class _Expander:
             test = member.__func__ if isinstance(member, staticmethod | classmethod) else member
             if not (inspect.isfunction(test) and hasattr(test, _AXES)):
                 continue
-            delattr(owner, method_name)
-            if hasattr(owner, method_name):
-                setattr(owner, method_name, None)  # it overrode an inherited test, which must stay hidden
+            remove(owner, method_name)
             for case in combine(getattr(test, _AXES)):
                 case_name = "_".join([method_name, *case.labels])
                 if vars(owner).get(case_name) is not None:

@@ -78,6 +78,7 @@ class CapturedGradients(Mapping[str, torch.Tensor]):
     def __init__(self) -> None:
         self._recorders: dict[str, GradientRecorder] = {}
         self._frozen: set[str] = set()
+        self._owners: dict[str, str] = {}  # the target behind each name
 
     @property
     def missing(self) -> list[str]:
@@ -158,16 +159,15 @@ def capture_gradients(
 @contextlib.contextmanager
 def _capture(targets: dict[str, nn.Module | torch.Tensor]) -> Iterator[CapturedGradients]:
     gradients = CapturedGradients()
-    owners: dict[str, str] = {}
     with contextlib.ExitStack() as cleanup:
         for name, item in targets.items():
-            watcher = _Watcher(name, gradients, owners, cleanup)
+            watcher = _Watcher(name, gradients, cleanup)
             if isinstance(item, nn.Module):
                 watcher.watch_module(item)
             else:
                 watcher.watch(name, item)
         yield gradients
-    reached = {owners[name] for name in gradients}
+    reached = {gradients._owners[name] for name in gradients}
     if silent := [repr(name) if name else "the module" for name in targets if name not in reached]:
         text = f"the hooks on {', '.join(silent)} never fired: no backward pass reached them"
         assert_passes(Comparison((weak_leaf("", "left_out", text),), "capture_gradients"))
@@ -176,12 +176,9 @@ def _capture(targets: dict[str, nn.Module | torch.Tensor]) -> Iterator[CapturedG
 class _Watcher:
     """Places the hooks of one target. Tensor hooks only: torch's module hooks refuse in-place modules and dicts."""
 
-    def __init__(
-        self, name: str, gradients: CapturedGradients, owners: dict[str, str], cleanup: contextlib.ExitStack
-    ) -> None:
+    def __init__(self, name: str, gradients: CapturedGradients, cleanup: contextlib.ExitStack) -> None:
         self._name = name
         self._gradients = gradients
-        self._owners = owners
         self._cleanup = cleanup
         self._hooked: weakref.WeakValueDictionary[tuple[str, int, int], torch.Tensor] = weakref.WeakValueDictionary()
 
@@ -212,7 +209,7 @@ class _Watcher:
         self._cleanup.enter_context(module.register_forward_hook(after))
 
     def watch(self, name: str, tensor: torch.Tensor) -> None:
-        if self._owners.setdefault(name, self._name) != self._name:
+        if self._gradients._owners.setdefault(name, self._name) != self._name:
             raise ValueError(f"capture_gradients: two targets give the name {name!r}; rename one")
         if not tensor.requires_grad:
             self._gradients._frozen.add(name)

@@ -45,6 +45,14 @@ def rename(test: Test, name: str, bound: Container[str]) -> Test:
     return test
 
 
+def remove(owner: type, name: str) -> None:
+    """Take a test out of a class. A base class keeps its own, and loaders pass over what is not callable."""
+    if name in vars(owner):
+        delattr(owner, name)
+    if hasattr(owner, name):
+        setattr(owner, name, None)
+
+
 def skip_when(reason: Callable[[], str | None], target: Target) -> Target:
     """Make a test, or each test of a class, skip if `reason` gives one. It is asked when the test runs, not before."""
 
