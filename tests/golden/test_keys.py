@@ -237,3 +237,8 @@ def test_autocast_on_the_device_has_entries_of_its_own(tmp_path):
             assert reference(torch.eye(8)).dtype == torch.float16
         assert reference(torch.eye(8)).dtype == torch.float32
     assert len(list(tmp_path.glob("*.safetensors"))) == 2
+
+
+def test_the_mask_of_an_array_counts(tmp_path):
+    mean = nt.golden(tmp_path)(lambda values: float(values.mean()))
+    assert [mean(np.ma.array([1.0, 3.0], mask=mask)) for mask in ([0, 1], [1, 0])] == [1, 3]

@@ -18,6 +18,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -111,6 +112,8 @@ class Overlooked:
             yield from self._of_library_object(value)
         elif isinstance(value, torch.Tensor):
             yield from _public(vars(value)).items()
+        elif isinstance(value, np.ma.MaskedArray):
+            yield "mask", np.ma.getmaskarray(value)
         elif isinstance(value, collections.defaultdict) and self._is_users_code(value.default_factory):
             yield "default_factory", value.default_factory
         if isinstance(value, nn.Module):
