@@ -113,6 +113,25 @@ def test_a_tied_weights_gradient_is_charged_to_the_call_that_got_it_wrong():
         assert report.first_divergence.quantity == "gradient of parameter weight"
 
 
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_a_weight_of_the_model_itself_that_a_long_loop_uses_too(tmp_path, is_recorded):
+    def model_with(factor):
+        def forward(self, x):
+            for _ in range(6):
+                x = self.cell(x)
+            return x @ spoil(self.weight, "backward", factor)
+
+        torch.manual_seed(0)
+        model = Function(forward, cell=nn.Linear(8, 8, bias=False))
+        model.weight = model.cell.weight
+        return model
+
+    x = torch.randn(4, 8)
+    reference = nt.record_layers(model_with(1), x, path=tmp_path / "run") if is_recorded else None
+    nt.compare_layers(model_with(1), x, reference=reference).assert_passed()
+    assert blamed(nt.compare_layers(model_with(2), x, reference=reference)) == [("", "backward")]
+
+
 def test_a_weight_gradient_that_is_wrong_only_late_in_a_long_loop():
     cell = Function(
         lambda self, x, step: x + (spoil(self.bias, "backward") if step == 7 else self.bias),

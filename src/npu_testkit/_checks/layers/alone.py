@@ -18,6 +18,7 @@ from npu_testkit._base.progress import Progress
 from npu_testkit._checks.layers import boundaries
 from npu_testkit._checks.layers.cases import model_case
 from npu_testkit._checks.layers.names import join
+from npu_testkit._checks.layers.other_gradients import ELSEWHERE
 from npu_testkit._checks.layers.outcome import Outcome
 from npu_testkit._checks.layers.outline import Slot, fill
 from npu_testkit._checks.layers.replay import Force, Look, Replay
@@ -60,8 +61,8 @@ class Alone(Reruns):
                 trace.values[new, role] = {path: dataclasses.replace(value, call=new) for path, value in found}
         trace.draws = {key: drawn for key, drawn in whole.trace.draws.items() if key[0] == call.key}
         gradients = {value.path: value.source for value in values if value.role is Role.PARAMETER_GRADIENT}
-        own_gradients = trace.of(trace.root, Role.PARAMETER_GRADIENT)
-        trace.other_gradients = {path: source for path, source in gradients.items() if path not in own_gradients}
+        others = (path for path in gradients if path not in trace.of(trace.root, Role.PARAMETER_GRADIENT))
+        trace.other_gradients = {path.removesuffix(ELSEWHERE): gradients[path] for path in others}
         self._results = {new: outcome.outlines[old, Role.OUTPUT] for old, new in self._calls.items() if new.parent}
 
         def argument(slot: Slot) -> torch.Tensor:

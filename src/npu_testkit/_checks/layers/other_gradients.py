@@ -11,6 +11,8 @@ from npu_testkit._checks.layers.names import join
 from npu_testkit._checks.layers.outcome import Outcome
 from npu_testkit._checks.layers.trace import Call, Role, Trace, Value, load
 
+ELSEWHERE = " from outside the model's own code"
+
 
 def pairs(
     trace: Trace, outcome: Outcome, model: nn.Module, found: dict[str, torch.Tensor]
@@ -35,7 +37,10 @@ def pairs(
             outcome.one_sided.append(name)
             continue
         wanted = expected[name] if name in expected else torch.zeros_like(found[name])
-        value = Value(user, Role.PARAMETER_GRADIENT, name.removeprefix(f"{user.name}."), wanted, trace.event_count + 1)
+        path = name.removeprefix(f"{user.name}.")
+        if user.own_gradients and "." not in path:  # the model itself, whose own share already has that path
+            path += ELSEWHERE
+        value = Value(user, Role.PARAMETER_GRADIENT, path, wanted, trace.event_count + 1)
         yield value, found[name] if name in found else torch.zeros_like(value.tensor)
 
 
