@@ -97,7 +97,7 @@ class Alone(Reruns):
         self._dtypes, self._on_device = setting.dtypes, on_device
         return Run(self.case, dataclasses.replace(setting, context=context), on_device=on_device)
 
-    def _make_replay(self, run: ModelRun, look: Look, force: Force | None) -> Replay:
+    def _make_replay(self, look: Look, force: Force | None) -> Replay:
         replay = _WithRecordedChildren(self.trace, self.names, self.progress.tick, look, force=force)
         replay.results, replay.dtypes, replay.on_device = self._results, self._dtypes, self._on_device
         return replay

@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from npu_testkit._checks.layers.trace import Source, load
+from npu_testkit._checks.layers.trace import Source, Store, load
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.bits import on_host, overwrite
 from npu_testkit._verdict.distributions import are_alike
@@ -46,10 +46,7 @@ class SharedDraws(TorchFunctionMode):
     """
 
     def __init__(
-        self,
-        draws: dict[tuple[int, str, int], Source],
-        place: Callable[[], int],
-        store: Callable[[torch.Tensor], Source] | None = None,
+        self, draws: dict[tuple[int, str, int], Source], place: Callable[[], int], store: Store | None = None
     ) -> None:
         super().__init__()
         self.turned_off: set[str] = set()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
@@ -52,14 +52,14 @@ def running(model: nn.Module, options: Options, *, quiet: bool = False) -> Itera
 
 
 def report_on(check: Check, options: Options) -> LayerReport:
-    results = check.perform(allow_cpu_fallback=options.allow_cpu_fallback)
-    report, wrong_call = summarise(results, cast(nn.Module, check.case.subject.function))
-    if wrong_call is None or results.outcome.error or several_ranks():
+    check.perform(allow_cpu_fallback=options.allow_cpu_fallback)
+    report, wrong_call = summarise(check)
+    if wrong_call is None or check.outcome.error or several_ranks():
         return report
     # The user's standard is for modules' values, and may name the model's outputs.
     watch, error = OperatorWatch(Rules(allowances=options.rules.allowances), options.seed, check.progress.tick), None
     with optional_run(on_device=True):
-        alone = Alone(check, results.outcome, wrong_call)
+        alone = Alone(check, check.outcome, wrong_call)
         backward = report.divergences[0].phase == "backward"
         setting = Setting(context=lambda: watch)
         error = alone.follow("", setting, lambda *_: None, on_device=True, backward=backward).error

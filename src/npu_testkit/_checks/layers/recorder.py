@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from npu_testkit._checks.layers import boundaries
-from npu_testkit._checks.layers.trace import Call, Role, Source, Trace
+from npu_testkit._checks.layers.trace import Call, Role, Source, Store, Trace
 from npu_testkit._checks.layers.walker import ModelRun, Tensors, Walker, first_paths
 from npu_testkit._execution.bits import on_host, same_bits
 from npu_testkit._execution.upstream import upstream_gradient
@@ -22,13 +22,7 @@ _CALLS_WITH_OWN_GRADIENTS = 4
 class Recorder(Walker):
     """`store` keeps the values of a CPU tensor that may change afterwards. By default they stay in memory."""
 
-    def __init__(
-        self,
-        names: Collection[str],
-        tick: Callable[[], None],
-        seed: int,
-        store: Callable[[torch.Tensor], Source] | None = None,
-    ) -> None:
+    def __init__(self, names: Collection[str], tick: Callable[[], None], seed: int, store: Store | None = None) -> None:
         self._seed, self._store = seed, store or _Copies().add
         super().__init__(Trace(), names, tick, self._store)
         self._counts: Counter[tuple[str, bool]] = Counter()

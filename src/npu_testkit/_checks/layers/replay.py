@@ -18,7 +18,7 @@ from npu_testkit._base import user_code
 from npu_testkit._checks.layers import boundaries, other_gradients
 from npu_testkit._checks.layers.outcome import Outcome
 from npu_testkit._checks.layers.outline import Outliner
-from npu_testkit._checks.layers.trace import Call, Phase, Role, Source, Trace, Value, load
+from npu_testkit._checks.layers.trace import Call, Phase, Role, Source, Store, Trace, Value, load
 from npu_testkit._checks.layers.walker import UNMATCHED, ModelRun, Tensors, Walker, first_paths
 from npu_testkit._execution.bits import on_host, overwrite, same_bits
 from npu_testkit._execution.running import let_through
@@ -50,7 +50,7 @@ class Replay(Walker):
         look: Look,
         *,
         force: Force | None,
-        store: Callable[[torch.Tensor], Source] | None = None,
+        store: Store | None = None,
     ) -> None:
         super().__init__(trace, names, tick)
         self._look, self._force, self._store = look, force, store

@@ -13,7 +13,7 @@ from npu_testkit._checks.layers import cases
 from npu_testkit._checks.layers.boundaries import keep
 from npu_testkit._checks.layers.outcome import Outcome
 from npu_testkit._checks.layers.replay import Force, Look, Replay
-from npu_testkit._checks.layers.trace import Key, Trace, Value
+from npu_testkit._checks.layers.trace import Key, Store, Trace, Value
 from npu_testkit._checks.layers.walker import ModelRun
 from npu_testkit._execution.case import Case
 from npu_testkit._execution.collectives import several_ranks
@@ -33,13 +33,15 @@ class Reruns:
 
     draws = False  # all runs share them
 
-    def __init__(self, case: Case, trace: Trace, names: Collection[str], progress: Progress) -> None:
+    def __init__(
+        self, case: Case, trace: Trace, names: Collection[str], progress: Progress, store: Store | None = None
+    ) -> None:
         self.case, self.trace, self.names, self.progress = case, trace, names, progress
         self.dtype = cases.dtype_of(case.subject)
         self.dtypes, self.same_code = {tensor.dtype for tensor in case.inputs.values()}, case.is_same_code
         self.widenings = widenings(case.inputs.values())
         self.wide: Dtypes = {}
-        self._others: set[str] = set()
+        self._store, self._others = store, set[str]()
 
     def on_cpu(self, setting: Setting, wanted: Collection[Key]) -> dict[Key, torch.Tensor] | None:
         return self._rerun(setting, wanted, on_device=False)
@@ -52,14 +54,14 @@ class Reruns:
     ) -> Outcome:
         self.progress.start(label)
         run = self._run(setting, on_device=on_device)
-        replay = self._make_replay(run, look, self._forcing(setting) if forced else None)
+        replay = self._make_replay(look, self._forcing(setting) if forced else None)
         return replay.run(run, self.dtype, **options)
 
     def _run(self, setting: Setting, *, on_device: bool) -> ModelRun:
         return Run(self.case, setting, on_device=on_device)
 
-    def _make_replay(self, run: ModelRun, look: Look, force: Force | None) -> Replay:
-        return Replay(self.trace, self.names, self.progress.tick, look, force=force)
+    def _make_replay(self, look: Look, force: Force | None) -> Replay:
+        return Replay(self.trace, self.names, self.progress.tick, look, force=force, store=self._store)
 
     def _rerun(self, setting: Setting, wanted: Collection[Key], *, on_device: bool) -> dict[Key, torch.Tensor] | None:
         found: dict[Key, torch.Tensor] = {}

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 
 from npu_testkit._base.progress import Progress
 from npu_testkit._checks.layers import cases
-from npu_testkit._checks.layers.gains import growing_gains
-from npu_testkit._checks.layers.measurements import Measurement, Measurements, Seen, see_drift
+from npu_testkit._checks.layers.boundaries import keep
+from npu_testkit._checks.layers.measurements import Measurement, growing_gains
+from npu_testkit._checks.layers.names import join
 from npu_testkit._checks.layers.outcome import Outcome
 from npu_testkit._checks.layers.recorder import Recorder
 from npu_testkit._checks.layers.reruns import Reruns
-from npu_testkit._checks.layers.trace import Role, Trace
+from npu_testkit._checks.layers.trace import Key, Role, Trace, Value
 from npu_testkit._compare.message import some
 from npu_testkit._compare.result import Weakness
 from npu_testkit._device.selection import backend
+from npu_testkit._execution.bits import differs, on_host
 from npu_testkit._execution.case import Case
 from npu_testkit._execution.collectives import several_ranks
 from npu_testkit._execution.precision import Dtypes, lacks_kernel, widenings
@@ -28,45 +31,55 @@ from npu_testkit._execution.running import Run
 from npu_testkit._execution.setting import Setting
 from npu_testkit._execution.staying import with_less_moved
 from npu_testkit._execution.tensor_hooks import unrun_hooks
-from npu_testkit._verdict import contract
+from npu_testkit._verdict import contract, evidence as judged, judge
+from npu_testkit._verdict.distance import gain, relative_error
 from npu_testkit._verdict.truth import find_truth
 from npu_testkit._verdict.weak_checks import ran_same_operators
 
 
-class Results(NamedTuple):
-    trace: Trace
+class Check(Reruns, ABC):
+    """Holds the device to a trace. Subclasses say where the trace and the truth come from.
+
+    Attributes:
+        outcome: That of the device's checked run. `perform` sets it, and the attributes below.
+        measurements: Of each value that is compared.
+    """
+
     outcome: Outcome
-    measurements: list[Measurement]
+    measurements: dict[Key, Measurement]
     notes: list[str]
     weaknesses: list[Weakness]
-    same_operators: bool
-
-
-class Check(Reruns, ABC):
-    """Holds the device to a trace. Subclasses say where the trace and the truth come from."""
-
+    same_operators = False
     _expected: Collection[str] | None = None  # the names that the reference should have; None for all
 
     @abstractmethod
-    def _new_measurements(self) -> Seen: ...
+    def _measure(self, value: Value, actual: torch.Tensor) -> None:
+        """Add a value of the device's to `measurements`, if it is to be compared."""
 
-    def perform(self, *, allow_cpu_fallback: bool) -> Results:
-        trace, case = self.trace, self.case
-        case.rules.standard._check_paths(cases.require_results(trace, "compare_layers has nothing to compare"))
-        seen, outcome, fallbacks = self._check_device()
-        if outcome.error and (less := with_less_moved(case)):
-            self.case = less
-            if not (second := self._check_device())[1].error:
-                case, (seen, outcome, fallbacks) = less, second
-            self.case = case
-        notes = [*self._notes(), *outcome.notes()]
+    @abstractmethod
+    def _settle(self) -> None:
+        """Give its verdict to each measurement that waits for one."""
+
+    @abstractmethod
+    def _effect_problems(self, got: Record) -> Iterator[contract.Problem]: ...
+
+    def perform(self, *, allow_cpu_fallback: bool) -> None:
+        trace = self.trace
+        self.case.rules.standard._check_paths(cases.require_results(trace, "compare_layers has nothing to compare"))
+        fallbacks = self._check_device()
+        if self.outcome.error and (less := with_less_moved(self.case)):
+            first, self.case = (self.case, self.outcome, self.measurements), less
+            fallbacks = self._check_device()
+            if self.outcome.error:
+                self.case, self.outcome, self.measurements = first
+        case, outcome, measurements = self.case, self.outcome, list(self.measurements.values())
+        self.notes = [*self._notes(), *outcome.notes()]
         if not outcome.error and (one_sided := outcome.turned_off ^ trace.turned_off):
-            notes.append(
+            self.notes.append(
                 f"Only one side has its dropout inside {some(sorted(one_sided))}, where no mask can be shared, so the "
                 "module that uses it differs for that reason alone; try model.eval()"
             )
-        seen.settle(outcome)
-        measurements = list(seen.by_key.values())
+        self._settle()
         if not (outcome.problems or any(measurement.failure for measurement in measurements)):
             assert outcome.record is not None
             problems = [each for each in contract.device_problems(case, outcome.record) if each[0] in outcome.on_cpu]
@@ -77,26 +90,55 @@ class Check(Reruns, ABC):
                 outcome.add(outcome.on_cpu.get(path, trace.root), "forward", 0, path or "the call", text)
         if outcome.altered and not several_ranks():
             with backend().collect_findings():
-                self.follow("drift", Setting(), functools.partial(see_drift, seen.by_key), on_device=True, forced=False)
+                self.follow("drift", Setting(), self._see_drift, on_device=True, forced=False)
         outcome.problems += growing_gains(measurements, self.dtype)
         for measurement in () if outcome.altered else measurements:  # a run on its own values would be the same
             measurement.drift = 0.0
-        same_operators = isinstance(self, LiveCheck) and ran_same_operators(self.case)
-        weaknesses = self._weaknesses()
+        self.same_operators = isinstance(self, LiveCheck) and ran_same_operators(case)
+        self.weaknesses = self._weaknesses()
         if lacking := [path for path in trace.extras if path in outcome.missing]:
-            weaknesses.append(Weakness("left_out", f"only the reference returns {some(lacking)}"))
-        return Results(trace, outcome, measurements, notes, weaknesses, same_operators)
+            self.weaknesses.append(Weakness("left_out", f"only the reference returns {some(lacking)}"))
 
-    def _check_device(self) -> tuple[Seen, Outcome, list[str]]:
-        seen = self._new_measurements()
+    @property
+    def _has_native(self) -> bool:
+        """The reference ran in the model's dtype."""
+        return self.trace.dtype == self.dtype
+
+    def _check_device(self) -> list[str]:
+        """Return the operators that the device handed to the CPU."""
+        self.measurements = {}
         with backend().cpu_fallbacks() as fallbacks:
-            outcome = self.follow("device", Setting(), seen.see_device, on_device=True, read_back=True)
-        if outcome.error:
-            backend().require_alive(outcome.error)
-        return seen, outcome, fallbacks
+            self.outcome = self.follow("device", Setting(), self._measure, on_device=True, read_back=True)
+        if self.outcome.error:
+            backend().require_alive(self.outcome.error)
+        return fallbacks
 
-    def _effect_problems(self, got: Record) -> Iterator[contract.Problem]:
-        return iter(())
+    def _see_drift(self, value: Value, actual: torch.Tensor) -> None:
+        if (measurement := self.measurements.get(value.key)) and actual.shape == value.source.shape:
+            measurement.drift = 0.0 if actual is value.tensor else relative_error(actual, value.tensor)
+            measurement.drift_gain = gain(actual, value.tensor) if measurement.drift else 0.0
+
+    def _judged(
+        self, value: Value, actual: torch.Tensor, truth: torch.Tensor | None, cpu: torch.Tensor | None
+    ) -> judged.Value:
+        # A standard for `output[0]` is meant for the model's.
+        label = value.describe() if value.call.parent is None else f"{value.call.name}: {value.describe()}"
+        before = self.trace.before(value)
+        if value.role is Role.BUFFER:
+            initial = self.case.inputs.get(f"buffer {join(value.call.name, value.path)}")
+            before = None if initial is None or not differs(value.tensor, initial) else on_host(initial)
+        return judged.Value(label, actual, truth, cpu, before, value.role.phase == "backward", value.producer)
+
+    def _has_other_form(self, value: Value, actual: torch.Tensor, *, same_code: bool) -> bool:
+        expected, is_float = value.source, actual.is_floating_point()
+        # Inside a model, only a float's width matters: Ascend gives some indices as int32.
+        is_result = value.call.parent is None and value.role is Role.OUTPUT
+        matters = self._has_native and (is_result or (same_code and is_float))
+        dtype = expected.dtype if matters or is_float != expected.dtype.is_floating_point else actual.dtype
+        if problem := contract.form_problem(self.case, actual, expected.shape, dtype):
+            leaf = contract.failure((value.describe(), problem))
+            self.measurements[value.key] = Measurement(value, math.inf, leaf=leaf)
+        return bool(problem)
 
     def _notes(self) -> list[str]:
         notes, trace = [], self.trace
@@ -126,7 +168,7 @@ class Check(Reruns, ABC):
 
 
 class LiveCheck(Check):
-    """The reference is a model on the CPU, whose run is made on construction."""
+    """The reference is a model on the CPU, whose run is made on construction. One more run gives all the truths."""
 
     def __init__(self, case: Case, progress: Progress) -> None:
         self._models = cast(torch.nn.Module, case.subject.function), cast(torch.nn.Module, case.reference.function)
@@ -145,10 +187,56 @@ class LiveCheck(Check):
                 raise
             trace = wide
         super().__init__(case, trace, names, progress)
-        self._has_native = trace.dtype == dtype
 
-    def _new_measurements(self) -> Measurements:
-        return Measurements(self)
+    def _measure(self, value: Value, actual: torch.Tensor) -> None:
+        is_compared = self.same_code or value.role is not Role.CHANGED
+        if is_compared and not self._has_other_form(value, actual, same_code=self.same_code):
+            error, kept = (
+                (0.0, actual) if actual is value.tensor else (relative_error(actual, value.tensor), keep(actual))
+            )
+            self.measurements[value.key] = Measurement(value, error, actual=kept)
+
+    def _settle(self) -> None:
+        """As few values as possible are kept at once: a truth only if its value is in doubt."""
+        waiting = {key: each for key, each in self.measurements.items() if each.actual is not None}
+        doubts: dict[Key, judged.Value] = {}
+
+        def see_truth(value: Value, truth: torch.Tensor) -> None:
+            if (measurement := waiting.get(value.key)) and truth.shape == value.tensor.shape:
+                whole = self._beside(measurement, truth)
+                if measurement.error:  # what the CPU has too, or has alone, is the reference's own rounding
+                    gains = [gain(whole.actual, expected) for expected in (truth, value.tensor)]
+                    measurement.gain = min(gains, key=abs) if gains[0] * gains[1] > 0 else 0.0
+                measurement.leaf = judge.look(whole, self.case.rules)
+                if measurement.leaf is None:
+                    doubts[value.key] = (
+                        whole if truth is value.tensor else dataclasses.replace(whole, truth=keep(truth))
+                    )
+
+        def run_wider(dtypes: Dtypes) -> Outcome | None:
+            found = self.follow("higher precision", Setting(dtypes), see_truth, on_device=False)
+            if found.error:
+                doubts.clear()
+                for measurement in waiting.values():
+                    measurement.leaf = None
+            return None if found.error else found
+
+        self.wide = find_truth(self.widenings, run_wider)[1]
+        for key, measurement in waiting.items():
+            if measurement.leaf is None and key not in doubts:  # no run in higher precision came by
+                see_truth(measurement.value, measurement.value.tensor)
+        # Ties and subgradients are judged over all that one call computed.
+        calls = {value.group for value in doubts.values()}
+        related = {key: self._beside(each, None) for key, each in waiting.items() if each.value.producer in calls}
+        for measurement in waiting.values():
+            measurement.actual = None
+        for key, leaf in judge.judge(related | doubts, self, self.case.rules).items():
+            waiting[key].leaf = dataclasses.replace(leaf, path=waiting[key].value.describe())
+
+    def _beside(self, measurement: Measurement, truth: torch.Tensor | None) -> judged.Value:
+        value, actual = measurement.value, measurement.actual
+        assert isinstance(actual, torch.Tensor)
+        return self._judged(value, actual, truth, value.tensor if self._has_native else None)
 
     def _effect_problems(self, got: Record) -> Iterator[contract.Problem]:
         """Hold the model as a whole to what `assert_parity` asks of a function."""

@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import cast
 
 from torch import nn
 
@@ -13,7 +14,7 @@ from npu_testkit._checks.layers.measurements import Measurement
 from npu_testkit._checks.layers.outcome import Problem
 from npu_testkit._checks.layers.report import LayerReport
 from npu_testkit._checks.layers.rows import Difference, Divergence, LayerRow
-from npu_testkit._checks.layers.runs import Results
+from npu_testkit._checks.layers.runs import Check
 from npu_testkit._checks.layers.saved_inputs import inputs_of
 from npu_testkit._checks.layers.trace import Call, Phase, Role, Value
 from npu_testkit._compare.result import Comparison, Weakness
@@ -24,20 +25,21 @@ from npu_testkit._verdict.weak_checks import lacks_numbers
 _COLUMNS: dict[Phase, str] = {"forward": "output", "backward": "input_gradient"}
 
 
-def summarise(results: Results, model: nn.Module) -> tuple[LayerReport, Call | None]:
+def summarise(check: Check) -> tuple[LayerReport, Call | None]:
     """Return the report, and the call that is wrong first."""
+    model = cast(nn.Module, check.case.subject.function)
     types = {name: type(module).__name__ for name, module in model.named_modules()}
-    shown = _shown_calls(results)
+    shown = _shown_calls(check)
     counts: Counter[str] = Counter()
     numbers: dict[Call, int] = {}
     for call in dict.fromkeys(shown.values()):
         numbers[call] = counts[call.name]
         counts[call.name] += 1
 
-    leaves = [(_where(m.value), m.leaf) for m in results.measurements if m.leaf]
+    leaves = [(_where(m.value), m.leaf) for m in check.measurements.values() if m.leaf]
     judged = (Weakness(kind, f"{where}: {text}") for where, leaf in leaves for kind, text in leaf.weaknesses)
-    weaknesses = (*results.weaknesses, *_nan_weakness(results), *judged)
-    findings = _findings(results, shown)
+    weaknesses = (*check.weaknesses, *_nan_weakness(check), *judged)
+    findings = _findings(check, shown)
     wrong_call = findings[0].call if findings else None
     divergences: dict[tuple[Call, Phase], Divergence] = {}
     for finding in findings:
@@ -48,15 +50,15 @@ def summarise(results: Results, model: nn.Module) -> tuple[LayerReport, Call | N
             divergences[call, finding.phase] = divergence
 
     failure = Comparison((findings[0].leaf,), "compare_layers") if findings else None
-    rows = tuple(_rows(results, shown, numbers, types, counts))
-    notes = list(results.notes)
+    rows = tuple(_rows(check, shown, numbers, types, counts))
+    notes = list(check.notes)
     if one_sided := [row for row in rows if row.ran_on != "both"]:
         first = one_sided[0]
         notes.append(
             f"The sides took different paths: {len(one_sided)} call(s) ran on one side only, first {first.name} on the "
             f"{first.ran_on}. Each was checked as part of its caller"
         )
-    outline = results.outcome.outlines.get((findings[0].call, Role.INPUT)) if findings else None
+    outline = check.outcome.outlines.get((findings[0].call, Role.INPUT)) if findings else None
     report = LayerReport(
         rows,
         tuple(divergences.values()),
@@ -66,9 +68,9 @@ def summarise(results: Results, model: nn.Module) -> tuple[LayerReport, Call | N
         max((leaf.limit_used for _, leaf in leaves if leaf.limit_used is not None), default=None),
         None,
         failure,
-        inputs_of(findings[0].call, results.trace, outline) if outline else None,
+        inputs_of(findings[0].call, check.trace, outline) if outline else None,
         tuple(allowance(where, dataclasses.asdict(leaf)) for where, leaf in leaves if leaf.allowance),
-        results.same_operators,
+        check.same_operators,
     )
     return report, wrong_call
 
@@ -77,11 +79,11 @@ def _where(value: Value) -> str:
     return value.describe() + f" of {value.call.name or 'the model'}" * (value.producer is value.call)
 
 
-def _shown_calls(results: Results) -> dict[Call, Call]:
+def _shown_calls(check: Check) -> dict[Call, Call]:
     """Map each call to the one in whose row it shows: itself, or the call that a checkpoint's recomputation repeats."""
     waiting: dict[str, list[Call]] = defaultdict(list)
     shown = {}
-    for call in results.trace.calls.values():
+    for call in check.trace.calls.values():
         earlier = waiting[call.name]
         if call.recomputed and earlier:
             shown[call] = earlier.pop() if len(earlier) > 1 else earlier[0]
@@ -91,39 +93,41 @@ def _shown_calls(results: Results) -> dict[Call, Call]:
     return shown
 
 
-def _findings(results: Results, shown: dict[Call, Call]) -> list[Problem]:
-    failures = ((each.value, each.failure) for each in results.measurements)
+def _findings(check: Check, shown: dict[Call, Call]) -> list[Problem]:
+    failures = ((each.value, each.failure) for each in check.measurements.values())
     wrong = (Problem(value.producer, value.role.phase, value.order, leaf) for value, leaf in failures if leaf)
-    findings = (each._replace(call=shown[each.call]) for each in (*wrong, *results.outcome.problems))
+    findings = (each._replace(call=shown[each.call]) for each in (*wrong, *check.outcome.problems))
     return sorted(findings, key=lambda finding: (finding.phase == "backward", finding.order))
 
 
-def _nan_weakness(results: Results) -> Iterator[Weakness]:
+def _nan_weakness(check: Check) -> Iterator[Weakness]:
     """Agreeing on NaN proves little. Once there is one it spreads, so the last value of each phase tells."""
-    trace = results.trace
-    gradients = (m.value for m in results.measurements if m.value.role.phase == "backward")
+    trace = check.trace
+    gradients = (m.value for m in check.measurements.values() if m.value.role.phase == "backward")
     last = max(gradients, key=lambda value: value.order, default=None)
     for value in (*trace.of(trace.root, Role.OUTPUT).values(), *([last] if last else [])):
         tensor = value.tensor
         if tensor.is_floating_point() and tensor.isnan().any():
             yield Weakness("reference_nan", f"the reference itself has NaN in the {_where(value)}, and NaN matches NaN")
             return
-        if (text := lacks_numbers(tensor)) and any(m.value is value and not m.error for m in results.measurements):
+        if (text := lacks_numbers(tensor)) and any(
+            m.value is value and not m.error for m in check.measurements.values()
+        ):
             yield Weakness("nothing_compared", f"{_where(value)}: {text}")
 
 
 def _rows(
-    results: Results, shown: dict[Call, Call], numbers: dict[Call, int], types: dict[str, str], counts: Counter[str]
+    check: Check, shown: dict[Call, Call], numbers: dict[Call, int], types: dict[str, str], counts: Counter[str]
 ) -> Iterator[LayerRow]:
     measured: dict[tuple[Call, str], list[Measurement]] = defaultdict(list)
-    for measurement in results.measurements:
+    for measurement in check.measurements.values():
         value = measurement.value
         if value.call.parent is not None or value.role not in (Role.INPUT, Role.UPSTREAM):  # those two are ours
             column = "parameter_gradients" if value.role is Role.PARAMETER_GRADIENT else _COLUMNS[value.role.phase]
             measured[shown[value.producer], column].append(measurement)
-    broken = {(shown[problem.call], _COLUMNS[problem.phase]) for problem in results.outcome.problems}
+    broken = {(shown[problem.call], _COLUMNS[problem.phase]) for problem in check.outcome.problems}
     strays: dict[Call, list[str]] = defaultdict(list)
-    for caller, name in results.outcome.strays:
+    for caller, name in check.outcome.strays:
         strays[caller].append(name)
     depths: dict[Call | None, int] = {None: -1}
     for call, number in numbers.items():
@@ -132,7 +136,7 @@ def _rows(
             column: Difference(math.inf, None, False) if (call, column) in broken else _cell(measured[call, column])
             for column in (*_COLUMNS.values(), "parameter_gradients")
         }
-        ran_on_both = call in results.outcome.matched or results.outcome.error is not None
+        ran_on_both = call in check.outcome.matched or check.outcome.error is not None
         yield LayerRow(call.name, number, types[call.name], depth, "both" if ran_on_both else "reference", **cells)
         for name in strays[call]:
             yield LayerRow(name, counts[name], types[name], depth + 1, "device")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -15,6 +16,7 @@ from npu_testkit._storage.shards import StoredTensor
 Phase = Literal["forward", "backward"]
 Source = torch.Tensor | StoredTensor
 """Values on the CPU, in memory or in a file."""
+Store = Callable[[torch.Tensor], Source]
 
 
 def load(source: Source) -> torch.Tensor:

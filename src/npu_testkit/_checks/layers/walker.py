@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from npu_testkit._base import walker
 from npu_testkit._checks.layers import boundaries
 from npu_testkit._checks.layers.draws import SharedDraws
-from npu_testkit._checks.layers.trace import Call, Role, Source, Trace, Value
+from npu_testkit._checks.layers.trace import Call, Role, Store, Trace, Value
 from npu_testkit._execution.bits import differs, from_array, is_numeric_array, on_host
 from npu_testkit._execution.copying import storage_key
 from npu_testkit._execution.record import Record
@@ -49,11 +49,7 @@ class Walker(ABC):
     """
 
     def __init__(
-        self,
-        trace: Trace,
-        names: Collection[str],
-        tick: Callable[[], None],
-        store: Callable[[torch.Tensor], Source] | None = None,
+        self, trace: Trace, names: Collection[str], tick: Callable[[], None], store: Store | None = None
     ) -> None:
         self.trace = trace
         self.draws = SharedDraws(trace.draws, functools.partial(Walker._caller_key, weakref.proxy(self)), store)
