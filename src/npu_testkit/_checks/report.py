@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from typing_extensions import Self
@@ -17,37 +18,20 @@ from npu_testkit._report.passes import allowance
 _ALLOWANCES_LISTED = 50
 
 
-class Tally:
-    """What the steps of a check add up to. Steps repeat weaknesses, so the first for each key is kept."""
-
-    def __init__(self) -> None:
-        self.limit_used: float | None = None
-        self.allowances: list[dict[str, str]] = []
-        self.weaknesses: dict[object, Weakness] = {}
-
-    def add(self, step: str, comparison: Comparison, key: object = None) -> None:
-        if comparison.limit_used is not None:
-            self.limit_used = max(self.limit_used or 0, comparison.limit_used)
-        for leaf in comparison.leaves:
-            if leaf.allowance:
-                self.allow(allowance(f"{step}, {leaf.path}", dataclasses.asdict(leaf)))
-            for kind, text in leaf.weaknesses:
-                self.weaken(kind, f"{step}, {leaf.path}: {text}", key)
-
-    def allow(self, entry: dict[str, str]) -> None:
-        self.allowances += [entry] * (len(self.allowances) < _ALLOWANCES_LISTED)
-
-    def weaken(self, kind: str, text: str, key: object = None) -> None:
-        self.weaknesses.setdefault((kind, key), Weakness(kind, text))
-
-
+@dataclass(kw_only=True, repr=False, eq=False)
 class RunReport(Report):
-    """`_failure` is the first wrong value, and `_check` the name of the function that made the report."""
+    """A check fills it in as it goes.
+
+    `_failure` is the first wrong value, and `_check` the name of the function that made the report.
+    """
 
     _check: ClassVar[str]
     _device: DeviceInfo
-    _failure: Comparison | None
-    _limit_used: float | None
+    weaknesses: tuple[Weakness, ...] = ()
+    _limit_used: float | None = None
+    _allowances: tuple[dict[str, str], ...] = ()
+    _failure: Comparison | None = field(default=None, compare=False)
+    _weakened: set[object] = field(default_factory=set, compare=False)
 
     def __str__(self) -> str:
         return self._text(None)
@@ -62,6 +46,25 @@ class RunReport(Report):
     def _text(self, around: int | None) -> str:
         """Return the report with the rows within `around` of the first divergence, or with all."""
 
+    def _add(self, step: str, comparison: Comparison, key: object = None) -> None:
+        if comparison.limit_used is not None:
+            self._limit_used = max(self._limit_used or 0, comparison.limit_used)
+        for leaf in comparison.leaves:
+            if leaf.allowance:
+                self._allow(allowance(f"{step}, {leaf.path}", dataclasses.asdict(leaf)))
+            for kind, text in leaf.weaknesses:
+                self._weaken(kind, f"{step}, {leaf.path}: {text}", key)
+
+    def _allow(self, entry: dict[str, str]) -> None:
+        if len(self._allowances) < _ALLOWANCES_LISTED:
+            self._allowances += (entry,)
+
+    def _weaken(self, kind: str, text: str, key: object = None) -> None:
+        """Steps repeat weaknesses, so the first for each key is kept."""
+        if (kind, key) not in self._weakened:
+            self._weakened.add((kind, key))
+            self.weaknesses += (Weakness(kind, text),)
+
     def _brief(self) -> str:
         return self._text(4)
 
@@ -71,7 +74,7 @@ class RunReport(Report):
     def _failed(self, problems: Mapping[Weakness, str], advice: str) -> Self:
         leaves = tuple(LeafComparison("", False, text, weaknesses=(each,)) for each, text in problems.items())
         # In place, since the caller of a `with` block already holds the report.
-        object.__setattr__(self, "_failure", Comparison(leaves, self._check, _advice=advice))
+        self._failure = Comparison(leaves, self._check, _advice=advice)
         return self
 
     def _but(self) -> str:
@@ -96,6 +99,7 @@ class RunReport(Report):
             "device": dataclasses.asdict(self._device),
             "limit_used": self._limit_used,
             "weaknesses": self.weaknesses,
+            "allowances": self._allowances,
             "failure": None if self._failure is None else self._failure._record(),
         }
         return dict(jsonable(common | own))

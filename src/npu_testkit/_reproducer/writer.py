@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from npu_testkit._base.files import write_atomically
+from npu_testkit._base.probe_settings import reproducers_folder
 from npu_testkit._compare.limits import default_limits
 from npu_testkit._device.formats import format_of
 from npu_testkit._device.selection import backend
@@ -126,8 +127,13 @@ def _kind(script: bytes) -> str:
     return f"reproducer {hashlib.sha256(script).hexdigest()}"
 
 
-def in_new_folder(parent: str, name: str, save: Callable[[Path], Path]) -> str:
-    """Save a reproducer under `parent`, and return a line that says so. Nothing here may hide the failure itself."""
+def in_new_folder(name: str, save: Callable[[Path], Path]) -> str:
+    """Save a reproducer if the project has a folder for them, and return a line that says so.
+
+    Nothing here may hide the failure itself.
+    """
+    if not (parent := reproducers_folder()):
+        return ""
     test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0].rpartition("/")[2]
     stem = re.sub(r"[^\w.-]+", "_", test or name).strip("_")[:_NAME_LENGTH]
     try:

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import torch
 
 from npu_testkit._base.errors import MismatchError
-from npu_testkit._base.probe_settings import reproducers_folder
 from npu_testkit._checks.function import explanation, summary
 from npu_testkit._checks.function.input_functions import GivenSizes
 from npu_testkit._checks.function.options import FunctionOptions
@@ -80,8 +79,7 @@ def check(
             verdict = verdict if as_written.comparison.passed else as_written
     comparison, smallest = verdict.comparison, verdict.smallest
     save = functools.partial(of_a_call.save, smallest, str(comparison).partition("\n")[0]) if smallest else None
-    if save and (folder := reproducers_folder()):
-        line = in_new_folder(folder, options.name, save)
+    if save and (line := in_new_folder(options.name, save)):
         comparison = dataclasses.replace(comparison, notes=(line, *comparison.notes))
     try:
         assert_passes(comparison, options.msg)

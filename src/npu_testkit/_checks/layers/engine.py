@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from npu_testkit._base.probe_settings import reproducers_folder
 from npu_testkit._base.progress import Progress
 from npu_testkit._checks.layers.alone import Alone
 from npu_testkit._checks.layers.cases import model_case, with_input_gradient
@@ -24,6 +22,7 @@ from npu_testkit._execution.collectives import several_ranks
 from npu_testkit._execution.randomness import preserved_random_state
 from npu_testkit._execution.running import optional_run
 from npu_testkit._execution.setting import Setting
+from npu_testkit._reproducer.writer import in_new_folder
 
 
 def against_model(
@@ -63,15 +62,15 @@ def report_on(check: Check, options: Options) -> LayerReport:
         backward = report.divergences[0].phase == "backward"
         setting = Setting(context=lambda: watch)
         error = alone.follow("", setting, lambda *_: None, on_device=True, backward=backward).error
-    operators, notes = watch.report, []
-    if operators.first_wrong is None:
-        if operators.checked and not error and not operators.skipped:
-            notes.append(
-                f"The {operators.checked} operator call(s) in that module agree with the CPU, so its code, its weights "
-                "or a kernel that torch does not dispatch makes the difference"
-            )
-        return dataclasses.replace(report, notes=(*notes, *report.notes))
-    if folder := reproducers_folder():
-        notes.append(operators._write_reproducer(folder))
-    notes += report.notes
-    return dataclasses.replace(report, operator=operators.first_wrong, _operators=operators, notes=tuple(notes))
+    operators, note = watch.report, ""
+    if operators.first_wrong:
+        report.operator, report._reproducer = operators.first_wrong, operators._reproducer
+        note = in_new_folder(report.operator.name, report.save_reproducer)
+    elif operators.checked and not error and not operators.skipped:
+        note = (
+            f"The {operators.checked} operator call(s) in that module agree with the CPU, so its code, its weights "
+            "or a kernel that torch does not dispatch makes the difference"
+        )
+    if note:
+        report.notes = (note, *report.notes)
+    return report

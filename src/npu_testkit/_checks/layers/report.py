@@ -16,10 +16,11 @@ from npu_testkit._checks.layers import saved_inputs
 from npu_testkit._checks.layers.rows import Difference, Divergence, LayerRow
 from npu_testkit._checks.layers.saved_inputs import LayerInputs
 from npu_testkit._checks.layers.table import table
-from npu_testkit._checks.operators.report import OperatorReport, WrongOperator
+from npu_testkit._checks.operators.report import WrongOperator
 from npu_testkit._checks.report import RunReport
 from npu_testkit._compare.report import STRICT_PROBLEM
 from npu_testkit._compare.result import Comparison, LeafComparison, Weakness
+from npu_testkit._reproducer.writer import Reproducer
 from npu_testkit._storage import files
 
 __unittest = True
@@ -31,7 +32,7 @@ _CELLS = ("output", "input_gradient", "parameter_gradients")
 _OTHERS_NAMED = 3
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(repr=False)
 class LayerReport(RunReport):
     """A model's error, module call by module call. It is true if it passed, and `str()` gives the table.
 
@@ -50,17 +51,12 @@ class LayerReport(RunReport):
     rows: tuple[LayerRow, ...]
     divergences: tuple[Divergence, ...]
     notes: tuple[str, ...]
-    weaknesses: tuple[Weakness, ...]
-    _device: DeviceInfo
-    _limit_used: float | None = None
-    _failure_record: dict[str, Any] | None = field(default=None, compare=False)
-    _failure: Comparison | None = field(default=None, compare=False)
-    _inputs: LayerInputs | None = field(default=None, compare=False)
-    _allowances: tuple[dict[str, str], ...] = ()
-    _same_operators: bool = False
     differences: tuple[str, ...] = ()
     operator: WrongOperator | None = None
-    _operators: OperatorReport | None = field(default=None, compare=False)
+    _same_operators: bool = False
+    _failure_record: dict[str, Any] | None = field(default=None, compare=False)
+    _inputs: LayerInputs | None = field(default=None, compare=False)
+    _reproducer: Reproducer | None = field(default=None, compare=False)
 
     @property
     def first_divergence(self) -> Divergence | None:
@@ -86,11 +82,11 @@ class LayerReport(RunReport):
                 tuple(_row_from(row) for row in record["rows"]),
                 tuple(Divergence(**divergence) for divergence in record["divergences"]),
                 tuple(record["notes"]),
-                tuple(Weakness(each["kind"], each["text"]) for each in record["weaknesses"]),
-                DeviceInfo(**record["device"]),
-                None if record["limit_used"] is None else float(record["limit_used"]),
-                record["failure"],
-                None if record["passed"] else _failure_from(record),
+                weaknesses=tuple(Weakness(each["kind"], each["text"]) for each in record["weaknesses"]),
+                _device=DeviceInfo(**record["device"]),
+                _limit_used=None if record["limit_used"] is None else float(record["limit_used"]),
+                _failure_record=record["failure"],
+                _failure=None if record["passed"] else _failure_from(record),
                 _allowances=tuple(record.get("allowances", ())),
                 _same_operators=record.get("same_operators", False),
                 differences=tuple(record.get("differences", ())),
@@ -116,10 +112,10 @@ class LayerReport(RunReport):
         Raises:
             ValueError: No operator is wrong, or the report was read from JSON.
         """
-        if self._operators is None:
+        if self._reproducer is None:
             cause = "a report that was read from JSON holds no tensors" if self.operator else "no operator is wrong"
             raise ValueError(f"There is nothing to reproduce: {cause}")
-        return self._operators.save_reproducer(folder)
+        return self._reproducer.save(folder)
 
     @staticmethod
     def load_inputs(path: str | os.PathLike[str]) -> LayerInputs:
@@ -162,7 +158,6 @@ class LayerReport(RunReport):
             divergences=divergences,
             notes=self.notes,
             rows=map(dataclasses.asdict, self.rows),
-            allowances=self._allowances,
             same_operators=self._same_operators,
             differences=self.differences,
             operator=self.operator and dataclasses.asdict(self.operator),

@@ -38,9 +38,7 @@ def summarise(check: Check) -> tuple[LayerReport, Call | None]:
 
     leaves = [(_where(m.value), m.leaf) for m in check.measurements.values() if m.leaf]
     judged = (Weakness(kind, f"{where}: {text}") for where, leaf in leaves for kind, text in leaf.weaknesses)
-    weaknesses = (*check.weaknesses, *_nan_weakness(check), *judged)
     findings = _findings(check, shown)
-    wrong_call = findings[0].call if findings else None
     divergences: dict[tuple[Call, Phase], Divergence] = {}
     for finding in findings:
         call, leaf = finding.call, finding.leaf
@@ -49,7 +47,6 @@ def summarise(check: Check) -> tuple[LayerReport, Call | None]:
             divergence = Divergence(call.name, finding.phase, numbers[call], types[call.name], leaf.path, detail)
             divergences[call, finding.phase] = divergence
 
-    failure = Comparison((findings[0].leaf,), "compare_layers") if findings else None
     rows = tuple(_rows(check, shown, numbers, types, counts))
     notes = list(check.notes)
     if one_sided := [row for row in rows if row.ran_on != "both"]:
@@ -58,21 +55,22 @@ def summarise(check: Check) -> tuple[LayerReport, Call | None]:
             f"The sides took different paths: {len(one_sided)} call(s) ran on one side only, first {first.name} on the "
             f"{first.ran_on}. Each was checked as part of its caller"
         )
-    outline = check.outcome.outlines.get((findings[0].call, Role.INPUT)) if findings else None
     report = LayerReport(
         rows,
         tuple(divergences.values()),
         tuple(notes),
-        weaknesses,
-        backend().info,
-        max((leaf.limit_used for _, leaf in leaves if leaf.limit_used is not None), default=None),
-        None,
-        failure,
-        inputs_of(findings[0].call, check.trace, outline) if outline else None,
-        tuple(allowance(where, dataclasses.asdict(leaf)) for where, leaf in leaves if leaf.allowance),
-        check.same_operators,
+        weaknesses=(*check.weaknesses, *_nan_weakness(check), *judged),
+        _device=backend().info,
+        _limit_used=max((leaf.limit_used for _, leaf in leaves if leaf.limit_used is not None), default=None),
+        _allowances=tuple(allowance(where, dataclasses.asdict(leaf)) for where, leaf in leaves if leaf.allowance),
+        _same_operators=check.same_operators,
     )
-    return report, wrong_call
+    if not findings:
+        return report, None
+    call, report._failure = findings[0].call, Comparison((findings[0].leaf,), "compare_layers")
+    if outline := check.outcome.outlines.get((call, Role.INPUT)):
+        report._inputs = inputs_of(call, check.trace, outline)
+    return report, call
 
 
 def _where(value: Value) -> str:

@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Iterable, Iterator
 
 from npu_testkit._base.errors import MismatchError
-from npu_testkit._base.probe_settings import reproducers_folder
 from npu_testkit._base.progress import Progress
 from npu_testkit._checks.operators.report import OperatorReport
 from npu_testkit._checks.operators.watch import OperatorWatch
@@ -16,6 +15,7 @@ from npu_testkit._compare.result import Comparison
 from npu_testkit._compare.standard import Standard
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.interception import leaving_no_mode
+from npu_testkit._reproducer.writer import in_new_folder
 from npu_testkit._sim.triton import switches
 from npu_testkit._verdict import contract
 
@@ -71,17 +71,17 @@ def assert_operator_parity(
     for kernel in sorted(launches.kernels):
         report._skip(kernel, "a Triton kernel has no reference here; give it one with assert_parity")
     for name, reason in report.skipped.items():
-        report._tally.weaken("left_out", f"{name} was not checked: {reason}", (name, reason))
+        report._weaken("left_out", f"{name} was not checked: {reason}", (name, reason))
     if not report.checked:
-        report._tally.weaken("left_out", f"no operator that can be checked ran on {backend().device}")
+        report._weaken("left_out", f"no operator that can be checked ran on {backend().device}")
     _conclude(report)
 
 
 def _conclude(report: OperatorReport) -> None:
     __tracebackhide__ = True
     if report.first_wrong:
-        folder, advice = reproducers_folder(), "For a reproducer, call save_reproducer on this error or on the report"
-        report._notes.append(report._write_reproducer(folder) if folder else advice)
+        advice = "For a reproducer, call save_reproducer on this error or on the report"
+        report._notes.append(in_new_folder(report.first_wrong.name, report.save_reproducer) or advice)
     try:
         conclude(report).assert_passed()
     except MismatchError as error:

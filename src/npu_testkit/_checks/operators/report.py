@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from npu_testkit._base.current_run import DeviceInfo
-from npu_testkit._checks.report import RunReport, Tally
-from npu_testkit._compare.result import Comparison, Weakness
-from npu_testkit._reproducer.writer import Reproducer, in_new_folder
+from npu_testkit._checks.report import RunReport
+from npu_testkit._compare.result import Comparison
+from npu_testkit._reproducer.writer import Reproducer
 
 NO_REFERENCE = "the CPU has no kernel or stand-in that takes these arguments"
 COLLECTIVE = "a collective cannot be run again on the CPU"
@@ -63,27 +63,21 @@ class OperatorReport(RunReport):
     Attributes:
         checked: How many operator calls were judged.
         first_wrong: The first wrong call, at which checking stopped; else None.
+        weaknesses: The reasons why a pass is a weak check.
     """
 
     __module__ = "npu_testkit"
     _check = "assert_operator_parity"
 
     def __init__(self, device: DeviceInfo) -> None:
+        super().__init__(_device=device)
         self.checked = 0
         self.first_wrong: WrongOperator | None = None
-        self._device, self._tally = device, Tally()
         self._rows: dict[str, _Row] = {}
         self._calls: list[dict[str, Any]] = []
         self._calls_per_point = 1
-        self._limit_used: float | None = None
-        self._failure: Comparison | None = None
         self._reproducer: Reproducer | None = None
         self._notes: list[str] = []
-
-    @property
-    def weaknesses(self) -> tuple[Weakness, ...]:
-        """The reasons why a pass is a weak check."""
-        return tuple(self._tally.weaknesses.values())
 
     @property
     def skipped(self) -> dict[str, str]:
@@ -114,12 +108,11 @@ class OperatorReport(RunReport):
     def _skip(self, name: str, reason: str) -> None:
         self._rows.setdefault(name, _Row(name)).skipped = reason
 
-    def _add(self, name: str, phase: str, error: float, comparison: Comparison) -> None:
+    def _add_call(self, name: str, phase: str, error: float, comparison: Comparison) -> None:
         row = self._rows.setdefault(name, _Row(name))
         row.checked, row.error, row.passed = row.checked + 1, max(row.error or 0, error), comparison.passed
         self.checked += 1
-        self._tally.add(name, comparison, name)
-        self._limit_used = self._tally.limit_used
+        self._add(name, comparison, name)
         self._draw({"number": self.checked, "phase": phase, "error": error, "passed": comparison.passed})
 
     def _draw(self, call: dict[str, Any]) -> None:
@@ -136,12 +129,7 @@ class OperatorReport(RunReport):
             self._calls_per_point *= 2
         self._calls.append(call)
 
-    def _write_reproducer(self, parent: str) -> str:
-        assert self.first_wrong is not None
-        return in_new_folder(parent, self.first_wrong.name, self.save_reproducer)
-
     def _record(self) -> dict[str, Any]:
         is_stock = self._device.kind == "simulated" and all(name.startswith("aten.") for name in self._rows)
-        rows, allowances = map(dataclasses.asdict, self._rows.values()), self._tally.allowances
-        own = {"allowances": allowances, "operators": rows, "calls": self._calls, "same_operators": is_stock}
-        return self._common_record("operators", str(self), **own)
+        rows = map(dataclasses.asdict, self._rows.values())
+        return self._common_record("operators", str(self), operators=rows, calls=self._calls, same_operators=is_stock)

@@ -83,7 +83,7 @@ class OperatorWatch(Interceptor):
             comparison, phase = Comparison(tuple(leaves.values()), _notice=None), origin.phase
             pairs = ((value.actual, value.truth) for value in call.values if value.truth is not None)
             errors = (relative_error(own, truth) if own.shape == truth.shape else torch.inf for own, truth in pairs)
-            self.report._add(name, phase, max(errors, default=0.0), comparison)
+            self.report._add_call(name, phase, max(errors, default=0.0), comparison)
             if not comparison.passed:
                 failures = Comparison(comparison.failures, _notice=None)
                 described = "\n  ".join([call.describe(), *call.known_defects()])

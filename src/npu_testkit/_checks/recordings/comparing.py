@@ -72,8 +72,9 @@ def against_recording(
                 arguments = with_input_gradient(arguments) or arguments
             case = model_case(model, model, *arguments, **fields)
             report = report_on(RecordedCheck(case, recording, progress, scratch), options)
-    notes = ("The recording has no gradients, so only the forward pass was compared",) * lacks_gradients
-    return dataclasses.replace(report, differences=found, notes=(*report.notes, *notes))
+    report.differences = found
+    report.notes += ("The recording has no gradients, so only the forward pass was compared",) * lacks_gradients
+    return report
 
 
 class RecordedCheck(Check):

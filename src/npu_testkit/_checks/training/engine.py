@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 from npu_testkit._checks.layers import engine as layers
 from npu_testkit._checks.layers.draws import SharedDraws
 from npu_testkit._checks.options import Options
-from npu_testkit._checks.report import Tally
 from npu_testkit._checks.training.report import Step, TrainingReport
 from npu_testkit._checks.training.trainer import UPDATE, MakeOptimizer, Start, Trainer, state_values
 from npu_testkit._compare.message import some
@@ -56,19 +55,16 @@ class Training:
         self.same_code = optimizers[0] is optimizers[1]
         self.is_stopped = False
         self._start: Start | None = None
-        self._steps: list[Step] = []
-        self._notes: dict[str, None] = {}
-        self._tally = Tally()
-        self._failure: tuple[Comparison, str] | None = None
+        self._report = TrainingReport(_device=backend().info)
         self._free_has_failed = self._has_moved = False
 
     @property
     def _name(self) -> str:
-        return f"step {len(self._steps) + 1}"
+        return f"step {len(self._report.steps) + 1}"
 
     def step(self, batch: Any) -> None:
         self._forced.take_weights(self._reference)
-        wrong = self._check_layers(batch) if self._checks_layers and self._failure is None else None
+        wrong = self._check_layers(batch) if self._checks_layers and self._report.passed else None
         loss, own_loss, raised = self._losses(batch)
         self._forced.take_weights(self._reference)  # a forward pass may change them, as max_norm does
         self._start = start = self._reference.start()
@@ -80,14 +76,15 @@ class Training:
         leaves += self._judge(paired, cpu, before | state_values(start.state)) + raised
         if actual and (unpaired := sorted((actual.keys() | cpu.keys()) - paired.keys())):
             text = f"the two optimizers keep different state, so {some(unpaired)} were not compared"
-            self._tally.weaken("unpaired_state", text)
+            self._report._weaken("unpaired_state", text)
         if not math.isfinite(loss):
-            self._tally.weaken("reference_nan", f"the reference's own loss is {loss} at {self._name}")
-        self._tally.add(self._name, comparison := Comparison(tuple(leaves)))
+            self._report._weaken("reference_nan", f"the reference's own loss is {loss} at {self._name}")
+        self._report._add(self._name, comparison := Comparison(tuple(leaves)))
         if failures := comparison.failures:
             wrong = wrong or failures[0].path
-            detail = str(Comparison(failures, _notice=None))
-            self._failure = self._failure or (Comparison(failures, "compare_training"), detail)
+            if self._report.passed:
+                self._report._failure = Comparison(failures, "compare_training")
+                self._report._detail = str(Comparison(failures, _notice=None))
         updates = [
             relative_error(paired[label].double() - old.double(), cpu[label].double() - old.double())
             for label, old in before.items()
@@ -96,17 +93,16 @@ class Training:
         states = [relative_error(each, cpu[label]) for label, each in paired.items() if label not in before]
         self._has_moved |= any(label in cpu and not torch.equal(cpu[label], old) for label, old in before.items())
         errors = max(updates, default=None), max(states, default=None)
-        self._steps.append(Step(len(self._steps) + 1, *errors, loss, own_loss, wrong))
+        self._report.steps += (Step(len(self._report.steps) + 1, *errors, loss, own_loss, wrong),)
 
     def report(self) -> TrainingReport:
-        if not self._steps:
+        if not self._report.steps:
             raise ValueError("batches is empty, so there is no step to compare")
-        tally = self._tally
         if not self._has_moved:
-            tally.weaken("nothing_compared", "no step changed any parameter: the rate is too small for the dtype")
-        failure, detail = self._failure or (None, "")
-        facts = backend().info, tally.limit_used, tuple(tally.allowances), detail, failure
-        return TrainingReport(tuple(self._steps), tuple(self._notes), tuple(tally.weaknesses.values()), *facts)
+            self._report._weaken(
+                "nothing_compared", "no step changed any parameter: the rate is too small for the dtype"
+            )
+        return self._report
 
     def on_cpu(self, setting: Setting, wanted: Collection[str]) -> Values | None:
         assert self._start is not None
@@ -129,14 +125,14 @@ class Training:
         with self._forced.holding() if is_ported else contextlib.nullcontext():
             report = layers.against_model(model, ((batch,), {}), reference, self._options, quiet=True)
         for weakness in report.weaknesses:
-            self._tally.weaken(*weakness)
+            self._report._weaken(*weakness)
         for entry in report._allowances:
-            self._tally.allow(entry | {"where": f"{self._name}, {entry['where']}"})
+            self._report._allow(entry | {"where": f"{self._name}, {entry['where']}"})
         if (first := report.first_divergence) is None or report._failure is None:
             return None
         name = first.name.removeprefix("model").lstrip(".") if first.name.startswith("model") else "the loss function"
         lines = first.detail, *(report.operator._lines() if report.operator else ())
-        self._failure = report._failure, "\n".join(lines)
+        self._report._failure, self._report._detail = report._failure, "\n".join(lines)
         return str(dataclasses.replace(first, name=name))
 
     def _losses(self, batch: Any) -> tuple[float, float | None, list[LeafComparison]]:
@@ -146,7 +142,8 @@ class Training:
         loss, own_loss = self._reference.backward(batch, sharing), None
         after = RandomState()
         if sharing.turned_off:
-            self._notes[f"Randomness inside {some(sorted(sharing.turned_off))} was turned off on both sides"] = None
+            note = f"Randomness inside {some(sorted(sharing.turned_off))} was turned off on both sides"
+            self._report.notes += () if note in self._report.notes else (note,)
         before.restore()
         with catching(on_device=True) as errors:
             if not self._free_has_failed:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import textwrap
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from npu_testkit._base.current_run import DeviceInfo
 from npu_testkit._checks.layers.table import aligned, number
 from npu_testkit._checks.report import RunReport
-from npu_testkit._compare.result import Comparison, Weakness
 
 __unittest = True
 
@@ -42,7 +40,7 @@ class Step:
     wrong: str | None
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(repr=False)
 class TrainingReport(RunReport):
     """The error of each optimizer step, and both loss curves. It is true if it passed, and `str()` gives the table.
 
@@ -55,14 +53,9 @@ class TrainingReport(RunReport):
     __module__ = "npu_testkit"
     _check = "compare_training"
 
-    steps: tuple[Step, ...]
-    notes: tuple[str, ...]
-    weaknesses: tuple[Weakness, ...]
-    _device: DeviceInfo
-    _limit_used: float | None = None
-    _allowances: tuple[dict[str, str], ...] = ()
+    steps: tuple[Step, ...] = ()
+    notes: tuple[str, ...] = ()
     _detail: str = ""
-    _failure: Comparison | None = field(default=None, compare=False)
 
     @property
     def first_divergence(self) -> Step | None:
@@ -83,8 +76,7 @@ class TrainingReport(RunReport):
         return "\n".join([*lines, *self._remarks(self.notes)])
 
     def _record(self) -> dict[str, Any]:
-        text, steps = self._text(None, table=False), map(dataclasses.asdict, self.steps)
-        return self._common_record("training", text, allowances=self._allowances, steps=steps)
+        return self._common_record("training", self._text(None, table=False), steps=map(dataclasses.asdict, self.steps))
 
 
 def _cells(step: Step) -> tuple[str, ...]:
