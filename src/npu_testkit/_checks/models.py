@@ -12,12 +12,11 @@ from torch import nn
 
 from npu_testkit._checks.layers import engine, names
 from npu_testkit._checks.layers.report import LayerReport
-from npu_testkit._checks.options import check_flags, read_arguments, read_options, read_seed
+from npu_testkit._checks.options import Port, check_flags, read_arguments, read_options, read_seed
 from npu_testkit._checks.recordings import writing
 from npu_testkit._checks.recordings.comparing import against_recording
 from npu_testkit._compare.report import conclude
 from npu_testkit._compare.standard import Standards
-from npu_testkit._execution.port import Port
 
 
 def compare_layers(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +12,13 @@ import torch
 from npu_testkit._base import settings
 from npu_testkit._compare.api import choose_standard
 from npu_testkit._execution.case import Rules
-from npu_testkit._execution.port import port_factory
+from npu_testkit._execution.randomness import preserved_random_state
 from npu_testkit._execution.setting import Context
 from npu_testkit._verdict.evidence import choose_allowances
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Port = contextlib.AbstractContextManager[Any] | Context
+"""A context that is entered around each of the device's runs, and around no other."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,15 @@ def read_options(given: Mapping[str, Any]) -> Options:
     flags = {"gradients": given.get("gradients", True), "allow_cpu_fallback": given["allow_cpu_fallback"]}
     check_flags(**flags)
     rules = Rules(choose_standard(given["standard"]), choose_allowances(given["allowances"]))
-    return Options(rules, read_seed(given["seed"]), port_factory(given.get("port")), **flags)
+    return Options(rules, read_seed(given["seed"]), _port_factory(given.get("port")), **flags)
+
+
+@contextlib.contextmanager
+def checking(options: Options) -> Iterator[dict[str, Any]]:
+    """Set autograd up for a check, and put the random streams back after it. Yield the fields of its cases."""
+    with preserved_random_state() as state, torch.inference_mode(False), torch.set_grad_enabled(options.gradients):
+        fields = {"rules": options.rules, "seed": options.seed, "gradients": options.gradients, "port": options.port}
+        yield {"random_state": state, **fields}
 
 
 def read_seed(seed: object) -> int:
@@ -55,3 +66,30 @@ def read_arguments(args: object, kwargs: object) -> Arguments:
     if kwargs is not None and not (isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs)):
         raise TypeError(f"kwargs must be a dict from names to values, not {type(kwargs).__name__}")
     return tuple(args), dict(kwargs or {})
+
+
+def _port_factory(port: Port | None) -> Context:
+    """Return a function that gives the context anew for each run.
+
+    Raises:
+        TypeError: `port` is neither a context manager nor a function. The returned function raises it too.
+    """
+    if port is None:
+        return contextlib.nullcontext
+    if isinstance(port, contextlib.AbstractContextManager):
+        # What @contextmanager returns can be entered once only, but knows how to make another like itself.
+        return getattr(port, "_recreate_cm", lambda: port)
+    if not callable(port):
+        raise TypeError(f"port must be a context manager or a function that returns one, not {type(port).__name__}")
+
+    def make() -> contextlib.AbstractContextManager[Any]:
+        context = port()
+        if not isinstance(context, contextlib.AbstractContextManager):
+            raise TypeError(
+                f"port returned {type(context).__name__}, not a context manager. It must undo its patches on leaving, "
+                "as unittest.mock.patch does, or the reference would run them too"
+            )
+        return context
+
+    with make():  # a port that cannot be entered is the caller's mistake, and not a fault of the device
+        return make

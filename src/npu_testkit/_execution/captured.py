@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from npu_testkit._base.source import nested_code
 from npu_testkit._execution.recorded import MARK
 from npu_testkit._execution.tensor_hooks import is_our_hook
 
@@ -46,11 +47,6 @@ class Slot:
             self.holder.cell_contents = value
 
 
-def _global_names(code: types.CodeType) -> list[str]:
-    inner = (name for const in code.co_consts if isinstance(const, types.CodeType) for name in _global_names(const))
-    return [*code.co_names, *inner]
-
-
 def _slots_of(value: object) -> list[Slot]:
     if isinstance(value, unittest.TestCase):
         return [Slot(name, vars(value)) for name in vars(value) if not name.startswith("_")]
@@ -59,7 +55,7 @@ def _slots_of(value: object) -> list[Slot]:
     cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
     slots = [Slot(name, cell) for name, cell in cells]
     if not str(value.__globals__.get("__name__")).startswith(("torch.", "npu_testkit.")):
-        slots += [Slot(name, value.__globals__) for name in _global_names(value.__code__)]
+        slots += [Slot(name, value.__globals__) for code in nested_code(value.__code__) for name in code.co_names]
     return slots
 
 

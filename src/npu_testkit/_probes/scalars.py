@@ -11,8 +11,7 @@ import torch
 from npu_testkit._execution.bits import on_host
 from npu_testkit._execution.case import Call, Case
 from npu_testkit._execution.interception import Interceptor, Proceed
-from npu_testkit._execution.running import Run, optional_run
-from npu_testkit._execution.setting import Setting
+from npu_testkit._execution.running import watch
 from npu_testkit._probes.roles import parameters_of
 from npu_testkit._probes.variant import Subject, Variant
 
@@ -37,8 +36,7 @@ def _operands(case: Case) -> set[int]:
             found.update(value for value in (*args, *kwargs.values()) if type(value) is int)
         return proceed(*args, **kwargs)
 
-    with optional_run():
-        Run(case, Setting(context=lambda: Interceptor(note)), on_device=False).forward()
+    watch(case, Interceptor(note), on_device=False)
     return found
 
 

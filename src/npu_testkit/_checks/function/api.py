@@ -8,12 +8,10 @@ from typing import Any
 
 import torch
 
-from npu_testkit._checks.function.engine import Checked, check
-from npu_testkit._checks.function.options import FunctionOptions, name_of, read_function_options
-from npu_testkit._checks.options import read_arguments
+from npu_testkit._checks.function.engine import check
+from npu_testkit._checks.function.options import name_of, read_function_options
+from npu_testkit._checks.options import Port, read_arguments
 from npu_testkit._compare.standard import Standards
-from npu_testkit._execution.case import describe_call
-from npu_testkit._execution.port import Port
 from npu_testkit._execution.recorded import MARK
 from npu_testkit._probes.roles import GivenRoles
 from npu_testkit._probes.selection import PROJECT_DEFAULT
@@ -88,19 +86,7 @@ def assert_parity(
     entry_point += f"reference={_spelling(reference, 'reference')}, " if reference is not None else ""
     options = read_function_options(entry_point, fn, given)
     args, made = options.inputs() if options.inputs else (args, {})
-    check_call(fn, reference, tuple(args), kwargs | made, options)
-
-
-def check_call(
-    fn: Callable[..., Any],
-    reference: Callable[..., Any] | None,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    options: FunctionOptions,
-) -> Checked:
-    __tracebackhide__ = True
-    subject = describe_call(fn, args, kwargs)
-    return check(subject, subject if reference is None else describe_call(reference, args, kwargs), options)
+    check(fn, reference, (tuple(args), kwargs | made), options)
 
 
 def check_functions(fn: object, reference: object) -> None:

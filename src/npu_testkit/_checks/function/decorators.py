@@ -16,12 +16,12 @@ from typing_extensions import Unpack
 from npu_testkit._checks.function import api
 from npu_testkit._checks.function.engine import check
 from npu_testkit._checks.function.options import FunctionOptions, name_of, read_function_options
-from npu_testkit._checks.function.placed_inputs import DEVICE, with_placed_inputs
+from npu_testkit._checks.function.placed_inputs import DEVICE
 from npu_testkit._checks.function.real_call import call_on_device
+from npu_testkit._checks.options import Port
 from npu_testkit._compare.standard import Standards
 from npu_testkit._device.selection import device
 from npu_testkit._execution.case import THIS_SIDE, describe_call
-from npu_testkit._execution.port import Port
 from npu_testkit._execution.running import running_side
 from npu_testkit._probes.roles import GivenRoles
 
@@ -119,7 +119,7 @@ def dual_execution(
             options = read_function_options(entry_point, fn, given)
             now = dataclasses.replace(options, gradients=gradients and torch.is_grad_enabled())
             with _using(reference):
-                runs = api.check_call(fn, reference, args, kwargs, now)
+                runs = check(fn, reference, (args, kwargs), now)
                 result: R = call_on_device(describe_call(fn, args, kwargs), runs, now)
             return result
 
@@ -173,10 +173,8 @@ def dual_test(
             kwargs = {**dict(zip(later, args[before:], strict=False)), **kwargs, DEVICE: THIS_SIDE}
             if options.inputs:
                 options.inputs.names = filled
-                api.check_call(test, None, args[:before], kwargs | options.inputs()[1], options)
-            else:
-                call = describe_call(test, args[:before], kwargs, places=False)
-                check(call, call, options, as_probed=with_placed_inputs)
+                kwargs |= options.inputs()[1]
+            check(test, None, (args[:before], kwargs), options, is_test=not options.inputs)
 
         vars(checked)["__signature__"] = shown
         return checked

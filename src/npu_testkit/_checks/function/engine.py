@@ -7,7 +7,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,19 +15,18 @@ from npu_testkit._base.errors import MismatchError
 from npu_testkit._checks.function import explanation, summary
 from npu_testkit._checks.function.input_functions import GivenSizes
 from npu_testkit._checks.function.options import FunctionOptions
-from npu_testkit._checks.options import Arguments
+from npu_testkit._checks.function.placed_inputs import with_placed_inputs
+from npu_testkit._checks.options import Arguments, checking
 from npu_testkit._compare.api import assert_passes
 from npu_testkit._compare.result import Comparison, LeafComparison
 from npu_testkit._device.selection import backend
-from npu_testkit._execution.case import Call, Case, align, describe_call
+from npu_testkit._execution.case import Case, align, describe_call
 from npu_testkit._execution.precision import lacks_kernel
-from npu_testkit._execution.randomness import preserved_random_state
 from npu_testkit._execution.running import catching, let_through
 from npu_testkit._execution.setting import Setting
 from npu_testkit._execution.staying import with_less_moved
 from npu_testkit._probes import roles
 from npu_testkit._probes.dimensions import DerivedSizes
-from npu_testkit._probes.resizing import Sizing
 from npu_testkit._probes.search import Result, Search, failed
 from npu_testkit._probes.selection import Selection
 from npu_testkit._probes.variant import Subject, Variant
@@ -55,24 +54,21 @@ class Checked(NamedTuple):
 
 
 def check(
-    subject: Call, reference: Call, options: FunctionOptions, *, as_probed: Callable[[Case], Case] | None = None
+    fn: Callable[..., Any],
+    reference: Callable[..., Any] | None,
+    arguments: Arguments,
+    options: FunctionOptions,
+    *,
+    is_test: bool = False,
 ) -> Checked:
-    """Run a check and give its verdict. Return what passed.
-
-    `as_probed` marks a test that builds its own tensors, and gives the same case with those tensors as its inputs.
-    """
+    """Run a check and give its verdict. Return what passed. A test builds its own tensors."""
     __tracebackhide__ = True
-    with (
-        preserved_random_state() as random_state,
-        torch.inference_mode(False),
-        torch.set_grad_enabled(options.gradients),
-        switches.switched(configuration=0),
-    ):
-        facts = random_state, options.seed, options.rules, options.gradients
-        case = Case(subject, align(reference, subject), *facts, is_test=as_probed is not None, port=options.port)
-        selection = options.selection
-        is_varied = selection.probes or selection.single_variants or options.roles
-        probed = as_probed(case) if as_probed and is_varied else case
+    subject = describe_call(fn, *arguments, places=not is_test)
+    other = subject if reference is None else describe_call(reference, *arguments)
+    with checking(options) as fields, switches.switched(configuration=0):
+        case = Case(subject, align(other, subject), is_test=is_test, **fields)
+        is_varied = options.selection.probes or options.selection.single_variants or options.roles
+        probed = with_placed_inputs(case) if is_test and is_varied else case
         verdict = _examine(probed, options)
         if probed is not case and verdict.comparison.passed:  # what was taken for an input may have been a result
             as_written = _examine(case, dataclasses.replace(options, selection=Selection(), roles={}))
@@ -106,19 +102,6 @@ def _plain_reference(case: Case) -> Reference:
         raise
 
 
-def _with_arguments(plain: Case, options: FunctionOptions, made: Arguments) -> Case:
-    """Return the check's case for other arguments from its `inputs` function."""
-    assert options.inputs
-    args, kwargs = options.inputs.merged(plain.subject, made)
-    subject, reference = (
-        describe_call(call.function, args, kwargs, captures=bool(call.captured))
-        for call in (plain.subject, plain.reference)
-    )
-    subject = dataclasses.replace(subject, resident=subject.resident | plain.subject.resident & subject.tensors.keys())
-    case = dataclasses.replace(plain, subject=subject, reference=align(reference, subject), values={})
-    return roles.with_roles(case, roles.resolve(options.roles, case))
-
-
 def _search(case: Case, options: FunctionOptions, known_roles: roles.Roles) -> Search:
     """Run the reference, the variant that must come first, and the plain input."""
     __tracebackhide__ = True
@@ -127,9 +110,11 @@ def _search(case: Case, options: FunctionOptions, known_roles: roles.Roles) -> S
         reference = _plain_reference(roles.poisoned(case, known_roles, finite=not backend().saturates()))
     weak_checks.refuse_empty_reference(reference, options.name)
     options.rules.standard._check_paths(reference.expected)
-    sizing: Sizing = DerivedSizes(reference, known_roles)
-    if options.inputs:
-        sizing = GivenSizes(options.inputs, reference.case, functools.partial(_with_arguments, reference.case, options))
+    sizing = (
+        GivenSizes(options.inputs, reference.case, options.roles)
+        if options.inputs
+        else DerivedSizes(reference, known_roles)
+    )
     search = Search(Subject(reference, options.selection.companions, known_roles, sizing), options.selection)
     search.run_first()
     if search.is_unsafe:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
@@ -12,13 +13,13 @@ import numpy as np
 import torch
 
 from npu_testkit._checks.options import Arguments
-from npu_testkit._execution.case import Call, Case
+from npu_testkit._execution.case import Call, Case, align, describe_call
 from npu_testkit._execution.copying import is_dense
 from npu_testkit._execution.randomness import preserved_random_state
 from npu_testkit._execution.running import let_through
 from npu_testkit._execution.setting import NotApplicableError
 from npu_testkit._probes.resizing import Dimension, refuse_huge_inputs
-from npu_testkit._probes.roles import parameters_of
+from npu_testkit._probes.roles import parameters_of, resolve, with_roles
 
 
 class InputFunction:
@@ -54,24 +55,24 @@ class InputFunction:
         args = (made,) if isinstance(made, torch.Tensor) else tuple(made)
         return ((), dict(zip(self.names, args, strict=True))) if self.names else (args, {})
 
-    @staticmethod
-    def merged(call: Call, made: Arguments) -> Arguments:
-        """Return a call's arguments with those that were made in the place of its own. A method keeps its `self`."""
-        names = list(parameters_of(call))
-        start = int(names[:1] in (["self"], ["cls"]) and bool(call.args) and not isinstance(call.args[0], torch.Tensor))
-        end = start + len(made[0])
-        args = (*call.args[:start], *made[0], *call.args[end:])
-        kwargs = {key: value for key, value in call.kwargs.items() if key not in names[start:end]}
-        by_position = {names.index(key): key for key in made[1] if key in names[: len(args)]}
-        args = tuple(made[1][by_position[at]] if at in by_position else value for at, value in enumerate(args))
-        return args, kwargs | {key: value for key, value in made[1].items() if key not in by_position.values()}
+
+def _merged(call: Call, made: Arguments) -> Arguments:
+    """Return a call's arguments with those that were made in the place of its own. A method keeps its `self`."""
+    names = list(parameters_of(call))
+    start = int(names[:1] in (["self"], ["cls"]) and bool(call.args) and not isinstance(call.args[0], torch.Tensor))
+    end = start + len(made[0])
+    args = (*call.args[:start], *made[0], *call.args[end:])
+    kwargs = {key: value for key, value in call.kwargs.items() if key not in names[start:end]}
+    by_position = {names.index(key): key for key in made[1] if key in names[: len(args)]}
+    args = tuple(made[1][by_position[at]] if at in by_position else value for at, value in enumerate(args))
+    return args, kwargs | {key: value for key, value in made[1].items() if key not in by_position.values()}
 
 
 class GivenSizes:
-    """The sizes of a check that has an `inputs` function. `rebuild` gives the check's case for other arguments."""
+    """The sizes of a check that has an `inputs` function. `roles` are as the user gave them."""
 
-    def __init__(self, function: InputFunction, plain: Case, rebuild: Callable[[Arguments], Case]) -> None:
-        self._function, self._rebuild = function, rebuild
+    def __init__(self, function: InputFunction, plain: Case, roles: Mapping[str | int, str]) -> None:
+        self._function, self._plain, self._roles = function, plain, roles
         self._made = WeakKeyDictionary[Call, tuple[dict[str, int], Mapping[str, torch.Tensor]]]()
         self._made[plain.subject] = function.defaults, plain.values
 
@@ -103,6 +104,18 @@ class GivenSizes:
         case = self._rebuild(arguments)
         self._made[case.subject] = sizes, case.values
         return case
+
+    def _rebuild(self, made: Arguments) -> Case:
+        """Return the check's case for other arguments."""
+        plain, arguments = self._plain, _merged(self._plain.subject, made)
+        subject, reference = (
+            describe_call(call.function, *arguments, captures=bool(call.captured))
+            for call in (plain.subject, plain.reference)
+        )
+        staying = plain.subject.resident & subject.tensors.keys()
+        subject = dataclasses.replace(subject, resident=subject.resident | staying)
+        case = dataclasses.replace(plain, subject=subject, reference=align(reference, subject), values={})
+        return with_roles(case, resolve(self._roles, case))
 
     @cached_property
     def _default_inputs(self) -> dict[str, torch.Tensor]:

@@ -10,6 +10,7 @@ import torch
 from npu_testkit._base import walker
 from npu_testkit._checks.function.engine import Checked
 from npu_testkit._checks.function.options import FunctionOptions
+from npu_testkit._checks.options import checking
 from npu_testkit._compare.api import assert_passes
 from npu_testkit._compare.result import Comparison
 from npu_testkit._device.selection import backend
@@ -17,7 +18,6 @@ from npu_testkit._execution.bits import from_array, is_numeric_array, on_host, s
 from npu_testkit._execution.captured import holding
 from npu_testkit._execution.case import Call
 from npu_testkit._execution.copying import dress_like, substitute
-from npu_testkit._execution.randomness import preserved_random_state
 from npu_testkit._execution.record import AFTER
 from npu_testkit._execution.running import running_as
 from npu_testkit._verdict.trial import judge_again
@@ -54,7 +54,7 @@ def call_on_device(call: Call, checked: Checked, options: FunctionOptions) -> An
         same_bits(each, checked.values[label]) for label, each in values.items()
     ):
         reference.case = reference.case.with_values(earlier)
-        with preserved_random_state(), torch.inference_mode(False), torch.set_grad_enabled(options.gradients):
+        with checking(options):
             leaves = judge_again(reference, values)
         notes = ("an earlier call with the same arguments passed, so the function keeps state or is not deterministic",)
         if not (comparison := Comparison(leaves, f"parity of {options.name}", notes)):

@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import nn
 
 from npu_testkit._base.progress import Progress
@@ -16,10 +15,9 @@ from npu_testkit._checks.layers.report import LayerReport
 from npu_testkit._checks.layers.runs import Check, LiveCheck
 from npu_testkit._checks.layers.summary import summarise
 from npu_testkit._checks.operators.watch import OperatorWatch
-from npu_testkit._checks.options import Arguments, Options
+from npu_testkit._checks.options import Arguments, Options, checking
 from npu_testkit._execution.case import Rules
 from npu_testkit._execution.collectives import several_ranks
-from npu_testkit._execution.randomness import preserved_random_state
 from npu_testkit._execution.running import optional_run
 from npu_testkit._execution.setting import Setting
 from npu_testkit._reproducer.writer import in_new_folder
@@ -40,14 +38,8 @@ def against_model(
 def running(model: nn.Module, options: Options, *, quiet: bool = False) -> Iterator[tuple[dict[str, Any], Progress]]:
     """Yield the fields of a `Case`, and the progress bar."""
     progress = Progress("compare_layers", 4 * len(list(model.modules())), shown=not quiet)
-    with (
-        preserved_random_state() as state,
-        torch.inference_mode(False),
-        torch.set_grad_enabled(options.gradients),
-        contextlib.closing(progress),
-    ):
-        fields = {"rules": options.rules, "gradients": options.gradients, "port": options.port}
-        yield {"random_state": state, "seed": options.seed, **fields}, progress
+    with checking(options) as fields, contextlib.closing(progress):
+        yield fields, progress
 
 
 def report_on(check: Check, options: Options) -> LayerReport:

@@ -15,15 +15,13 @@ from torch.optim import Optimizer
 from npu_testkit._base.progress import Progress
 from npu_testkit._checks.layers.cases import model_case
 from npu_testkit._checks.models import check_model
-from npu_testkit._checks.options import check_flags, read_options
+from npu_testkit._checks.options import Port, check_flags, checking, read_options
 from npu_testkit._checks.training.engine import Training
 from npu_testkit._checks.training.report import TrainingReport
 from npu_testkit._checks.training.trainer import Loss, MakeOptimizer, Objective, parameters_of
 from npu_testkit._compare.message import some
 from npu_testkit._compare.report import conclude
 from npu_testkit._compare.standard import Standard
-from npu_testkit._execution.port import Port
-from npu_testkit._execution.randomness import preserved_random_state
 
 
 def compare_training(
@@ -92,8 +90,7 @@ def compare_training(
     optimizers = optimizer, optimizer if reference_optimizer is None else reference_optimizer
     names = _parameter_names([objective.model for objective in objectives], optimizers)
     progress = Progress("compare_training", steps or operator.length_hint(batches))
-    with preserved_random_state() as state, torch.inference_mode(False), contextlib.closing(progress):
-        fields = {"random_state": state, "seed": options.seed, "rules": options.rules, "port": options.port}
+    with checking(options) as fields, contextlib.closing(progress):
         case = model_case(objectives[0], objectives[1], (), {}, **fields)
         training = Training(case, optimizers, names, options, checks_layers=layers)
         for batch in itertools.islice(batches, steps):
