@@ -67,7 +67,7 @@ def reference_in_layout(variant: Variant) -> Reference:
         return Placed(values.clone(memory_format=torch.contiguous_format))
 
     own = variant.setting.placements
-    return reference_of(variant.case, Setting(placements=own if variant.strided else dict.fromkeys(own, contiguous)))
+    return reference_of(variant.case, Setting(placements=dict.fromkeys(own, contiguous) if variant.in_format else own))
 
 
 class Attempts:
@@ -104,8 +104,8 @@ class Attempts:
         return outcome
 
     def _judged(self, variant: Variant, reference: Reference, accepted: Values | None) -> Outcome:
-        setting, judge = variant.setting, not variant.bitwise
-        outcome = try_on_device(reference, setting, aliasing=variant.aliasing, accepted=accepted, judge=judge)
+        setting, aliasing, judge = variant.setting, not variant.in_format, not variant.bitwise
+        outcome = try_on_device(reference, setting, aliasing=aliasing, accepted=accepted, judge=judge)
         if variant.bitwise and outcome.values:
             return _compare_bits(outcome, self.plain, reference.native.undefined)
         if setting.placements and outcome.passed and outcome.record and not outcome.record.placed:
@@ -116,7 +116,7 @@ class Attempts:
             # The reference ran on the caller's own layouts. With others it may refuse, copy where it gave a view,
             # or read other cells of the storage.
             laid_out = reference_in_layout(variant)
-            outcome = try_on_device(laid_out, setting, aliasing=variant.aliasing)
+            outcome = try_on_device(laid_out, setting, aliasing=aliasing)
             if not outcome.passed and not outcome.error and not agree(laid_out.expected, reference.expected):
                 raise NotApplicableError("the reference itself gives other values in this layout")
         if (setting.calls_again or setting.retains_graph) and not outcome.passed:  # it may keep state on purpose

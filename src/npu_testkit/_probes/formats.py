@@ -42,8 +42,7 @@ def variant(target: str, case: Case, names: list[str], format: Format) -> Varian
     setting = Setting(placements=dict.fromkeys(names, functools.partial(_place, format)))
     kind = "plain" if format in PLAIN else "internal"
     skipped = "" if kind == "plain" or backend().has_internal_formats() else _SWITCHED_OFF
-    # A reshape of a blocked tensor may have to copy, so aliasing is not held to the CPU's.
-    return Variant(kind, f"{target} in format {format}", case, setting, aliasing=False, exotic=True, skipped=skipped)
+    return Variant(kind, f"{target} in format {format}", case, setting, in_format=True, exotic=True, skipped=skipped)
 
 
 def probe(subject: Subject) -> Iterator[Variant]:

@@ -124,9 +124,7 @@ def _expanded(subject: Subject) -> Iterator[Variant]:
             if values.dim() == 1 and indices.may_point_into(values, subject.float_lengths):
                 skipped = "it may hold offsets or distinct indices"
         setting, rules = Setting(placements={name: _place_expanded}), (refuse_racing_writes,) * is_index
-        yield Variant(
-            "expanded", f"{name} expanded", expanded, setting, rules, strided=True, control=True, skipped=skipped
-        )
+        yield Variant("expanded", f"{name} expanded", expanded, setting, rules, control=True, skipped=skipped)
 
 
 def probe(subject: Subject) -> Iterator[Variant]:
@@ -135,10 +133,7 @@ def probe(subject: Subject) -> Iterator[Variant]:
             if fitting := subject.fitting(names, lambda shape, layout=layout: layout(shape) is not None):  # type: ignore[misc]
                 setting = Setting(placements=dict.fromkeys(fitting, functools.partial(_place, layout)))
                 # One variant keeps the full size, since a kernel may have a path of its own for large inputs.
-                case = (
-                    subject.case
-                    if layout is _transposed and target == next(iter(subject.targets))
-                    else subject.cheap_case
-                )
-                yield Variant(label.split()[-1], f"{target} {label}", case, setting, strided=True)
+                is_whole = layout is _transposed and target == next(iter(subject.targets))
+                case = subject.case if is_whole else subject.cheap_case
+                yield Variant(label.split()[-1], f"{target} {label}", case, setting)
     yield from _expanded(subject)

@@ -56,7 +56,7 @@ def around_everything(subject: Subject, case: Case) -> Variant:
     """Return the variant with NaN beyond each input and in fresh allocations, for `sizes` to cross with a tail."""
     placements = dict.fromkeys(_guardable(subject), guarded(finite=False, before=0))
     setting = Setting(placements=placements, context=functools.partial(Allocations, False))
-    return Variant("", "", case, setting, crossed="memory: allocations", poison=torch.nan, strided=True)
+    return Variant("", "NaN beyond each input and in fresh allocations", case, setting, poison=torch.nan)
 
 
 def _lanes(case: Case, finite: bool, line: str) -> Variant:
@@ -79,7 +79,7 @@ def probe(subject: Subject) -> Iterator[Variant]:
         if names := _guardable(subject):
             setting = Setting(placements=dict.fromkeys(names, guarded(finite=finite)))
             description = f"guard bands of {filling} around the inputs"
-            yield Variant("inputs", description, case if finite else subject.case, setting, strided=True)
+            yield Variant("inputs", description, case if finite else subject.case, setting)
     if subject.launches.undefined:
         yield from undefined_lanes(case)
     if "output" in subject.roles.values():  # the plain input has NaN in them

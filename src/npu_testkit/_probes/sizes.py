@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from npu_testkit._base import chips
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.case import Case
-from npu_testkit._execution.setting import UPSTREAM, NotApplicableError
+from npu_testkit._execution.setting import NotApplicableError
 from npu_testkit._layout.ids import Format
 from npu_testkit._probes import formats, indices, launch_sizes, memory
 from npu_testkit._probes.resizing import Dimension
@@ -67,35 +67,24 @@ def _variant(subject: Subject, kind: str, sizes: dict[Dimension, int], base: dic
 
 def _crossed(subject: Subject, sized: Variant) -> Iterator[Variant]:
     """Some faults need a size and something else: garbage beyond a tail, or a blocked format with a single row."""
-    case, replace = sized.case, dataclasses.replace
-    text = f"{sized.description}, with NaN beyond each input and in fresh allocations"
-    both = memory.around_everything(subject, case)
-    yield replace(both, kind=sized.kind, description=text, rules=sized.rules, on_request="memory" not in subject.probes)
-    for lanes in (
-        memory.undefined_lanes(case) if subject.launches.kernels else ()
-    ):  # the plain input may fill its blocks
-        yield replace(
-            lanes,
+    case, nz = sized.case, Format.FRACTAL_NZ
+
+    def cross(other: Variant, crossed: str, joint: str = "with") -> Variant:
+        return dataclasses.replace(
+            other,
             kind=sized.kind,
-            description=f"{sized.description}, and {lanes.description}",
+            description=f"{sized.description}, {joint} {other.description}",
             rules=sized.rules,
-            crossed="memory: lanes",
-            on_request="memory" not in subject.probes,
+            crossed=crossed,
+            on_request=crossed.partition(":")[0] not in subject.probes,
         )
-    nz = Format.FRACTAL_NZ
+
+    yield cross(memory.around_everything(subject, case), "memory: allocations")
+    if subject.launches.kernels:  # the plain input may fill its blocks
+        yield from (cross(lanes, "memory: lanes", "and") for lanes in memory.undefined_lanes(case))
     for target, members in subject.targets.items() if backend().has_formats else ():
-        if fitting := [
-            name
-            for name in members
-            if name != UPSTREAM and name in case.inputs and formats.suits(nz, case.inputs[name].shape)
-        ]:
-            yield replace(
-                formats.variant(f"{sized.description}, with {target}", case, fitting, nz),
-                kind=sized.kind,
-                rules=sized.rules,
-                crossed="formats: internal",
-                on_request="formats" not in subject.probes,
-            )
+        if fitting := [name for name in members if name in case.inputs and formats.suits(nz, case.inputs[name].shape)]:
+            yield cross(formats.variant(target, case, fitting, nz), "formats: internal")
 
 
 def _elements(case: Case, names: list[str]) -> int:

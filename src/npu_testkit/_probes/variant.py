@@ -38,8 +38,8 @@ class Variant:
         crossed: The class of another probe that it uses too, such as "formats: internal".
         poison: What its setting puts into fresh allocations, which then have guard bands.
         trial: Stands in for running and judging the case.
-        strided: The setting's layouts mean something on the CPU too, so the reference may refuse them.
-        aliasing: Outputs must alias inputs as the reference's do.
+        in_format: The setting's layouts are storage formats, which the CPU lacks. A reshape may then have to copy, so
+            aliasing is not held to the CPU's.
         bitwise: The results must have the same bits as those of the plain run.
         first: It runs before the plain input, because a warmed-up kernel may hide the fault.
         control: It is skipped if its case fails without the setting too, since the fault then lies in the values.
@@ -58,8 +58,7 @@ class Variant:
     crossed: str = ""
     poison: float | None = None
     trial: Callable[[], Outcome] | None = None
-    strided: bool = False
-    aliasing: bool = True
+    in_format: bool = False
     bitwise: bool = False
     first: bool = False
     control: bool = False

@@ -55,14 +55,11 @@ class Recorder(Walker):
         call.own_gradients = self._counts[name, call.recomputed] < _CALLS_WITH_OWN_GRADIENTS
         self._counts[name, call.recomputed] += 1
         self._latest.setdefault(name, call)
-        for path, tensor in inputs.items():
-            self.trace.add(call, Role.INPUT, path, self._snapshot(tensor))
         return call
 
     def _cross(self, call: Call, role: Role, tensors: Tensors, whole: Any) -> Tensors:
-        if role is Role.OUTPUT:
-            for path, tensor in tensors.items():
-                self.trace.add(call, role, path, self._snapshot(tensor))
+        for path, tensor in tensors.items():
+            self.trace.add(call, role, path, self._snapshot(tensor))
         firsts = first_paths(tensors)
         call.repeats |= firsts
         wanted = {path: tensor for path, tensor in tensors.items() if firsts[path] == path and tensor.requires_grad}

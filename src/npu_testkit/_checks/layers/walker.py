@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from npu_testkit._base import walker
 from npu_testkit._checks.layers import boundaries
 from npu_testkit._checks.layers.draws import SharedDraws
+from npu_testkit._checks.layers.names import join
 from npu_testkit._checks.layers.trace import Call, Role, Store, Trace, Value
 from npu_testkit._execution.bits import differs, from_array, is_numeric_array, on_host
 from npu_testkit._execution.copying import storage_key
@@ -199,7 +200,7 @@ class Walker(ABC):
         lends = call.own_gradients and isinstance(table, dict) and torch.is_grad_enabled()
         lent: dict[str, tuple[nn.Parameter, nn.Parameter]] = {}
         for name, parameter in table.items() if lends else ():
-            if parameter is not None and parameter.requires_grad and self._compares(call, name):
+            if parameter is not None and parameter.requires_grad and join(call.name, name) in self._names:
                 leaf = nn.Parameter(parameter.detach())
                 vars(leaf).update(vars(parameter))
                 accumulated = functools.partial(Walker._accumulated, weakref.proxy(self), call, name)
@@ -214,9 +215,6 @@ class Walker(ABC):
                     table[name] = parameter
                     if storage_key(leaf) != storage_key(parameter) and boundaries.is_ordinary(parameter):
                         parameter.data = leaf.data  # the call has assigned to `.data`
-
-    def _compares(self, call: Call, parameter: str) -> bool:
-        return f"{call.name}.{parameter}".lstrip(".") in self._names
 
     def _accumulated(self, call: Call, name: str, leaf: torch.Tensor) -> None:
         gradient, leaf.grad = leaf.grad, None

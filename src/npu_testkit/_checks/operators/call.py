@@ -53,7 +53,7 @@ class OperatorCall:
         self._given = list({id(tensor): tensor for tensor in tensors_in(args, kwargs)}.values())
         self._formats = [format_of(tensor) for tensor in self._given]
         self._before = copy_tensors(self._given, CPU, {})
-        self._values: dict[str, Value] = {}
+        self.values: dict[str, Value] = {}
         self._destroyed: set[str] = set()
         self.dtypes = {tensor.dtype for tensor in self._given}
         self.wide: Dtypes = {}
@@ -77,7 +77,7 @@ class OperatorCall:
         if rules.standard._same_dtype or rules.standard._needs_baseline:
             cpu = self.on_cpu(Setting(), values) or {}
             values = {label: dataclasses.replace(value, cpu=cpu.get(label)) for label, value in values.items()}
-        self._values = values
+        self.values = values
         return judge(values, self, rules)
 
     def judge_draws(self, result: Any, rules: Rules, seed: int) -> dict[str, LeafComparison] | None:
@@ -103,12 +103,8 @@ class OperatorCall:
             and not same_bits(tensor, before[id(tensor)])
         }
 
-    @property
-    def values(self) -> Collection[Value]:
-        return self._values.values()
-
     def describe(self) -> str:
-        """Return the call, with the dtype, shape and layout of each tensor."""
+        """Return the call, with the dtype, shape and layout of each tensor, and the known defects that fit it."""
         texts = dict(zip(map(id, self._given), map(_describe, self._before, self._formats), strict=True))
 
         def spell(value: Any) -> str:
@@ -118,16 +114,14 @@ class OperatorCall:
 
         args, kwargs = self._arguments
         parts = (*map(spell, args), *(f"{key}={spell(value)}" for key, value in kwargs.items()))
-        return f"{name_of(self._operator)}({', '.join(parts)})"
-
-    def known_defects(self) -> list[str]:
-        return known_defects.of_operator(self._operator, *self._arguments)
+        call = f"{name_of(self._operator)}({', '.join(parts)})"
+        return "\n  ".join([call, *known_defects.of_operator(self._operator, args, kwargs)])
 
     def reproducer(self, title: str) -> Reproducer:
         args, kwargs = self._placed(self._device_copies({}), backend().device)
         expected = {
             label: expecting(value.truth, value.actual.dtype, actual=value.actual, baseline=value.cpu)
-            for label, value in self._values.items()
+            for label, value in self.values.items()
             if value.truth is not None
         }
         suffix, named = AFTER.format(""), _named(args, kwargs)

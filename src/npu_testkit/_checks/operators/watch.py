@@ -81,13 +81,12 @@ class OperatorWatch(Interceptor):
             self.report._skip(name, NO_REFERENCE)
         elif leaves:
             comparison, phase = Comparison(tuple(leaves.values()), _notice=None), origin.phase
-            pairs = ((value.actual, value.truth) for value in call.values if value.truth is not None)
+            pairs = ((value.actual, value.truth) for value in call.values.values() if value.truth is not None)
             errors = (relative_error(own, truth) if own.shape == truth.shape else torch.inf for own, truth in pairs)
             self.report._add_call(name, phase, max(errors, default=0.0), comparison)
             if not comparison.passed:
                 failures = Comparison(comparison.failures, _notice=None)
-                described = "\n  ".join([call.describe(), *call.known_defects()])
-                wrong = WrongOperator(name, phase, origin.location, origin.text, described, str(failures))
+                wrong = WrongOperator(name, phase, origin.location, origin.text, call.describe(), str(failures))
                 self.report.first_wrong, self.report._failure = wrong, failures
                 self.report._reproducer = call.reproducer(f"{wrong}\n\n{failures}")
 

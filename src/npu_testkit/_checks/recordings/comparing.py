@@ -30,7 +30,7 @@ from npu_testkit._checks.layers.runs import Check
 from npu_testkit._checks.layers.trace import Call, Key, Role, Source, Value, load
 from npu_testkit._checks.layers.walker import ModelRun
 from npu_testkit._checks.options import Arguments, Options
-from npu_testkit._checks.recordings import fingerprint, reading
+from npu_testkit._checks.recordings import document, fingerprint
 from npu_testkit._checks.recordings.differences import differences
 from npu_testkit._checks.recordings.reading import Recording
 from npu_testkit._checks.recordings.sharing import SharingRun
@@ -44,6 +44,7 @@ from npu_testkit._execution.randomness import restore_host_streams
 from npu_testkit._execution.record import Record
 from npu_testkit._execution.running import optional_run, running_as
 from npu_testkit._execution.setting import Setting
+from npu_testkit._storage import folders
 from npu_testkit._storage.shards import Scratch
 from npu_testkit._verdict import contract, evidence as judged, judge
 from npu_testkit._verdict.distance import gain, relative_error
@@ -62,7 +63,8 @@ _OTHER_FUNCTION = (
 def against_recording(
     model: nn.Module, arguments: Arguments, path: Path, counterparts: Mapping[str, str], options: Options
 ) -> LayerReport:
-    with reading.opened(path, model, counterparts, gradients=options.gradients) as recording:
+    with folders.reading(path, document.KIND, document.FORMAT_VERSION) as folder:
+        recording = Recording(path, folder, model, counterparts, gradients=options.gradients)
         lacks_gradients = options.gradients and not recording.gradients
         options = dataclasses.replace(options, gradients=recording.gradients)
         with running(model, options) as (fields, progress), contextlib.closing(Scratch()) as scratch:

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from npu_testkit._base.current_run import DeviceInfo
-from npu_testkit._checks.layers.trace import Trace
 from npu_testkit._checks.recordings import document
 from npu_testkit._checks.recordings.fingerprint import Fingerprint, named_weights
 from npu_testkit._compare.message import some
@@ -20,9 +17,8 @@ from npu_testkit._storage import folders, trees
 from npu_testkit._storage.files import naming
 
 
-@dataclass(frozen=True)
 class Recording:
-    """What `record_layers` wrote, under the model's names.
+    """What `record_layers` wrote, under the model's names. `counterparts` gives its own for each of those.
 
     Attributes:
         names: The modules and weights that the model and the recording both have.
@@ -32,18 +28,29 @@ class Recording:
         input_gradient: The first float argument was given a gradient.
     """
 
-    path: Path
-    trace: Trace
-    start: Fingerprint
-    device: DeviceInfo
-    operand_bits: OperandBits
-    names: set[str]
-    expected: set[str]
-    is_partial: bool
-    gradients: bool
-    input_gradient: bool
-    random_streams: dict[str, Any]
-    _folder: folders.Folder
+    def __init__(
+        self, path: Path, folder: folders.Folder, model: nn.Module, counterparts: Mapping[str, str], *, gradients: bool
+    ) -> None:
+        self.path, self._folder, contents = path, folder, folder.document
+        with naming(path / folders.INDEX):
+            self.start: Fingerprint = contents["start"]
+            self.device = DeviceInfo(**self.start["device"])
+            self.operand_bits = OperandBits(**self.start["operand_bits"])
+            self.input_gradient, self.random_streams = contents["input_gradient"], contents["random_streams"]
+            self.gradients = gradients and contents["gradients"]
+            self.is_partial = contents["selected"] is not None
+            chosen = {"", *(contents["selected"] if self.is_partial else counterparts.values())}
+            self.expected = {name for name, other in counterparts.items() if other in chosen}
+            self.names = _paired(model, self.start, counterparts) & self.expected
+            own_names = {counterparts[name]: name for name in self.names}
+            self.trace = document.decode(contents["trace"], folder.tensors, own_names, gradients=self.gradients)
+            recorded = [call["name"] for call in contents["trace"]["calls"][1:]]
+        if recorded and len(self.trace.calls) == 1:
+            own = [name for name, _ in model.named_modules() if name]
+            raise ValueError(
+                f"No module of the model has a name that {path} has: the model has {some(own) or 'none'}, and the "
+                f"recording {some(recorded)}. Give name_map=, if it is the right recording"
+            )
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return the recorded `args` and `kwargs`."""
@@ -63,31 +70,6 @@ class Recording:
         if self.is_partial:
             notes.append("Only some modules were recorded, so the code around them was not judged")
         return notes
-
-
-@contextlib.contextmanager
-def opened(path: Path, model: nn.Module, counterparts: Mapping[str, str], *, gradients: bool) -> Iterator[Recording]:
-    """Yield the recording. `counterparts` gives its name for each of the model's."""
-    with folders.reading(path, document.KIND, document.FORMAT_VERSION) as folder:
-        with naming(path / folders.INDEX):
-            contents = folder.document
-            start, selected = contents["start"], contents["selected"]
-            chosen = None if selected is None else {"", *selected}
-            expected = {name for name, other in counterparts.items() if chosen is None or other in chosen}
-            names = _paired(model, start, counterparts) & expected
-            gradients = gradients and contents["gradients"]
-            own_names = {counterparts[name]: name for name in names}
-            trace = document.decode(contents["trace"], folder.tensors, own_names, gradients=gradients)
-            facts = DeviceInfo(**start["device"]), OperandBits(**start["operand_bits"]), names, expected
-            options = chosen is not None, gradients, contents["input_gradient"], contents["random_streams"]
-            recorded = [call["name"] for call in contents["trace"]["calls"][1:]]
-        if recorded and len(trace.calls) == 1:
-            own = [name for name, _ in model.named_modules() if name]
-            raise ValueError(
-                f"No module of the model has a name that {path} has: the model has {some(own) or 'none'}, and the "
-                f"recording {some(list(dict.fromkeys(recorded)))}. Give name_map=, if it is the right recording"
-            )
-        yield Recording(path, trace, start, *facts, *options, folder)
 
 
 def _paired(model: nn.Module, start: Fingerprint, counterparts: Mapping[str, str]) -> set[str]:
