@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import npu_testkit as nt
 from tests.layers.models import Function, blamed, convnet, language_model, mlp, plant, spoil
@@ -130,6 +131,22 @@ def test_a_weight_of_the_model_itself_that_a_long_loop_uses_too(tmp_path, is_rec
     reference = nt.record_layers(model_with(1), x, path=tmp_path / "run") if is_recorded else None
     nt.compare_layers(model_with(1), x, reference=reference).assert_passed()
     assert blamed(nt.compare_layers(model_with(2), x, reference=reference)) == [("", "backward")]
+
+
+@pytest.mark.parametrize("is_recorded", [False, True])
+@pytest.mark.parametrize("factors", [(1, 1), (2, 1), (1, 2)], ids=str)
+def test_a_weight_that_two_reentrant_checkpoints_close_over(tmp_path, factors, is_recorded):
+    def forward(self, x):
+        weight = self.weight
+        x = checkpoint(lambda x: x @ spoil(weight, "backward", factors[0]), x, use_reentrant=True)
+        return checkpoint(lambda x: x @ spoil(weight, "backward", factors[1]), x, use_reentrant=True)
+
+    model = nn.Sequential(Function(forward, weight=nn.Parameter(torch.randn(8, 8))))
+    x = torch.randn(4, 8, requires_grad=True)
+    reference = nt.record_layers(model, x, path=tmp_path / "run") if is_recorded else None
+    report = nt.compare_layers(model, x, reference=reference)
+    assert report.passed == (factors == (1, 1)), report
+    assert report.passed or report.first_divergence.quantity.endswith("weight")
 
 
 def test_a_weight_gradient_that_is_wrong_only_late_in_a_long_loop():

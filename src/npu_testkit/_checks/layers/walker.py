@@ -59,6 +59,7 @@ class Walker(ABC):
         self._occurrences: Counter[tuple[int, str]] = Counter()
         self._in_backward = False
         self._results: Tensors = {}
+        self._shares: set[tuple[Call, str]] = set()
 
     @abstractmethod
     def _begin(self, key: tuple[int, str, int], module: nn.Module, inputs: Tensors) -> Call | None:
@@ -203,7 +204,7 @@ class Walker(ABC):
             if parameter is not None and parameter.requires_grad and join(call.name, name) in self._names:
                 leaf = nn.Parameter(parameter.detach())
                 vars(leaf).update(vars(parameter))
-                accumulated = functools.partial(Walker._accumulated, weakref.proxy(self), call, name)
+                accumulated = functools.partial(Walker._accumulated, weakref.proxy(self), call, name, parameter)
                 leaf.register_post_accumulate_grad_hook(accumulated)
                 lent[name] = (parameter, leaf)
                 table[name] = leaf
@@ -216,9 +217,15 @@ class Walker(ABC):
                     if storage_key(leaf) != storage_key(parameter) and boundaries.is_ordinary(parameter):
                         parameter.data = leaf.data  # the call has assigned to `.data`
 
-    def _accumulated(self, call: Call, name: str, leaf: torch.Tensor) -> None:
+    def _accumulated(self, call: Call, name: str, parameter: nn.Parameter, leaf: torch.Tensor) -> None:
+        """A reentrant checkpoint has a backward pass of its own. Further shares count among the other gradients."""
         gradient, leaf.grad = leaf.grad, None
-        if gradient is not None:
+        if gradient is None or not self._in_backward:
+            return
+        if (call, name) in self._shares:
+            parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
+        else:
+            self._shares.add((call, name))
             self._arrive(call, Role.PARAMETER_GRADIENT, name, gradient)
 
     def _other_buffers(self, model: nn.Module, written: Collection[str]) -> Tensors:
