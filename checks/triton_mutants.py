@@ -32,7 +32,6 @@ OWN_CASES = 3
 SKIPPED = {
     "softmax": ["sizes: blocks"],  # the kernel for rows above 8,192 calls tl.float32 as a function
     "poly_norm": ["sizes: blocks"],  # for rows above 2,048, all programs store their sums to the same cells
-    "jsd": ["values: tiny"],  # for nearly equal distributions it leaves only rounding noise, as its reference does
     "sparsemax": ["values: nan", "values: inf"],  # it gives zeros
     "group_norm": ["sizes: empty", "sizes: blocks", "sizes: large"],  # it reads past the end of a large batch
     "rope": ["layouts: permuted", "sizes: one"],  # it overwrites q and k; it takes the wrong stride for one token

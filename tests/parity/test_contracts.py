@@ -250,3 +250,17 @@ def test_a_bool_output_whose_answer_is_the_poison_is_still_compared():
     nt.assert_parity(positive, args, roles=roles)
     with pytest.raises(nt.MismatchError):
         nt.assert_parity(lambda x, out: None, args, reference=positive, roles=roles)
+
+
+def test_log_probabilities_are_not_made_tiny_but_the_other_arguments_are(capsys):
+    def divergence(log_q, log_p, weight):
+        return (log_p.exp() * (log_p - ((log_p.exp() + log_q.exp()) / 2).log())).sum(-1) * weight
+
+    def flushing(log_q, log_p, weight):
+        return divergence(log_q, log_p, weight * (weight.abs() > 1e-4))
+
+    torch.manual_seed(0)
+    args = *torch.randn(2, 6, 64).log_softmax(-1), torch.rand(6) + 1
+    nt.assert_parity(lambda *given: divergence(*given), args, reference=divergence, probes="values: tiny")
+    assert "log-probabilities are never all tiny" in capsys.readouterr().err
+    assert "tiny values in argument 2" in failure(flushing, args, reference=divergence, probes="values: tiny")

@@ -198,3 +198,19 @@ def test_a_result_that_is_its_input_only_warns():
     values = torch.ones(3).to(nt.device())
     assert outcome("assertEqual", torch.nn.functional.dropout(values, 0), values) == WARN
     assert outcome("assertEqual", values := values.cpu(), values) == FAIL
+
+
+def test_one_name_on_both_sides_fails_though_an_operator_may_return_its_input():
+    if nt.device().type == "cpu":
+        pytest.skip("a CPU tensor is never compared with itself on purpose")
+    case, x = nt.TestCase(), torch.ones(3, device=nt.device())
+    results = {"out": [x]}
+    with pytest.raises(nt.MismatchError, match="compared with itself"):
+        case.assertEqual(x, x)
+    with pytest.raises(nt.MismatchError, match="compared with itself"):
+        case.assertEqual(
+            results["out"][0],
+            results["out"][0],
+        )
+    with pytest.warns(nt.WeakCheckWarning, match="compared with itself"):
+        case.assertEqual(torch.nn.functional.dropout(x, 0.0), x)

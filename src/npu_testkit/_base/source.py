@@ -10,7 +10,7 @@ import linecache
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, FrameType
 
 # `calls.append(1)` as a statement writes to a list and takes nothing from it. Other objects may: see `receivers`.
 WRITERS = {"append", "add", "extend", "update", "insert", "clear", "write", "put"}
@@ -61,6 +61,18 @@ def _definition(code: CodeType, filename: str) -> _Function | None:
     twins = {_bytecode(twin) for twin in nested_code(compiled) if (twin.co_name, twin.co_firstlineno) == place}
     rewritten = any("@pytest_ar" in inner.co_names for inner in nested_code(code))  # pytest rewrites assert statements
     return nodes[0] if len(nodes) == 1 and (rewritten or _bytecode(code) in twins) else None
+
+
+def repeats_an_argument(frame: FrameType) -> bool:
+    """Tell whether the statement that a frame runs is a call such as `f(out[0], out[0])`."""
+    for node in ast.walk(parse_file(frame.f_code.co_filename)[0]):
+        match node:
+            case ast.Expr(ast.Call(args=[first, second, *_])) if (
+                node.lineno <= frame.f_lineno <= (node.end_lineno or 0)
+            ):
+                has_effects = any(isinstance(part, ast.Call) for part in ast.walk(first))
+                return not has_effects and spell_tree(first) == spell_tree(second)
+    return False
 
 
 def parse_file(filename: str) -> tuple[ast.Module, CodeType]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from npu_testkit._base import settings
+from npu_testkit._base import settings, source, user_code
 from npu_testkit._compare import arrays, scale
 from npu_testkit._compare.diagnose import patterns, published_rules, survey
 from npu_testkit._compare.message import count_of, round_up
@@ -81,7 +81,8 @@ def _weaknesses(pair: Pair, standard: Standard) -> tuple[Weakness, ...]:
     if arrays.same_memory(*pair.sources):
         text = f"a value is compared with itself: {' and '.join(pair.names)} are the same memory"
         is_stated = standard._states_identity and not getattr(pair.sources[0], "is_cpu", True)
-        return (Weakness("nothing_compared" if is_stated else "self_comparison", text),)
+        is_slip = not is_stated or source.repeats_an_argument(user_code.caller()[0])
+        return (Weakness("self_comparison" if is_slip else "nothing_compared", text),)
     if _holds_no_number(pair):
         return (Weakness("nothing_compared", "every value is NaN or infinite, so no number was compared"),)
     if standard._zeros_would_pass(pair):

@@ -81,6 +81,13 @@ def _with_special(tensor: torch.Tensor, special: float) -> torch.Tensor:
     return values
 
 
+def _are_log_probabilities(values: torch.Tensor) -> bool:
+    """Each row sums to 1, as far as bf16 can show it. Among a few values that may be chance."""
+    return (
+        values.numel() >= _ROOMY and bool((values.double().logsumexp(-1).abs() < 2**-6).all()) and values.shape[-1] > 1
+    )
+
+
 def _magnitudes(case: Case, names: list[str]) -> Iterator[Variant]:
     groups = {name: [name] for name in names} if len(names) <= _ONE_BY_ONE else {}
     together = {"every float argument": names} if len(names) > 1 else {}
@@ -89,7 +96,12 @@ def _magnitudes(case: Case, names: list[str]) -> Iterator[Variant]:
         large = 2.0 ** (10 / min(len(members), 2))
         yield Variant("large", f"large values in {target}", _scaled(case, members, large, large))
         yield Variant("large", f"very large values in {target}", _scaled(case, members, 6e4, 2.0**20, gradients=False))
-        yield Variant("tiny", f"tiny values in {target}", _scaled(case, members, 1 / large, large**-3))
+        small = [name for name in members if not _are_log_probabilities(on_host(case.inputs[name]))]
+        tiny, skipped = (
+            _scaled(case, small, 1 / large, large**-3),
+            "" if small else "log-probabilities are never all tiny",
+        )
+        yield Variant("tiny", f"tiny values in {target}", tiny, skipped=skipped)
 
 
 def _specials(case: Case, names: list[str]) -> Iterator[Variant]:
