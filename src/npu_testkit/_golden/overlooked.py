@@ -106,8 +106,8 @@ class Overlooked:
             yield from self._of_method(value)
         elif self._key.is_users(kind):
             yield from self._of_instance(met)
-        elif inspect.isfunction(value):
-            yield from () if self._key.is_users(value) else self._of_wrapper(value)
+        elif inspect.isroutine(value) and not inspect.ismethoddescriptor(value):  # from Python 3.14, not only functions
+            yield from () if self._is_users_code(value) else self._of_wrapper(value)
         elif met.read == "class only":
             yield from self._of_library_object(value)
         elif isinstance(value, torch.Tensor):
