@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import sys
@@ -51,6 +52,13 @@ def internal_formats():
     yield
     if is_off:
         torch.npu.config.allow_internal_format = False
+
+
+@pytest.fixture
+def new_library():
+    """A library that is only collected leaves its operators in `torch.ops`, and Inductor then fails to import."""
+    with contextlib.ExitStack() as stack:
+        yield lambda name: stack.enter_context(torch.library._scoped_library(name, "FRAGMENT"))
 
 
 @pytest.fixture

@@ -130,16 +130,16 @@ def test_overloads_are_reached_through_torch_npu(torch_npu):
     assert repr(copy.deepcopy(operator)) == "<simulated torch_npu.npu_transpose>"
 
 
-def test_a_kernel_for_a_library_operator():
-    library = torch.library.Library("stand_in_test", "FRAGMENT")
+def test_a_kernel_for_a_library_operator(new_library):
+    library = new_library("stand_in_test")
     library.define("negate(Tensor x) -> Tensor")
     nt.sim.stand_in("stand_in_test::negate.default")(lambda x: torch.from_numpy(-x.numpy()))
     result = torch.ops.stand_in_test.negate(torch.ones(1, device="npu"))
     assert result.is_npu and result.item() == -1
 
 
-def test_operators_that_others_define_are_still_found():
-    library = torch.library.Library("npu", "FRAGMENT")
+def test_operators_that_others_define_are_still_found(new_library):
+    library = new_library("npu")
     library.define("someone_elses(Tensor x) -> Tensor")
     library.impl("someone_elses", torch.neg, "CompositeImplicitAutograd")
     assert ops.someone_elses(torch.ones(1)).item() == -1

@@ -101,8 +101,8 @@ def test_random_numbers_get_a_message_of_their_own():
 
 
 @pytest.mark.simulator
-def test_a_fall_back_to_the_cpu_fails_every_time():
-    library = torch.library.Library("parity_test", "DEF")
+def test_a_fall_back_to_the_cpu_fails_every_time(new_library):
+    library = new_library("parity_test")
     library.define("cpu_only(Tensor x) -> Tensor")
     library.impl("cpu_only", lambda x: x * 2, "CPU")
     x, operator = torch.randn(4, 4), torch.ops.parity_test.cpu_only

@@ -248,8 +248,8 @@ def test_host_autocast_leaves_the_device_alone(npu):
         assert ((matrix @ matrix).dtype, matrix.sum().dtype) == (torch.float32, torch.float32)
 
 
-def test_extension_operators_fall_back_or_name_the_way_out(npu, monkeypatch):
-    library = torch.library.Library("simulator_tests", "FRAGMENT")
+def test_extension_operators_fall_back_or_name_the_way_out(npu, monkeypatch, new_library):
+    library = new_library("simulator_tests")
     for name in ("on_cpu", "forbidden", "nowhere"):
         library.define(f"{name}(Tensor x) -> Tensor")
     library.impl("on_cpu", lambda x: x, "CPU")
