@@ -88,7 +88,7 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="print each false alarm in full")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    met = True
+    met, checked = True, 0
     for name in options.sets:
         counts = collections.Counter()
         for label, is_faulty, error in sets[name](options):
@@ -100,6 +100,9 @@ def main():
         correct, faults = (counts[faulty, False] + counts[faulty, True] for faulty in (False, True))
         print(f"{name}: {counts[False, False]} of {correct} correct pass; {counts[True, True]} of {faults} faults fail")
         met &= not (counts[False, True] or counts[True, False])
+        checked += counts.total()
+    if not checked:
+        parser.error("no kernel or planted fault has such a name")
     print(f"device: {nt.device()}; targets {'met' if met else 'NOT met'}")
     return 0 if met else 1
 
