@@ -119,9 +119,9 @@ class _Inquiry:
             for key in () if truth.obstacle else self._in_fp32.keys() & keys:
                 self._note(key, in_fp32=InFp32(self._in_fp32[key]))
             yield
-            for key in [key for key in self._open if self.evidence[key].in_fp32]:
-                if (errors := Errors(self.evidence[key])).needs_nearby_run:
-                    nearby = self._nearby_errors.get(key, torch.zeros_like(errors.all))
+            for key in self._open:
+                if self.evidence[key].in_fp32 and Errors(self.evidence[key]).needs_nearby_run:
+                    nearby = self._nearby_errors.get(key, torch.zeros((), device="cpu"))
                     self._note(key, in_fp32=InFp32(self._in_fp32[key], nearby))
             yield
 
