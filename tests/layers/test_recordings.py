@@ -5,6 +5,7 @@ import importlib
 import random
 import re
 import signal
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -344,3 +345,16 @@ def test_many_faults_do_not_make_the_sound_modules_between_them_wrong(path):
     for number in range(6):
         plant(model, f"{number}.0", "forward")
     assert blamed(nt.compare_layers(model, reference=path)) == [(f"{number}.0", "forward") for number in range(6)]
+
+
+def test_gradients_that_hold_only_rounding_are_no_gain_that_grows(tmp_path):
+    """The bias of a convolution before a batch norm has no effect, so its gradient is noise on both sides."""
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        *(nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.BatchNorm2d(64), nn.ReLU()) for _ in range(8))
+    )
+    x = torch.randn(2, 64, 8, 8)
+    nt.record_layers(model, (x,), path=tmp_path / "run")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", nt.WeakCheckWarning)
+        nt.compare_layers(model, (x,), reference=tmp_path / "run").assert_passed()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from npu_testkit._checks.layers.outcome import Problem
-from npu_testkit._checks.layers.trace import Source, Value
+from npu_testkit._checks.layers.trace import Role, Source, Value
 from npu_testkit._compare.result import LeafComparison
 from npu_testkit._verdict import thresholds
 from npu_testkit._verdict.contract import failure
@@ -45,7 +45,9 @@ def growing_gains(measurements: list[Measurement], dtype: torch.dtype) -> Iterat
     if any(measurement.failure for measurement in measurements):
         return
     rounding = max(thresholds.rounding(dtype), thresholds.rounding(torch.float16))  # as HF32 is
-    in_order = sorted(measurements, key=lambda each: each.value.order)
+    # No layer passes a parameter's gradient on, and a value that has cancelled to noise has no gain.
+    passed_on = (each for each in measurements if each.value.role is not Role.PARAMETER_GRADIENT)
+    in_order = sorted((each for each in passed_on if each.error <= thresholds.GROSS), key=lambda each: each.value.order)
     for phase in ("forward", "backward"):
         layers: list[Measurement] = []
         for measurement in (each for each in in_order if each.value.role.phase == phase):
