@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo import eval_frame
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 from torch.utils.checkpoint import checkpoint
 
 import npu_testkit as nt
@@ -30,7 +30,7 @@ def test_checks_in_two_threads_leave_the_warning_filters_alone():
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         list(pool.map(check, range(6)))
     assert (warnings.filters, warnings.showwarning) == before
-    assert compiles()
+    assert compiles() and not is_in_torch_dispatch_mode()
 
 
 @pytest.mark.parametrize("check", [nt.assert_parity, nt.compare_layers])
@@ -47,7 +47,7 @@ def test_an_interrupt_leaves_no_mode_active(monkeypatch, check, method):
         patch.setattr(TorchDispatchMode, method, interrupted)
         check(Ported(torch.sin, torch.cos), (draw(8),))
     assert torch._C._len_torch_dispatch_stack() == 0
-    assert compiles()
+    assert compiles() and not is_in_torch_dispatch_mode()
 
 
 def nested(value, depth):

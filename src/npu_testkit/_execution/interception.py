@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode
 from typing_extensions import Self
 
@@ -18,6 +19,14 @@ from npu_testkit._base.operands import tensors_in
 Proceed = Callable[..., Any]
 Rule = Callable[[Any, Proceed, list[Any], dict[str, Any]], Any]
 """Is given an operator, the function that computes it, and its arguments. Returns the result."""
+_MODE_FLAGS = [name for name in vars(_python_dispatch) if name.startswith("_is_in_")]
+
+
+def _restore(flags: dict[str, bool]) -> None:
+    """torch keeps these for all threads. An interrupt, or modes of two threads, leave them on, and compiling off."""
+    vars(_python_dispatch).update(flags)
+    if tell_compiler := getattr(_python_dispatch, "set_is_in_mode_without_ignore_compile_internals", None):
+        tell_compiler(flags["_is_in_any_mode_without_ignore_compile_internals"])
 
 
 class _EagerStance:
@@ -29,6 +38,7 @@ class _EagerStance:
     def __init__(self) -> None:
         self._lock, self._depths = threading.Lock(), dict[int, int]()
         self._stance: contextlib.ExitStack | None = None
+        self._flags: dict[str, bool] = {}
 
     @property
     def depth(self) -> int:
@@ -36,7 +46,11 @@ class _EagerStance:
 
     def set_depth(self, depth: int) -> None:
         with self._lock:
+            if not any(self._depths.values()):
+                self._flags = {name: getattr(_python_dispatch, name) for name in _MODE_FLAGS}
             self._depths[threading.get_ident()] = depth
+            if not any(self._depths.values()):
+                _restore(self._flags)
             if self._stance and not any(self._depths.values()):
                 self._stance.close()
                 self._stance = None
