@@ -199,8 +199,14 @@ def test_the_seed_and_the_offset_decide_a_draw(draw):
     assert draw(halves).tolist() == second
     torch.npu.set_rng_state(torch.tensor([3, 0]).view(torch.uint8))
     assert draw(halves).tolist() == first
-    torch.manual_seed(3 + 2**32)
-    assert draw(halves).tolist() != first
+
+
+def test_seeds_that_pack_a_rank_and_a_step_give_different_draws():
+    seeds = [rank << 32 | step for rank in range(4) for step in range(4)]
+    draws = {
+        tuple(torch.rand(4, device="npu", generator=torch.Generator("npu").manual_seed(s)).tolist()) for s in seeds
+    }
+    assert len(draws) == len(seeds)
 
 
 def test_a_random_operator_that_draws_nothing_leaves_the_offset():

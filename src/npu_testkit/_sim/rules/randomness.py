@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import struct
 import weakref
 from collections.abc import Iterator
@@ -15,11 +16,11 @@ from npu_testkit._sim import machine, memory, queue
 from npu_testkit._sim.ordering import timelines
 from npu_testkit._sim.signature import Arguments, Signature, Step
 
-# On a card the same seed gives other numbers than on the CPU, so it must here too.
-_SEED_MASK = 0x5DEECE66D
-_SPREAD = 0x9E3779B9  # odd, so that the offsets of one seed give different words
 _OFFSET_PER_DRAW = 12
 HostGenerator: Any = torch.Generator
+# The host's state, as checkpoints hold it: three words, the 624 of the Mersenne Twister, and spare normal values.
+_FRESH_STATE = HostGenerator().get_state().numpy().tobytes()
+_USED, _TWISTER = slice(16, 24), slice(24, 24 + 624 * 8)
 # The dispatcher hands a kernel a new Python object for the same generator.
 _device_generators: weakref.WeakValueDictionary[int, DeviceGenerator] = weakref.WeakValueDictionary()
 
@@ -29,13 +30,18 @@ class _Position:
     seed: int
     offset: int = 0
 
-    def word(self) -> int:
-        """Return the seed of the host's generator for a draw from here. That generator uses 32 bits of it."""
-        return ((self.seed ^ self.seed >> 32 ^ _SEED_MASK) + self.offset // 4 * _SPREAD) % 2**32
+    def __bytes__(self) -> bytes:
+        return struct.pack("QQ", self.seed, self.offset % 2**64)
+
+    def host_state(self) -> torch.Tensor:
+        """Return the state for a draw from here. The host uses 32 bits of a seed, so two places could share one."""
+        state = bytearray(_FRESH_STATE)
+        state[_TWISTER] = hashlib.shake_128(bytes(self)).digest(_TWISTER.stop - _TWISTER.start)
+        return torch.frombuffer(state, dtype=torch.uint8)
 
 
 class DeviceGenerator(HostGenerator):  # type: ignore[misc]
-    """A host generator that stands for one on the device. It is seeded anew for each draw."""
+    """A host generator that stands for one on the device. It gets a new state for each draw."""
 
     def __new__(cls, device: torch.device) -> Any:
         return super().__new__(cls)
@@ -72,9 +78,8 @@ class DeviceGenerator(HostGenerator):  # type: ignore[misc]
         return self
 
     def get_state(self) -> torch.Tensor:
-        words = struct.pack("QQ", self._position.seed, self._position.offset)
         with _plain():
-            return torch.tensor(list(words), dtype=torch.uint8, device=memory.HOST)
+            return torch.tensor(list(bytes(self._position)), dtype=torch.uint8, device=memory.HOST)
 
     def set_state(self, new_state: torch.Tensor, /) -> DeviceGenerator:
         if not (isinstance(new_state, torch.Tensor) and new_state.is_cpu and new_state.dtype == torch.uint8):
@@ -144,12 +149,12 @@ def draw_on_card(card: int, signature: Signature, step: Step, arguments: Argumen
 
 
 def _has_drawn(host: Any) -> bool:
-    """In the state that checkpoints hold, the third word counts what was used of the latest block of numbers."""
-    return any(HostGenerator.get_state(host).numpy().tobytes()[16:24])
+    return any(HostGenerator.get_state(host).numpy().tobytes()[_USED])
 
 
 def _draw(host: Any, position: _Position, step: Step, arguments: Arguments) -> Any:
-    HostGenerator.manual_seed(host, position.word())
+    with _plain():
+        HostGenerator.set_state(host, position.host_state())
     position.offset = taken = position.offset + _OFFSET_PER_DRAW  # at once, so that another thread gets the next
     try:
         return step(arguments)
