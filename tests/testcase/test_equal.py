@@ -212,5 +212,9 @@ def test_one_name_on_both_sides_fails_though_an_operator_may_return_its_input():
             results["out"][0],
             results["out"][0],
         )
+    with pytest.raises(nt.MismatchError, match="compared with itself"):
+        [case.assertEqual(each.detach(), each.detach()) for each in results["out"]]
     with pytest.warns(nt.WeakCheckWarning, match="compared with itself"):
         case.assertEqual(torch.nn.functional.dropout(x, 0.0), x)
+    with pytest.warns(nt.WeakCheckWarning, match="compared with itself"):
+        case.assertEqual(x.transpose(0, 0), x)

@@ -64,15 +64,19 @@ def _definition(code: CodeType, filename: str) -> _Function | None:
 
 
 def repeats_an_argument(frame: FrameType) -> bool:
-    """Tell whether the statement that a frame runs is a call such as `f(out[0], out[0])`."""
-    for node in ast.walk(parse_file(frame.f_code.co_filename)[0]):
+    """Tell whether a frame is at a call such as `self.assertEqual(out[0], out[0])`."""
+    return frame.f_lineno in _repeating_lines(parse_file(frame.f_code.co_filename)[0])
+
+
+@functools.lru_cache(maxsize=16)
+def _repeating_lines(tree: ast.Module) -> set[int]:
+    lines: set[int] = set()
+    for node in ast.walk(tree):
         match node:
-            case ast.Expr(ast.Call(args=[first, second, *_])) if (
-                node.lineno <= frame.f_lineno <= (node.end_lineno or 0)
-            ):
-                has_effects = any(isinstance(part, ast.Call) for part in ast.walk(first))
-                return not has_effects and spell_tree(first) == spell_tree(second)
-    return False
+            case ast.Call(ast.Attribute(attr=name) | ast.Name(name), [first, second, *_]) if name.startswith("assert"):
+                if spell_tree(first) == spell_tree(second):
+                    lines.update(range(node.lineno, (node.end_lineno or node.lineno) + 1))
+    return lines
 
 
 def parse_file(filename: str) -> tuple[ast.Module, CodeType]:
