@@ -198,8 +198,9 @@ class Replay(Walker):
         """Show a tensor's values, and return them. If they have the reference's bits, they are its very tensor."""
         self._order = value.order
         values, expected = on_host(tensor), value.tensor
-        values = expected if same_bits(values, expected) else values
-        self._look(value, values)
+        with torch._C.DisableTorchFunction():  # the mode that shares draws would slow each of the judge's calls
+            values = expected if same_bits(values, expected) else values
+            self._look(value, values)
         self._outcome.altered |= values is not expected
         return values
 
