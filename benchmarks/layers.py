@@ -100,7 +100,7 @@ def parse_options(description, measure):
 
 def main():
     options = parse_options(__doc__, measure)
-    print(f"device: {nt.device()}; targets: time at most 5x, memory at most 3x")
+    print(f"device: {nt.device()}")
     print("model          layers  steps s   ours s  ratio  steps MiB  ours MiB  ratio  to larger step")
     for model in options.only:
         for depth in options.depths:

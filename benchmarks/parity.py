@@ -62,7 +62,7 @@ def row(name, dtype):
 
 def main():
     torch.manual_seed(0)
-    print(f"device {nt.device()}; torch {torch.__version__}; targets: plain/runs <= 2.5, all/plain <= 30")
+    print(f"device {nt.device()}; torch {torch.__version__}")
     print(f"{'operator':<12}{'dtype':<9}{'runs ms':>9}{'plain ms':>10}{'all ms':>9}{'plain/runs':>12}{'all/plain':>11}")
     for name in OPERATORS:
         for dtype in WIDER:

@@ -50,7 +50,7 @@ def measure(name, depth, work, folder):
 
 def main():
     options = parse_options(__doc__, measure)
-    print(f"device: {nt.device()}; targets: time at most 5x, memory at most 1.5x")
+    print(f"device: {nt.device()}")
     print("model          layers  work     step s   ours s  ratio   step MiB  ours MiB  ratio")
     for name in options.only:
         for depth in options.depths:

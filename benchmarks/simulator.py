@@ -48,15 +48,15 @@ def small(operator, dtype=torch.float32):
 
 
 SMALL = {
-    "add": (small(torch.add), 8),
-    "add in place": (small(torch.Tensor.add_), 8),
-    "sum": (small(lambda a, b: a.sum()), 8),
-    "view": (small(lambda a, b: a.view(16)), 8),
-    "matrix product": (small(torch.mm), 8),
-    "add in fp16": (small(torch.add, torch.float16), 8),
-    "cat": (small(lambda a, b: torch.cat([a, b])), 8),
+    "add": small(torch.add),
+    "add in place": small(torch.Tensor.add_),
+    "sum": small(lambda a, b: a.sum()),
+    "view": small(lambda a, b: a.view(16)),
+    "matrix product": small(torch.mm),
+    "add in fp16": small(torch.add, torch.float16),
+    "cat": small(lambda a, b: torch.cat([a, b])),
     # It is widened to fp32 and rounded again, as most 16-bit operators are.
-    "exp in fp16": (small(lambda a, b: a.exp(), torch.float16), 8),
+    "exp in fp16": small(lambda a, b: a.exp(), torch.float16),
 }
 
 
@@ -100,11 +100,11 @@ def growth_kib(operators=100_000):
 
 def main():
     print(f"simulated npu, torch {torch.__version__}, {torch.get_num_threads()} threads")
-    print(f"{'':48}{'ratio':>8}{'goal':>8}")
-    for name, (make, goal) in SMALL.items():
-        print(f"{f'16-element {name} / CPU':48}{ratio(make, 300, rounds=41):8.2f}{goal:>8}")
-    print(f"{'transformer training step / CPU':48}{ratio(training_step, 3):8.2f}{1.25:8}")
-    print(f"{'starting the device / import torch':48}{start_ratio():8.2f}{0.25:8}")
+    print(f"{'':48}{'ratio':>8}")
+    for name, make in SMALL.items():
+        print(f"{f'16-element {name} / CPU':48}{ratio(make, 300, rounds=41):8.2f}")
+    print(f"{'transformer training step / CPU':48}{ratio(training_step, 3):8.2f}")
+    print(f"{'starting the device / import torch':48}{start_ratio():8.2f}")
     print(f"growth over 100,000 operators: {growth_kib()} KiB resident")
 
 
