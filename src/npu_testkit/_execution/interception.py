@@ -37,8 +37,7 @@ class _EagerStance:
 
     def __init__(self) -> None:
         self._lock, self._depths = threading.Lock(), dict[int, int]()
-        self._stance: contextlib.ExitStack | None = None
-        self._flags: dict[str, bool] = {}
+        self._undo, self._is_eager = contextlib.ExitStack(), False
 
     @property
     def depth(self) -> int:
@@ -47,16 +46,14 @@ class _EagerStance:
     def set_depth(self, depth: int) -> None:
         with self._lock:
             if not any(self._depths.values()):
-                self._flags = {name: getattr(_python_dispatch, name) for name in _MODE_FLAGS}
+                self._undo.callback(_restore, {name: getattr(_python_dispatch, name) for name in _MODE_FLAGS})
             self._depths[threading.get_ident()] = depth
             if not any(self._depths.values()):
-                _restore(self._flags)
-            if self._stance and not any(self._depths.values()):
-                self._stance.close()
-                self._stance = None
-            elif depth and not self._stance and "torch._dynamo" in sys.modules:
-                self._stance = contextlib.ExitStack()
-                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+                self._is_eager = False
+                self._undo.close()
+            elif depth and not self._is_eager and "torch._dynamo" in sys.modules:
+                self._undo.enter_context(torch.compiler.set_stance("force_eager"))
+                self._is_eager = True
 
 
 _eager = _EagerStance()

@@ -91,17 +91,15 @@ def _are_log_probabilities(values: torch.Tensor) -> bool:
 def _magnitudes(case: Case, names: list[str]) -> Iterator[Variant]:
     groups = {name: [name] for name in names} if len(names) <= _ONE_BY_ONE else {}
     together = {"every float argument": names} if len(names) > 1 else {}
+    may_be_tiny = {name for name in names if not _are_log_probabilities(on_host(case.inputs[name]))}
     for target, members in {**groups, **together}.items():
         # exp overflows at 89, a square overflows fp16 at 256, and fp16 ends at 65504. Factors share the scale out.
         large = 2.0 ** (10 / min(len(members), 2))
         yield Variant("large", f"large values in {target}", _scaled(case, members, large, large))
         yield Variant("large", f"very large values in {target}", _scaled(case, members, 6e4, 2.0**20, gradients=False))
-        small = [name for name in members if not _are_log_probabilities(on_host(case.inputs[name]))]
-        tiny, skipped = (
-            _scaled(case, small, 1 / large, large**-3),
-            "" if small else "log-probabilities are never all tiny",
-        )
-        yield Variant("tiny", f"tiny values in {target}", tiny, skipped=skipped)
+        small = [name for name in members if name in may_be_tiny]
+        skipped = "" if small else "log-probabilities are never all tiny"
+        yield Variant("tiny", f"tiny values in {target}", _scaled(case, small, 1 / large, large**-3), skipped=skipped)
 
 
 def _specials(case: Case, names: list[str]) -> Iterator[Variant]:
