@@ -58,6 +58,35 @@ def test_errors_in_units_of_the_noise(part, limit, margin, within):
     assert decide(noisy((truth + errors * 1e-3).half(), truth, 1e-3), Rules()).passed or not within
 
 
+@pytest.mark.parametrize(
+    ("part", "factor", "by_sample", "problem"),
+    [
+        ((...,), 1.02, True, "in a sample, the device's values are 1.0"),
+        ((1,), 1.2, False, "at index 1 of axis 0"),
+        ((9, 5), 1.5, False, "at index 9 of axis 0"),
+        ((...,), 1.0, False, ""),
+    ],
+    ids=["everywhere", "a row outside the sample", "an element inside it", "nowhere"],
+)
+def test_a_sample_can_fail_a_large_value_but_never_pass_it(part, factor, by_sample, problem):
+    truth = 1 + torch.rand(4096, 256)
+    actual = truth + 0.01 * draw(4096, 256)
+    actual[part] *= factor
+    verdict = decide(noisy(actual.bfloat16(), truth, 0.01), Rules())
+    assert (verdict.passed, verdict.is_of_sample) == (factor == 1, by_sample)
+    assert problem in verdict.problem
+
+
+@pytest.mark.parametrize("shape", [(4096, 256), (2, 4096, 128), (2**20,)], ids=str)
+def test_a_sample_holds_the_heaviest_slices_and_their_noise(shape):
+    truth = torch.zeros(shape).index_fill(shape.index(max(shape)), torch.tensor([1, 2]), 5)
+    evidence = Evidence(Value("x", truth.half(), truth), noise=Noise(torch.float16, inputs=(truth.double() / 4,)))
+    sample = evidence.sample()
+    assert sample.value.actual.numel() < truth.numel() / 7
+    assert sample.value.actual.float().sum() == truth.sum()
+    assert torch.equal(sample.noise.inputs[0] * 4, sample.value.truth.double())
+
+
 def test_without_the_noise_only_about_one_rounding_passes():
     truth = draw(64, 64)
     actual = (truth + 0.02 * draw(64, 64)).bfloat16()

@@ -121,6 +121,11 @@ def _by_values(evidence: Evidence, standard: Standard, rules: Rules) -> Verdict:
         return Verdict(True, twin)
     if evidence.noise is None:
         return _FAILED
+    # Judging takes some 20 copies in float64. A sample can spare a large value that, but never pass it.
+    if by_noise and not twin and thresholds.rounding(value.actual.dtype) and (sample := evidence.sample()):
+        excess, problem = Errors(sample).objection()
+        if excess > thresholds.CLEAR_IN_A_SAMPLE:
+            return Verdict(False, problem=problem and f"in a sample, {problem}", excess=excess, is_of_sample=True)
     # A standard that the user states, such as a share of integers that may be off, already says how many may flip.
     errors = Errors(evidence if twin or by_noise else dataclasses.replace(evidence, flips=None))
     verdict = (_by_noise if by_noise else _by_standard)(errors, evidence, standard, rules)

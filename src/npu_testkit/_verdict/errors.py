@@ -14,7 +14,7 @@ from npu_testkit._verdict import measures, objections, thresholds
 from npu_testkit._verdict.evidence import Evidence, Noise
 from npu_testkit._verdict.measures import errors_of, finite, real, rms
 from npu_testkit._verdict.objections import Objection
-from npu_testkit._verdict.thresholds import DEVIATION, LASTING, MEASURED, rounding
+from npu_testkit._verdict.thresholds import DEVIATION, LASTING, MEASURED, Limits, rounding
 
 _SAMPLE = 2**13
 _RMS_OF_NORMAL = 1.48  # times the square of the mean root of the magnitudes
@@ -127,6 +127,9 @@ class Errors:
     def _around(self, sizes: torch.Tensor) -> torch.Tensor:
         return measures.pooled(sizes, self._is_no_mask)
 
+    def _limits(self, limits: Limits) -> Limits:
+        return limits._replace(line=math.inf, element=math.inf) if self._evidence.is_sample else limits
+
     def _usual(self, noise: torch.Tensor) -> float:
         return rms(noise * self._is_no_mask)
 
@@ -221,7 +224,9 @@ class Errors:
         shares = sizes / pooled
         softened = (shares / thresholds.UNFUSED).maximum(shares.clamp(max=thresholds.FAR))
         kinds = [[move / pooled for move in moves] for moves in (runs.inputs, runs.operators)]
-        yield objections.too_large(torch.where(vanishes, softened, shares).square(), MEASURED, kinds=kinds)
+        yield objections.too_large(
+            torch.where(vanishes, softened, shares).square(), self._limits(MEASURED), kinds=kinds
+        )
         yield objections.too_many((sizes > thresholds.FAR * noise) & ~vanishes, thresholds.FAR_SHARE)
         if self._is_narrow and not (self._value.is_gradient or self._evidence.same_code or self._cancels):
             yield from self._less_exact(errors.masked_fill(may_cancel, 0))
@@ -309,7 +314,7 @@ class Errors:
         # Errors that differ by less than half are the same one, a little further along.
         apart = ((one - other).abs() - one.abs().minimum(other.abs()) / 2).clamp(min=0)
         chance = thresholds.STANDARD_ERRORS * float(apart.square().norm()) / 2
-        yield objections.too_large(one * other, LASTING, chance=chance)
+        yield objections.too_large(one * other, self._limits(LASTING), chance=chance)
         is_far, is_same = first.abs() > LASTING.element * own_unit, apart == 0
         if 2 * (is_far & is_same).sum() > is_far.sum():
             yield objections.too_many(is_far & is_same, thresholds.LASTING_SHARE)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, cast
 
 import torch
 
+from npu_testkit._base.walker import map_leaves
 from npu_testkit._compare.result import Weakness
 from npu_testkit._execution.bits import on_host
 from npu_testkit._execution.copying import is_dense
 from npu_testkit._execution.sampling import sample
 from npu_testkit._verdict import measures
-from npu_testkit._verdict.thresholds import FEWEST, UPDATE
+from npu_testkit._verdict.thresholds import FEWEST, SAMPLED, UPDATE
 
 PROOFS = ("ties", "flipped_steps", "subgradients")
 """The allowances that show another result to be as right as the truth."""
@@ -127,6 +128,7 @@ class Evidence:
         noise: None at the first look. It has no runs if the reference cannot be run again.
         same_code: The device and the CPU run the same function.
         overflow: The operator in which the truth itself overflows fp16.
+        is_sample: It holds some slices of the value, so only what is true of a tensor as a whole carries over.
     """
 
     value: Value
@@ -139,12 +141,29 @@ class Evidence:
     in_fp32: InFp32 | None = None
     same_code: bool = False
     overflow: str = ""
+    is_sample: bool = False
 
     @property
     def cpu_runs(self) -> Mapping[str, torch.Tensor]:
         """The results of the CPU at the device's precision, by the allowance that each stands for."""
         runs = {"same_as_cpu": self.value.cpu, "hf32": self.shortened}
         return {name: run for name, run in runs.items() if run is not None and run.shape == self.value.actual.shape}
+
+    def sample(self) -> Evidence | None:
+        """Return the evidence on evenly spaced slices of a large value, and on the heaviest, which set its scales."""
+        value, shape = self.value, self.value.actual.shape
+        step = shape.numel() // SAMPLED
+        if step < 8 or value.truth is None or value.undefined or value.mask is not None:
+            return None
+        axis = shape.index(max(shape))
+        spaced = torch.arange(0, shape[axis], step | 1, device="cpu")
+        weights = torch.linalg.vector_norm(value.truth[None], dim=[n for n in range(len(shape) + 1) if n != axis + 1])
+        kept = torch.cat([spaced, weights.topk(len(spaced) // 16).indices]).unique()
+
+        def thin(_: str, leaf: object) -> object:
+            return leaf.index_select(axis, kept) if isinstance(leaf, torch.Tensor) and leaf.shape == shape else leaf
+
+        return cast(Evidence, map_leaves(thin, replace(self, value=replace(value, group=None), is_sample=True)))
 
 
 @dataclass(frozen=True)
@@ -156,6 +175,7 @@ class Verdict:
         problem: What is wrong, where the standard itself does not tell.
         excess: The error as a multiple of what rounding explains; 0 if that is unknown.
         pattern: `ILL_CONDITIONED` or `CPU_IS_WRONG`, for a gross error that need not be the kernel's doing.
+        is_of_sample: `Evidence.sample` was enough to fail it.
     """
 
     passed: bool
@@ -164,6 +184,7 @@ class Verdict:
     excess: float = 0.0
     pattern: str | None = None
     weaknesses: tuple[Weakness, ...] = ()
+    is_of_sample: bool = False
 
 
 ILL_CONDITIONED = "ill_conditioned"

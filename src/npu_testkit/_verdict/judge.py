@@ -120,7 +120,8 @@ class _Inquiry:
                 self._note(key, in_fp32=InFp32(self._in_fp32[key]))
             yield
             for key in self._open:
-                if self.evidence[key].in_fp32 and Errors(self.evidence[key]).needs_nearby_run:
+                decisive = (self.verdicts[key].is_of_sample and self.evidence[key].sample()) or self.evidence[key]
+                if decisive.in_fp32 and Errors(decisive).needs_nearby_run:
                     nearby = self._nearby_errors.get(key, torch.zeros((), device="cpu"))
                     self._note(key, in_fp32=InFp32(self._in_fp32[key], nearby))
             yield

@@ -171,6 +171,12 @@ DRAW_COUNTS = (4, 64)
 GROWING_GAIN = 2.0
 """In roundings, times the root of the number of layers: five standard deviations of a sum of rounded factors."""
 
+SAMPLED = 2**17
+"""The elements in the sample of a value that is at least eight times as large. Its RMS is known to far under 1%."""
+
+CLEAR_IN_A_SAMPLE = 2.0
+"""A sample decides only at this many times a limit, since a row of a correct result may err nearly that much more."""
+
 RUN_COUNTS = (2, 6)
 """The perturbed runs of each kind: two pass most correct results, and six know the noise to 30%."""
 
