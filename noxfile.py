@@ -168,7 +168,7 @@ def bench(session):
     """Measure speed and memory against peers. Name files of benchmarks/ to run only those: `-- compare parity`."""
     install(session, extras=(*EXTRAS, "triton"))
     for topic in session.posargs or sorted(path.stem for path in ROOT.glob("benchmarks/[!_]*.py")):
-        session.run("python", f"benchmarks/{topic}.py")
+        session.run("python", f"benchmarks/{topic}.py", env=ONE_THREAD)
 
 
 @nox.session

@@ -5,7 +5,6 @@ import importlib
 import random
 import re
 import signal
-import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -355,6 +354,14 @@ def test_gradients_that_hold_only_rounding_are_no_gain_that_grows(tmp_path):
     )
     x = torch.randn(2, 64, 8, 8)
     nt.record_layers(model, (x,), path=tmp_path / "run")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", nt.WeakCheckWarning)
-        nt.compare_layers(model, (x,), reference=tmp_path / "run").assert_passed()
+    nt.compare_layers(model, (x,), reference=tmp_path / "run").assert_passed()
+
+
+@pytest.mark.parametrize("sums_alike", [True, False])
+def test_a_long_sum_that_cancels_may_be_recorded_in_any_order(path, sums_alike):
+    """oneDNN adds up the gradients of the parameters term by term, and so keeps no digit of that of the bias."""
+    torch.manual_seed(1)
+    model, x = nn.Sequential(nn.Conv2d(3, 8, 7, 2), nn.BatchNorm2d(8), nn.ReLU()), torch.rand(8, 3, 224, 224)
+    nt.record_layers(model, (x,), path=path)
+    with torch.backends.mkldnn.flags(enabled=sums_alike, allow_tf32=None):
+        nt.compare_layers(model, (x,), reference=path).assert_passed()

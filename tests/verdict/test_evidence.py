@@ -185,3 +185,14 @@ def test_a_subnormal_result_needs_no_further_run():
 
     nt.assert_parity(in_fp32(lambda x: x * 1e-5 * 3.0001), (draw(64, 64, dtype=torch.float16),), reference=reference)
     assert calls == [torch.float16, torch.float32]
+
+
+def test_a_running_sum_errs_by_its_partial_sums_where_the_whole_sum_is_small():
+    def running(x):
+        return torch.from_numpy(x.cpu().numpy().cumsum(0)[-1]).to(x.device)
+
+    x = draw(65536, 16)
+    x -= 0.99 * x.mean(0)
+    kernels = running, lambda x: running(x[1:]), lambda x: running(x.half().float()), lambda x: running(x) * 1.01
+    verdicts = [parity(kernel, x, reference=lambda x: x.sum(0), gradients=False) for kernel in kernels]
+    assert verdicts == ["passes", "fails", "fails", "fails"]

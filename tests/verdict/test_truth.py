@@ -148,7 +148,7 @@ def test_a_leaf_keeps_its_real_error_and_names_its_allowance():
 def test_a_golden_says_which_allowances_it_lacks(tmp_path):
     x, options = torch.zeros(4, requires_grad=True), {"reference": nt.golden(tmp_path)(lambda x: x.relu())}
     assert parity(torch.relu, x, **options) == "passes"
-    with pytest.raises(nt.MismatchError, match=r"@golden.*allowances that need further runs were not tried"):
+    with pytest.raises(nt.MismatchError, match=r"golden.*allowances that need further runs were not tried"):
         nt.assert_parity(lambda x: torch.where(x >= 0, x, 0), x, **options)
 
 

@@ -170,7 +170,9 @@ class Errors:
         has_wider = size < self._value.truth.dtype.to_real().itemsize  # type: ignore[union-attr]
         if self._value.is_gradient:  # behind a norm it nearly cancels, and fp32 may keep no digit of what is left
             share = thresholds.CANCELLED[size] if has_wider and size == 2 else MEASURED.whole
-            return rms(self.truth) < share * rms(noise.maximum(self._from_inputs))
+            of_sums = min(rms(noise), thresholds.OPERATOR_NOISE["wide"] * rms(self._from_inputs))
+            allowed = 0 if self._is_narrow else MEASURED.whole * thresholds.WIDE_SLACK * of_sums
+            return rms(self.truth) < max(share * rms(noise.maximum(self._from_inputs)), allowed / thresholds.GROSS)
         share = thresholds.CANCELLED[size] if has_wider else MEASURED.whole
         return max(rms(self.truth), rms(self._from_inputs.expand(noise.shape))) < share * rms(noise)
 

@@ -22,6 +22,8 @@ from npu_testkit._execution.upstream import PERIOD, seeded_generator
 from npu_testkit._verdict import measures, thresholds
 from npu_testkit._verdict.thresholds import rounding
 
+_SUMS = {"sum": (0,), "mean": (0,), **operators.CONVOLUTIONS, **operators.MATRIX_PRODUCTS}
+
 
 @functools.cache
 def _table() -> torch.Tensor:
@@ -75,7 +77,18 @@ def _terms(operator: Any, operands: list[torch.Tensor], result: torch.Tensor) ->
     """Return about how many terms an operator may add up for one element."""
     if torch.Tag.pointwise in operator.tags:
         return 1
+    if family(operator) == "convolution_backward" and result.shape != operands[1].shape:
+        return operands[0][:, 0].numel()  # a parameter's gradient has one for each position in the batch
     return max((max(each.numel() // result.numel(), *each.shape, 1) for each in operands), default=1)
+
+
+def _partial_sums(operator: Any, args: list[Any], kwargs: dict[str, Any], jitter: Jitter) -> list[torch.Tensor]:
+    """Return each result for terms with random signs. A running sum rounds values that large, even if it cancels."""
+    position, *_ = _SUMS.get(family(operator), (None,))
+    if position is None or operator._schema.is_mutable or not args[position].is_floating_point():
+        return []
+    signed = args[position] * jitter.signs(args[position])
+    return list(tensors_in(operator(*args[:position], signed, *args[position + 1 :], **kwargs)))
 
 
 def _err_as_if_fused(name: str, args: list[Any], result: torch.Tensor, jitter: Jitter, dtype: torch.dtype) -> None:
@@ -101,16 +114,21 @@ def rounded_results(jitter: Jitter, dtype: torch.dtype, *, tables_only: bool) ->
             return result
         is_table = not is_random and (name == "lift_fresh" or all(x.untyped_storage() in tables for x in operands))
         written = args[0] if result is None and args else result  # as the `_foreach` operators write
-        for each in tensors_in(written):
+        partial_sums = functools.cache(lambda: _partial_sums(operator, args, kwargs, jitter))
+        for index, each in enumerate(tensors_in(written)):
             if not (rounding(each.dtype) and each.is_cpu and is_dense(each) and each.numel()) or each._is_zerotensor():
                 continue
             (tables.add if is_table else tables.discard)(each.untyped_storage())
             is_moved = is_table or not tables_only
             if is_moved and not (is_random or "empty" in name or name in operators.EXACT or name in operators.STEPS):
-                sums = math.sqrt(_terms(operator, operands, each) / thresholds.TERMS_PER_ROUNDING)
+                terms = _terms(operator, operands, each) if dtype.itemsize > 2 else 1
+                sums = max(math.sqrt(terms / thresholds.TERMS_PER_ROUNDING), 1)
                 with contextlib.suppress(RuntimeError):  # it cannot be written to, such as an expanded result
                     _err_as_if_fused(name, args, each, jitter, dtype)
-                    each.copy_(jitter.rounded(each, dtype, max(sums, 1) if dtype.itemsize > 2 else 1))
+                    each.copy_(jitter.rounded(each, dtype, sums))
+                    if sums > 1 and partial_sums():
+                        larger = measures.finite(partial_sums()[index].abs() - each.abs()).clamp(min=0)
+                        each += jitter.signs(larger) * larger * (sums * thresholds.DEVIATION * rounding(dtype))
         return result
 
     return rule

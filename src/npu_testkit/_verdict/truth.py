@@ -157,7 +157,7 @@ class Truth:
     def _require_repeat(self, again: Results | None, first: Mapping[Any, torch.Tensor | None]) -> None:
         """If the reference keeps state, its drift would pass for rounding."""
         if again is None:
-            self.obstacle = "the reference cannot be run with its operators watched, as a @golden function cannot"
+            self.obstacle = "the reference, like any golden or recording, cannot be run with its operators watched"
         for key, got in (again or {}).items():
             value, earlier = self.values[key], first.get(key)
             if earlier is None or value.is_gradient or same_bits(got, earlier):
