@@ -211,3 +211,34 @@ def test_a_port_to_fused_attention(dtype, mean):
     options = {"reference": functional.scaled_dot_product_attention}
     assert parity(fused, *args, **options) == "passes"
     assert parity(lambda q, k, v: fused(q, k, v, 1.1 / 8), *args, **options) == "fails"
+
+
+def normalised_columns(x):
+    return x.float() / x.float().norm(dim=0)
+
+
+AFTER_A_CAST = {
+    "a long sum": (lambda x: x / x.norm(dim=0), normalised_columns),
+    "a constant of the dtype": (
+        lambda x: x / x.norm(dim=0) + 1e3 * torch.finfo(torch.float32).eps,
+        lambda x: normalised_columns(x) + 1e3 * torch.finfo(x.float().dtype).eps,
+    ),
+    "an operator that needs the cast": (
+        lambda x: x.mean(0)[None],
+        lambda x: torch.ones(1, len(x)) @ x.float() / len(x),
+    ),
+    "the bits": (
+        lambda x: x.abs().sum(0),
+        lambda x: (x.float().view(torch.int32) & (2**31 - 1)).view(torch.float32).sum(0),
+    ),
+}
+
+
+@pytest.mark.parametrize(("formula", "reference"), AFTER_A_CAST.values(), ids=AFTER_A_CAST)
+def test_a_cast_to_fp32_does_not_make_the_references_own_errors_the_truth(formula, reference):
+    def kernel(factor):
+        return lambda x: (formula(x.cpu().double()) * factor).float().to(x.device)
+
+    x = draw(100_000, 8)
+    verdicts = [parity(kernel(factor), x, reference=reference, gradients=False) for factor in (1, 1.0002)]
+    assert verdicts == ["passes", "fails"]

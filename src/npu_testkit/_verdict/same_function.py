@@ -29,6 +29,19 @@ def _with_stated_limits(name: str, args: list[Any]) -> list[Any]:
     return [values, nan, form.max if limits[0] is None else limits[0], form.min if limits[1] is None else limits[1]]
 
 
+class Casts:
+    """A rule that finds each cast from fp64 to fp32, such as `.float()`, and can leave it out."""
+
+    def __init__(self, *, left_out: bool) -> None:
+        self._left_out, self.were_found = left_out, False
+
+    def __call__(self, operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if kwargs.get("dtype") == torch.float32 and any(each.dtype == torch.float64 for each in tensors_in(args)):
+            self.were_found = True
+            kwargs = {**kwargs, "dtype": torch.float64} if self._left_out else kwargs
+        return proceed(*args, **kwargs)
+
+
 class DtypeUse:
     """How the reference uses its dtype. `observe` a run at the device's dtype, then `restore` in the wider runs.
 

@@ -19,7 +19,7 @@ from npu_testkit._execution.setting import Perturbation, Setting
 from npu_testkit._verdict.choices import Choice, Decide, choosing
 from npu_testkit._verdict.decide import hold
 from npu_testkit._verdict.evidence import Value
-from npu_testkit._verdict.same_function import DtypeUse
+from npu_testkit._verdict.same_function import Casts, DtypeUse
 from npu_testkit._verdict.subject import Results, Subject
 from npu_testkit._verdict.thresholds import ROUNDING, rounding
 
@@ -92,11 +92,13 @@ class Truth:
         """Make the first further run, which finds the choices and each truth that was left to the judge."""
         if not self._is_surveyed:
             self._is_surveyed = True
-            is_same_run = not self._rules
-            results = self._survey(lambda _: None)
+            is_same_run, casts = not self._rules, Casts(left_out=False)
+            results = self._survey(lambda _: None, casts)
             self._require_repeat(results, {key: value.truth for key, value in self.values.items() if is_same_run})
             if results and not self.obstacle:
                 self._set({key: got for key, got in results.items() if self._rules or self.values[key].truth is None})
+                if casts.were_found and self.wide and self.dtype == torch.float32:
+                    self._leave_casts_out()
         return not self.obstacle
 
     def steer(self, decide: Decide) -> dict[Any, torch.Tensor | None]:
@@ -139,7 +141,7 @@ class Truth:
     def _set(self, results: Results) -> None:
         self.values |= {key: dataclasses.replace(self.values[key], truth=truth) for key, truth in results.items()}
 
-    def _survey(self, decide: Decide) -> Results | None:
+    def _survey(self, decide: Decide, *rules: Rule) -> Results | None:
         found: list[Choice] = []
 
         def note(choice: Choice) -> torch.Tensor | None:
@@ -150,7 +152,7 @@ class Truth:
             found.append(choice)
             return choice.steered
 
-        results = self.run(self.values, choosing(note))
+        results = self.run(self.values, choosing(note), *rules)
         self.choices = self.choices if results is None else found
         return results
 
@@ -179,3 +181,11 @@ class Truth:
         elif use:
             self._rules.append(use.restore)
             self.can_rerun()
+
+    def _leave_casts_out(self) -> None:
+        """After `.float()` the truth would err as much as the CPU does in fp32. Some code cannot run without it."""
+        if (use := self._dtype_use) and not (self.subject.draws or use.is_essential):
+            rules = Casts(left_out=True), use.restore
+            if results := self._survey(lambda _: None, *rules):
+                self._rules += rules
+                self._set(results)
