@@ -83,14 +83,13 @@ def main():
     import npu_testkit as nt
 
     nt.device()
-    from npu_testkit._sim.rules.randomness import _SEED_MASK
+    from npu_testkit._sim.rules.randomness import HostGenerator, _Position
 
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     torch.npu.conv.allow_hf32 = False
     # Make the device's first draw the CPU's, so that random operators can be compared too.
-    seed_all = torch.npu.manual_seed_all
-    torch.npu.manual_seed_all = lambda seed: seed_all((seed ^ _SEED_MASK) % 2**32)
+    _Position.host_state = lambda position: HostGenerator().manual_seed(position.seed).get_state()
     torch.manual_seed(0)  # its first call imports much, which each fork would repeat
     entries = [entry for entry in op_db if torch.float32 in entry.supported_dtypes("cpu")]
     outcomes, unexpected = [], []
