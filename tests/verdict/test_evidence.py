@@ -196,3 +196,12 @@ def test_a_running_sum_errs_by_its_partial_sums_where_the_whole_sum_is_small():
     kernels = running, lambda x: running(x[1:]), lambda x: running(x.half().float()), lambda x: running(x) * 1.01
     verdicts = [parity(kernel, x, reference=lambda x: x.sum(0), gradients=False) for kernel in kernels]
     assert verdicts == ["passes", "fails", "fails", "fails"]
+
+
+def test_a_step_that_cannot_flip_costs_a_hopeless_fault_no_runs():
+    def runs(mask):
+        calls = []
+        assert parity(lambda x: x * 1.5, draw(64), reference=lambda x: calls.append(x) or x * mask(x)) == "fails"
+        return len(calls)
+
+    assert runs(lambda x: torch.ones_like(x) > 0) == runs(torch.ones_like)

@@ -91,9 +91,10 @@ class _Inquiry:
             yield from self._measure(count)
             if truth.obstacle:
                 return
-            if rules.allows("ties") and any(choice.selection for choice in truth.choices):
+            selects = any(choice.selection for choice in truth.choices)
+            if rules.allows("ties") and selects:
                 yield from self._follow(settle.ties(truth, self._device_choices), "ties", count)
-            if rules.allows("flipped_steps") and (edges := settle.edges(truth)):
+            if (edges := settle.edges(truth)) and rules.allows("flipped_steps"):
                 values = (truth.values[key] for key in self._open)
                 if all(is_default(each, rules.standard._at(each.label)) for each in values):
                     moved = settle.seen_steps(truth, self._device_choices, edges)
@@ -106,7 +107,7 @@ class _Inquiry:
                 for key, subgradient in subgradients(truth, gradients).items():
                     self._note(key, subgradient=subgradient)
                 yield
-            if not truth.choices and all(self.verdicts[key].excess > HOPELESS for key in self._open):
+            if not (selects or edges) and all(self.verdicts[key].excess > HOPELESS for key in self._open):
                 return
 
     def _measure(self, count: int) -> Iterator[None]:
