@@ -10,8 +10,8 @@ import torch
 from npu_testkit._base.errors import DeviceError
 
 _NATIVE = """
-    DisableTorchFunction _DisableAutocast _ExcludeDispatchKeyGuard _ForceDispatchKeyGuard
-    _IncludeDispatchKeyGuard _autograd._get_sequence_nr _current_autograd_node _current_graph_task_id
+    DisableTorchFunction _DisableAutocast _ExcludeDispatchKeyGuard _ForceDispatchKeyGuard _IncludeDispatchKeyGuard
+    _InferenceMode _autograd._get_sequence_nr _current_autograd_node _current_graph_task_id
     _dispatch_key_for_device _dispatch_key_parse _dispatch_tls_is_dispatch_key_excluded
     _dispatch_tls_local_exclude_set _dispatch_tls_local_include_set _get_mkldnn_enabled _get_obj_in_tls
     _get_privateuse1_backend_name _is_key_in_tls _len_torch_dispatch_stack _len_torch_function_stack

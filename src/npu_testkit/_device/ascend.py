@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -105,8 +106,8 @@ class SimulatedBackend(AscendBackend):
         from npu_testkit._sim.ordering import races, timelines
 
         for tensor in (each for each in tensors if each.device.type == "npu"):
-            with queue.working(timelines.chosen.timelines[tensor.device.index], races.stamp(what)):
-                queue.touch(tensor, writes)
+            timeline = timelines.chosen.timelines[tensor.device.index]
+            queue.perform(timeline, races.stamp(what), functools.partial(queue.touch, tensor, writes))
 
 
 def load_torch_npu(reason: str) -> ModuleType:

@@ -75,8 +75,7 @@ class TaskGroup(Tracked):
         return "a task group of a graph, which needs an ExternalEvent between its update and its replay"
 
     def run(self, timeline: Timeline, at: Stamp, states: dict[RandomState, RandomState]) -> None:
-        with queue.working(timeline, (0, "replay", *at[2:])):
-            races.touch(self, (timeline, False, None), queue.running.at)
+        _touch(self, False, timeline, (0, "replay", *at[2:]))
         _require_memory(self.steps)
         for step in self.steps:
             step.run(timeline, at, states)
@@ -87,11 +86,14 @@ class TaskGroup(Tracked):
         at = races.stamp("its update")
 
         def write() -> None:
-            with queue.working(timeline, at):
-                races.touch(self, (timeline, True, None), queue.running.at)
+            _touch(self, True, timeline, at)
             self.steps = steps
 
         timeline.enqueue(write)
+
+
+def _touch(tracked: races.Tracked, writes: bool, timeline: Timeline, at: Stamp) -> None:
+    queue.perform(timeline, at, lambda: races.touch(tracked, (timeline, writes, None), queue.running.at))
 
 
 def _require_memory(steps: list[Step]) -> None:
@@ -116,8 +118,7 @@ class Pool(Tracked):
 
     def use(self, capture: Capture, timeline: Timeline, at: Stamp) -> None:
         """A replay writes its temporaries, and so perhaps the results of a graph that was captured after it."""
-        with queue.working(timeline, (0, "replay", *at[2:])):
-            races.touch(self, (timeline, True, None), queue.running.at)
+        _touch(self, True, timeline, (0, "replay", *at[2:]))
         for began, other in list(self.graphs.items()):
             if began > capture.began and other.has_results:
                 other.has_results = False

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,19 +20,25 @@ from npu_testkit._sim.queue import Work
 from npu_testkit._sim.rules import randomness
 from npu_testkit._sim.transfer import Transfer
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 RandomState = tuple[bytes, ...]
 
 
-@contextlib.contextmanager
-def _unobserved() -> Iterator[None]:
+def _unobserved(function: Callable[P, T]) -> Callable[P, T]:
     """A card does this by itself, so no dispatch mode, function mode or autocast takes part."""
-    with (
-        torch._C._DisableTorchDispatch(),
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableAutocast(),
-        torch.inference_mode(),
-    ):
-        yield
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        with (
+            torch._C._DisableTorchDispatch(),
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableAutocast(),
+            torch._C._InferenceMode(True),
+        ):
+            return function(*args, **kwargs)
+
+    return call
 
 
 def _dense_tensors(tree: object) -> list[Tensor]:
@@ -57,26 +63,26 @@ def _write(target: Tensor, values: Tensor) -> None:
     transfer.finish()
 
 
+@_unobserved
 def poison(tensors: list[Tensor]) -> None:
-    with _unobserved():
-        for tensor in tensors:
-            transfer = Transfer()
-            memory.poison(transfer.write(tensor))
-            transfer.finish()
+    for tensor in tensors:
+        transfer = Transfer()
+        memory.poison(transfer.write(tensor))
+        transfer.finish()
 
 
 class _Generators:
     def __init__(self) -> None:
         self._generators = randomness.live_generators()
 
+    @_unobserved
     def state(self) -> RandomState:
-        with _unobserved():
-            return tuple(bytes(generator.get_state().tolist()) for generator in self._generators)
+        return tuple(bytes(generator.get_state().tolist()) for generator in self._generators)
 
+    @_unobserved
     def restore(self, state: RandomState) -> None:
-        with _unobserved():
-            for generator, part in zip(self._generators, state, strict=True):
-                generator.set_state(torch.tensor(list(part), dtype=torch.uint8, device=memory.HOST))
+        for generator, part in zip(self._generators, state, strict=True):
+            generator.set_state(torch.tensor(list(part), dtype=torch.uint8, device=memory.HOST))
 
 
 @dataclasses.dataclass
@@ -98,25 +104,28 @@ class Step:
         operands = _dense_tensors((self.work.args, self.work.kwargs))
         return next((x for x in operands if not x.is_cpu and memory.memory_of(x.untyped_storage()).is_freed), None)
 
+    @_unobserved
     def run(self, timeline: Timeline, at: Stamp, states: dict[RandomState, RandomState]) -> None:
         """Steps that began in one random state do so again, as when checkpointing repeats a dropout."""
         at = at[0], f"{self.work.name}{at[1]}", at[2], at[3]
-        with _unobserved(), contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
             if self.drew_from in states:
                 stack.callback(self.generators.restore, self.generators.state())
                 self.generators.restore(states[self.drew_from])
             elif self.drew_from:
                 states[self.drew_from] = self.generators.state()
             results = _dense_tensors(queue.execute(self.work, timeline, at))
-            with queue.working(timeline, at):
-                for target, values in zip(self.targets, results, strict=True):
-                    if target is None:
-                        continue
-                    if target.is_cpu:
-                        host_copies.hand_over(values, target, timeline, queue.running.at)
-                    else:
-                        queue.touch(target, True)
-                        _write(target, values)
+            queue.perform(timeline, at, lambda: self._store(results, timeline))
+
+    def _store(self, results: list[Tensor], timeline: Timeline) -> None:
+        for target, values in zip(self.targets, results, strict=True):
+            if target is None:
+                continue
+            if target.is_cpu:
+                host_copies.hand_over(values, target, timeline, queue.running.at)
+            else:
+                queue.touch(target, True)
+                _write(target, values)
 
 
 class Recorder:
@@ -138,7 +147,11 @@ class Recorder:
         at, may_draw = races.stamp(work.name), work.signature is None or work.signature.random
         before = self._generators.state() if may_draw else None
         result = queue.execute(work, timeline, at, self._keep)
+        has_drawn = before is not None and before != self._generators.state()
+        return result, self._step(work, at, result, before if has_drawn else None)
 
+    @_unobserved
+    def _step(self, work: Work, at: Stamp, result: Any, drew_from: RandomState | None) -> Step:
         def fixed(tensor: Tensor) -> Tensor:
             # A card keeps the addresses of tensors, but the values of those that the host reads for the call.
             by_address = not tensor.is_cpu or (
@@ -146,23 +159,19 @@ class Recorder:
             )
             return _same_memory(tensor) if by_address else tensor.clone()
 
-        with _unobserved():
-            operands = _dense_tensors((work.args, work.kwargs))
-            given, kept = {x.untyped_storage() for x in operands}, {id(x): fixed(x) for x in operands}
-            targets = [
-                None if each.untyped_storage() in given else _same_memory(each) for each in _dense_tensors(result)
-            ]
-            parts = pytree.tree_map_only(Tensor, lambda x: kept.get(id(x), x), (work.args, work.kwargs, work.written))
+        operands = _dense_tensors((work.args, work.kwargs))
+        given, kept = {x.untyped_storage() for x in operands}, {id(x): fixed(x) for x in operands}
+        targets = [None if each.untyped_storage() in given else _same_memory(each) for each in _dense_tensors(result)]
+        parts = pytree.tree_map_only(Tensor, lambda x: kept.get(id(x), x), (work.args, work.kwargs, work.written))
         self._results += [target for target in targets if target is not None]
         later = dataclasses.replace(work, args=parts[0], kwargs=parts[1], written=parts[2])
-        has_drawn = before is not None and before != self._generators.state()
-        return result, Step(later, at, targets, self._generators, before if has_drawn else None)
+        return Step(later, at, targets, self._generators, drew_from)
 
+    @_unobserved
     def take_back(self) -> None:
-        with _unobserved():
-            for stored, before in self._before.items():
-                if stored.nbytes() == before.nbytes():
-                    stored.copy_(before)
+        for stored, before in self._before.items():
+            if stored.nbytes() == before.nbytes():
+                stored.copy_(before)
         poison(self._results)
         self._generators.restore(self._first_random_state)
         self._before, self._results = {}, []

@@ -207,7 +207,7 @@ def by_address(tensor: torch.Tensor) -> torch.Tensor:
 
 def poison(host: torch.Tensor) -> None:
     """Fill a host tensor with what cannot pass for its values: NaN, or other integers."""
-    with torch._C._DisableTorchDispatch(), torch.inference_mode():
+    with torch._C._DisableTorchDispatch(), torch._C._InferenceMode(True):
         cells = host_view(host.untyped_storage(), geometry_of(host))  # its own version stays as it is
         if host.is_floating_point() or host.is_complex():
             cells.copy_(torch.full((), torch.nan, device=HOST))

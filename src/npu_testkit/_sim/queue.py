@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +18,8 @@ from npu_testkit._sim.ordering.races import Stamp
 from npu_testkit._sim.ordering.timelines import Mark, Timeline
 from npu_testkit._sim.signature import Arguments, Signature
 from npu_testkit._sim.transfer import Transfer
+
+T = TypeVar("T")
 
 COPIES = ("_to_copy", "copy_")
 OF_A_STAND_IN = "npu_testkit.stand_in"
@@ -182,29 +183,32 @@ def _run(work: Work, *, is_outermost: bool) -> Any:
     return _run_and_note(work, running.timeline, is_outermost)
 
 
-@contextlib.contextmanager
-def working(
-    timeline: Timeline | None, at: Stamp, before_writing: Callable[[Sequence[Tensor]], None] | None = None
-) -> Iterator[None]:
-    """Make all that the block does one piece of work on a timeline."""
-    outer = dict(vars(running))
+def perform(
+    timeline: Timeline | None,
+    at: Stamp,
+    function: Callable[[], T],
+    before_writing: Callable[[Sequence[Tensor]], None] | None = None,
+) -> T:
+    """Make all that a function does one piece of work on a timeline.
+
+    An interrupt can land between a context manager written in Python and its block, and then nothing is restored.
+    """
+    outer = running.is_inside, running.timeline, running.before_writing, getattr(running, "at", at)
     try:
-        vars(running).update(is_inside=True, timeline=timeline, before_writing=before_writing)
+        running.is_inside, running.timeline, running.before_writing = True, timeline, before_writing
         running.at = timelines.clock.now, *at[1:]
         if timeline:
             timeline.begin_work(running.at)
         with torch._C.DisableTorchFunctionSubclass():
-            yield
+            return function()
     finally:
-        vars(running).clear()
-        vars(running).update(outer)
+        running.is_inside, running.timeline, running.before_writing, running.at = outer
 
 
 def execute(
     work: Work, timeline: Timeline | None, at: Stamp, before_writing: Callable[[Sequence[Tensor]], None] | None = None
 ) -> Any:
-    with working(timeline, at, before_writing):
-        return _run(work, is_outermost=True)
+    return perform(timeline, at, lambda: _run(work, is_outermost=True), before_writing)
 
 
 def _cards_of(work: Work) -> list[int]:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -21,6 +20,8 @@ from npu_testkit._execution.case import Rules
 from npu_testkit._execution.copying import is_dense
 from npu_testkit._execution.interception import Interceptor, base_name
 from npu_testkit._verdict.distance import relative_error
+
+T = TypeVar("T")
 
 _native: Any = torch._C
 _NO_ARITHMETIC = ("profiler", "prim", "symm_mem")
@@ -60,15 +61,17 @@ class OperatorWatch(Interceptor):
             if (is_collective := "c10d" in operator.namespace) or not all(map(is_dense, operands)):
                 self.report._skip(name_of(operator), COLLECTIVE if is_collective else NOT_DENSE)
                 return operator(*args, **kwargs)
-            with self._outside_dispatch():
-                call = OperatorCall(operator, args, kwargs, self._saved)
-                may_draw = operator.namespace != "aten" or torch.Tag.nondeterministic_seeded in operator.tags
-                state = _streams() if may_draw else None
+            call = self._outside_dispatch(lambda: OperatorCall(operator, args, kwargs, self._saved))
+            may_draw = operator.namespace != "aten" or torch.Tag.nondeterministic_seeded in operator.tags
+            state = self._outside_dispatch(_streams) if may_draw else None
             result = operator(*args, **kwargs)
-            with self._outside_dispatch():
+
+            def judge() -> None:
                 has_generator = any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values()))
                 drew = has_generator or (state is not None and not all(map(torch.equal, state, _streams())))
                 self._judge(call, name_of(operator), result, origin, drew=drew)
+
+            self._outside_dispatch(judge)
             return result
 
     def _judge(self, call: OperatorCall, name: str, result: Any, origin: Origin, *, drew: bool) -> None:
@@ -90,17 +93,16 @@ class OperatorWatch(Interceptor):
                 self.report.first_wrong, self.report._failure = wrong, failures
                 self.report._reproducer = call.reproducer(f"{wrong}\n\n{failures}")
 
-    @contextlib.contextmanager
-    def _outside_dispatch(self) -> Iterator[None]:
+    def _outside_dispatch(self, function: Callable[[], T]) -> T:
         """Run our own code as at the top level, where a stand-in may use autograd, and unseen by other modes."""
         with (
             _disable_current_modes(),
             _native.DisableTorchFunction(),
-            torch.inference_mode(False),
+            _native._InferenceMode(False),
             torch.no_grad(),
             _native._ForceDispatchKeyGuard(*self._keys),
         ):
-            yield
+            return function()
 
 
 def _streams() -> tuple[torch.Tensor, torch.Tensor]:

@@ -217,8 +217,8 @@ class Collective:
         """An asynchronous call runs on a stream of the group's own, behind the current stream's work so far."""
         own = None
         if not queue.running.is_inside:  # torch_npu's own collectives come here without an operator
-            with queue.working(timelines.chosen.timelines[machine.chosen.card].clocked, races.stamp(self._name)):
-                return self._note_accesses(lane, is_async)
+            timeline = timelines.chosen.timelines[machine.chosen.card].clocked
+            return queue.perform(timeline, races.stamp(self._name), lambda: self._note_accesses(lane, is_async))
         if is_async and (current := queue.running.timeline):
             new = Timeline("the stream of its group", current.card, is_collective=True)
             own = self.group._timelines.setdefault((lane, current.card), new)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import struct
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from npu_testkit._sim import machine, memory, queue
 from npu_testkit._sim.ordering import timelines
 from npu_testkit._sim.signature import Arguments, Signature, Step
+
+T = TypeVar("T")
 
 _OFFSET_PER_DRAW = 12
 HostGenerator: Any = torch.Generator
@@ -78,16 +79,14 @@ class DeviceGenerator(HostGenerator):  # type: ignore[misc]
         return self
 
     def get_state(self) -> torch.Tensor:
-        with _plain():
-            return torch.tensor(list(bytes(self._position)), dtype=torch.uint8, device=memory.HOST)
+        return _plainly(lambda: torch.tensor(list(bytes(self._position)), dtype=torch.uint8, device=memory.HOST))
 
     def set_state(self, new_state: torch.Tensor, /) -> DeviceGenerator:
         if not (isinstance(new_state, torch.Tensor) and new_state.is_cpu and new_state.dtype == torch.uint8):
             raise TypeError("RNG state must be a torch.ByteTensor on the CPU")
         if new_state.numel() not in (8, 16) or not new_state.is_contiguous():
             raise RuntimeError(f"RNG state is wrong size: an npu's is 16 contiguous bytes, not {new_state.numel()}")
-        with _plain():
-            seed, offset = struct.unpack("QQ", new_state.numpy().tobytes().ljust(16, b"\0"))
+        seed, offset = struct.unpack("QQ", _plainly(lambda: new_state.numpy()).tobytes().ljust(16, b"\0"))
         return self.manual_seed(seed).set_offset(offset)
 
     def clone_state(self) -> DeviceGenerator:
@@ -110,11 +109,10 @@ class DeviceGenerator(HostGenerator):  # type: ignore[misc]
         self.set_state(state)
 
 
-@contextlib.contextmanager
-def _plain() -> Iterator[None]:
+def _plainly(function: Callable[[], T]) -> T:
     """A native generator reads and makes its state with no operator, so no mode or transform may see one."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
-        yield
+        return function()
 
 
 _first_seed = torch.initial_seed()
@@ -153,8 +151,7 @@ def _has_drawn(host: Any) -> bool:
 
 
 def _draw(host: Any, position: _Position, step: Step, arguments: Arguments) -> Any:
-    with _plain():
-        HostGenerator.set_state(host, position.host_state())
+    _plainly(lambda: HostGenerator.set_state(host, position.host_state()))
     position.offset = taken = position.offset + _OFFSET_PER_DRAW  # at once, so that another thread gets the next
     try:
         return step(arguments)
