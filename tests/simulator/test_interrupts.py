@@ -24,8 +24,10 @@ def test_an_interrupt_at_any_point_leaves_no_switch_changed():
         def is_interrupted(work, point):
             points = itertools.count()
 
-            def interrupt(frame, event, unused):
-                if event in ("call", "c_return") and next(points) == point:
+            def interrupt(frame, event, builtin):
+                # Pairing a builtin's __enter__ with its __exit__ is the interpreter's job.
+                is_point = event == "call" or (event == "c_return" and builtin.__name__ != "__enter__")
+                if is_point and next(points) == point:
                     raise KeyboardInterrupt
 
             try:
