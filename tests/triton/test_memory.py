@@ -217,5 +217,21 @@ def test_a_launch_races_with_another_stream_only_on_the_bytes_that_it_touches():
     torch.npu.synchronize()
 
 
+@triton.jit
+def fill_two_of_each_four(out):
+    tl.store(out + 4 * tl.program_id(0) + tl.arange(0, 2), 9.0)
+
+
+def test_the_gap_between_two_programs_races_with_no_other_stream():
+    out = count(8)
+    torch.npu.synchronize()
+    fill_two_of_each_four[(2,)](out)
+    with torch.npu.Stream():
+        out[2:4].zero_()
+        with pytest.raises(RuntimeError, match="written by fill_two_of_each_four"):
+            out[3:5].sum()
+    torch.npu.synchronize()
+
+
 def test_one_driver_is_active():
     assert [name for name, each in triton.backends.backends.items() if each.driver.is_active()] == ["ascend"]

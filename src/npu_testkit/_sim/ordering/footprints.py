@@ -41,11 +41,15 @@ _CACHES = "key_cache", "value_cache"
 INDEXED = _ALONG_A_DIM | _BY_A_LIST | {"embedding"}
 
 
+def of_stretch(start: int, size: int, storage_size: int) -> Footprint:
+    return None if size == storage_size else (torch.uint8, (size,), (1,), start)
+
+
 def of_cells(flags: Any, first: int, itemsize: int, storage_size: int) -> Footprint:
     """Take a numpy array with a flag for each element from `first` on. Most launches touch one stretch."""
     start, size = first * itemsize, len(flags) * itemsize
     if flags.all():
-        return None if size == storage_size else (torch.uint8, (size,), (1,), start)
+        return of_stretch(start, size, storage_size)
     return Bytes(start, torch.from_numpy(flags.repeat(itemsize)))
 
 

@@ -75,17 +75,19 @@ class Shadow:
 
     Each cell has a mark for its first reader, and one for its last writer, which is odd once the value has changed.
     Marks count down from `_NOBODY` in steps of two, so that the zeros of untouched pages mean no access.
+    Fresh pages are costly, so an access without gaps, beyond all earlier ones, is marked only when that is needed.
     """
 
     def __init__(self, size: int) -> None:
         self._size, self._unit = size, 0
         self._readers = self._writers = np.zeros(0, np.int32)
         self._spans: dict[bool, tuple[int, int]] = {}
+        self._unmarked: list[tuple[slice, Any, int]] = []
         self._released: dict[Hashable, _Knowledge] = {}
         self._own_loads: list[int] = []
         self._has_hidden_writers = False
 
-    def _cells(self, offsets: Any, itemsize: int, writes: bool) -> Any:
+    def _cells(self, offsets: Any, itemsize: int) -> Any:
         if not self._unit:
             self._unit = itemsize
             pages = mmap.mmap(-1, 8 * (self._size // itemsize + 1), access=mmap.ACCESS_COPY)  # np.zeros may fill them
@@ -94,14 +96,20 @@ class Shadow:
         elif itemsize < self._unit:
             parts, self._unit = self._unit // itemsize, itemsize
             self._readers, self._writers = self._readers.repeat(parts), self._writers.repeat(parts)
-        is_dense, parts = isinstance(offsets, slice), itemsize // self._unit
-        low, high = (offsets.start, offsets.stop - 1) if is_dense else (int(offsets.min()), int(offsets.max()))
-        start, stop = self._spans.get(writes, (self._size, 0))
-        self._spans[writes] = min(start, low), max(stop, high + itemsize)
-        if is_dense:
-            return slice(low // self._unit, high // self._unit + parts)
+        parts = itemsize // self._unit
+        if isinstance(offsets, slice):
+            return slice(offsets.start // self._unit, (offsets.stop - 1) // self._unit + parts)
         cells = offsets >> (self._unit.bit_length() - 1)
         return cells if parts == 1 else (cells[:, None] + np.arange(parts)).reshape(-1)
+
+    def _mark_the_unmarked(self) -> None:
+        for offsets, changes, mark in self._unmarked:
+            cells = self._cells(offsets, offsets.step)
+            if changes is None:
+                self._readers[cells] = mark
+            else:
+                self._writers[cells] = changes.repeat(offsets.step // self._unit) + np.int32(mark - 1)
+        self._unmarked.clear()
 
     def note(self, action: Action, offsets: Any, itemsize: int, changes: Any, name: Callable[[int], str]) -> None:
         """Check an access against the earlier ones, and record it.
@@ -113,25 +121,33 @@ class Shadow:
             changes: For a write, which elements get another value. None for a read.
             name: Says which element starts at a byte.
         """
-        is_untouched = not self._spans  # reading fresh pages before writing them would cost a second fault
-        cells = self._cells(offsets, itemsize, changes is not None)
-        mark = _NOBODY - 2 * len(_launch.accesses)
+        is_dense, writes, number = isinstance(offsets, slice), changes is not None, len(_launch.accesses)
+        low, high = (offsets.start, offsets.stop - 1) if is_dense else (int(offsets.min()), int(offsets.max()))
+        can_wait = is_dense and all(low >= stop or high + itemsize <= start for start, stop in self._spans.values())
+        start, stop = self._spans.get(writes, (self._size, 0))
+        self._spans[writes] = min(start, low), max(stop, high + itemsize)
+        mark = _NOBODY - 2 * number
         _launch.accesses.append(_Access(program.current.id, program.line(), action))
+        if action == "load":
+            self._own_loads.append(number)
+        if can_wait:
+            self._unmarked.append((offsets, changes, mark))
+            return
+        self._mark_the_unmarked()
+        cells = self._cells(offsets, itemsize)
         writers = self._writers[cells] if True in self._spans else None
         if changes is None:
-            if action == "load":
-                self._own_loads.append(len(_launch.accesses) - 1)
             if writers is not None and writers.any():
                 self._check(action, cells, np.where(writers & 1, writers, 0), name)
-            self._readers[cells] = mark if is_untouched else np.maximum(self._readers[cells], mark)
+            self._readers[cells] = np.maximum(self._readers[cells], mark)
             return
         assert writers is not None
         changes = changes if itemsize == self._unit else changes.repeat(itemsize // self._unit)
         if False in self._spans or self._has_hidden_writers:
             self._check(action, cells, self._readers[cells] * changes, name)
-        if isinstance(offsets, slice) and program.current.id in (lock := self._released.get(offsets.start, {})):
-            lock[program.current.id] = len(_launch.accesses) - 1  # a plain store gives it back
-        if not is_untouched and writers.any():
+        if is_dense and program.current.id in (lock := self._released.get(low, {})):
+            lock[program.current.id] = number  # a plain store gives it back
+        if writers.any():
             self._check(action, cells, writers * changes, name)
             if action != "store" or not changes.all():  # a later change must still meet the writer that this hides
                 self._has_hidden_writers = True
@@ -182,6 +198,11 @@ class Shadow:
     def footprints(self) -> Iterator[tuple[bool, footprints.Footprint]]:
         """Yield whether it was a write, and the bytes, for the detector of races between streams."""
         for writes, (start, stop) in self._spans.items():
+            unmarked = (each for each, changes, _ in self._unmarked if (changes is not None) == writes)
+            if sum(each.stop - 1 + each.step - each.start for each in unmarked) == stop - start:
+                yield writes, footprints.of_stretch(start, stop - start, self._size)
+                continue
+            self._mark_the_unmarked()
             first = start // self._unit
             flags = (self._writers if writes else self._readers)[first : -(-stop // self._unit)] != 0
             yield writes, footprints.of_cells(flags, first, self._unit, self._size)
