@@ -314,7 +314,7 @@ def test_an_fp16_result_saturates_whatever_the_dtype_of_the_operands(use_chip, j
     torch.npu.set_compile_mode(jit_compile=jit_compile)
     large = torch.full((2,), 6e4).npu()
     results = large.half().add_(large), torch.add(large, large, out=large.half()), large.sum(dtype=torch.half)
-    assert [result.max().item() for result in results] == [65504] * 3
+    assert [result.max().item() for result in (*results, (2 * large).half())] == [65504] * 4
 
 
 def test_the_judge_knows_that_the_310p_multiplies_within_the_range_of_fp16(use_chip):

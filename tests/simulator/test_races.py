@@ -54,6 +54,8 @@ ORDERS = {
 USES = {
     "read after write": (torch.Tensor.neg_, torch.neg),
     "write after read": (torch.neg, torch.Tensor.zero_),
+    "a cast after write": (torch.Tensor.neg_, torch.Tensor.half),
+    "write after a cast": (torch.Tensor.half, torch.Tensor.zero_),
     "write after write": (torch.Tensor.zero_, lambda x: torch.ones(4, out=x)),
 }
 

@@ -91,6 +91,8 @@ def _build(qualified_name: str, build: Callable[[Signature], Body]) -> Body:
     entry: Body = body if returns_view(signature.operator._schema) and not check else general
     if build is kernel.for_cpu_operator and shortcut.applies_to(signature):
         entry = shortcut.build(signature, kernel.by_ascend_s_rules(signature), check, general, run)
+    elif qualified_name == "aten::_to_copy":
+        entry = shortcut.build_cast(signature, check, general, run)
     tracing.hide(entry)
     _entries[qualified_name].__setstate__((entry, (), {}, None))  # type: ignore[attr-defined]
     return entry

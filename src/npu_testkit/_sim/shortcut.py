@@ -164,3 +164,14 @@ def build(signature: Signature, step: Step, check: Any, general: Body, unchecked
         return unchecked(*args, **kwargs)  # Ascend may accept what the CPU refused; if not, this raises it again
 
     return run
+
+
+def build_cast(signature: Signature, check: Any, general: Body, unchecked: Body) -> Body:
+    """Return an entry for `_to_copy`. Only a cast on one card can take the fast path, and a card has no float64."""
+    cast = build(signature, lambda call: precision.narrow(call["self"], call["dtype"]), check, general, unchecked)
+
+    def run(tensor: Tensor, **options: Any) -> Any:
+        is_cast = len(options) == 1 and options.get("dtype") not in (None, tensor.dtype, torch.float64)
+        return (cast if is_cast else general)(tensor, **options)
+
+    return run
