@@ -136,7 +136,7 @@ def is_portable(op, args, kwargs, on_cpu):
 
 
 def differs_in_fp64(kernel, op, args, kwargs):
-    """Tell, without this library, whether the kernel has other values or gradients than the operator."""
+    """Tell, without this library, whether the kernel has other values, gradients or differentiable outputs."""
 
     def widen(tensor):
         wide = tensor.detach().to(torch.float64 if tensor.is_floating_point() else tensor.dtype)
@@ -151,7 +151,11 @@ def differs_in_fp64(kernel, op, args, kwargs):
         torch.manual_seed(0)
         if outputs[0].requires_grad:
             outputs[0].backward(torch.rand(outputs[0].shape).to(outputs[0].dtype))
-        return outputs[0], [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
+        return (
+            [each.requires_grad for each in outputs],
+            outputs[0],
+            [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves],
+        )
 
     try:
         expected = results(op)

@@ -174,6 +174,9 @@ def main():
         if not options.each:
             continue
         original, has_tests = {}, not fails(own_tests, name)
+        if not has_tests:
+            print(f"The library's own tests fail or cannot start for the unchanged {name}", flush=True)
+            counts["operators without own tests"] += 1
         for key in [*((torch.float32, shape) for shape in SHAPES), (torch.bfloat16, SHAPES[2])]:
             if not fails(results, name, *key):
                 original[key] = results(name, *key)
