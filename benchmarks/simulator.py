@@ -58,10 +58,12 @@ SMALL = {
     # It is widened to fp32 and rounded again, as most 16-bit operators are.
     "exp in fp16": small(lambda a, b: a.exp(), torch.float16),
     "cast": small(lambda a, b: a.half()),
-    # These take slower paths: a composite operator, one with rules of its own, and a wait for the stream.
-    "matmul": small(torch.matmul),
     "layer_norm": small(lambda a, b: torch.layer_norm(a, (4,))),
     "copy to the host": small(lambda a, b: a.to("cpu", copy=True)),
+    # These take slower paths: a composite operator, and two of the general kernel's.
+    "matmul": small(torch.matmul),
+    "zeros": small(lambda a, b: torch.zeros(4, 4, device=a.device)),
+    "rand": small(lambda a, b: torch.rand(4, 4, device=a.device)),
 }
 
 

@@ -46,6 +46,15 @@ ORDERS = {
     "the host, for the stream": (True, lambda main, side: main.synchronize()),
     "a query": (True, lambda main, side: main.record_event().query()),
     "item": (True, lambda main, side: made().sum().item()),
+    "a copy to the host": (True, lambda main, side: made().cpu()),
+    "a copy to the card": (True, lambda main, side: torch.ones(4).npu()),
+    "a copy into a host tensor": (True, lambda main, side: torch.ones(4).copy_(made())),
+    "nonzero": (True, lambda main, side: made().nonzero()),
+    "a copy that does not block": (False, lambda main, side: torch.ones(4, device="npu").to("cpu", non_blocking=True)),
+    "a copy within the card": (
+        False,
+        lambda main, side: torch.empty(4, device="npu").copy_(torch.ones(4, device="npu")),
+    ),
     "nothing": (False, lambda main, side: None),
     "the wrong way": (False, lambda main, side: main.wait_stream(side)),
     "an event never recorded": (False, lambda main, side: side.wait_event(torch.npu.Event())),
@@ -56,6 +65,8 @@ USES = {
     "write after read": (torch.neg, torch.Tensor.zero_),
     "a cast after write": (torch.Tensor.neg_, torch.Tensor.half),
     "write after a cast": (torch.Tensor.half, torch.Tensor.zero_),
+    "read after a draw": (torch.Tensor.normal_, torch.neg),
+    "write after a copy": (lambda x: torch.empty_like(x).copy_(x), torch.Tensor.neg_),
     "write after write": (torch.Tensor.zero_, lambda x: torch.ones(4, out=x)),
 }
 
@@ -68,6 +79,23 @@ def test_two_uses_race_unless_something_orders_them(use, order):
     between(torch.npu.current_stream(), side := torch.Stream("npu"))
     with racing(not is_ordered), side:
         second(x)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: torch.zeros(4, device="npu"),
+        lambda x: torch.rand(4, device="npu"),
+        lambda x: x.topk(2).indices,
+        lambda x: torch.layer_norm(x, (4,)),
+        lambda x: torch.empty_like(x).copy_(x),
+        lambda x: torch.conv1d(x[None], x[None, None]),
+    ],
+)
+def test_every_kind_of_result_is_written_by_its_stream(make):
+    result = make(torch.ones(4).npu())
+    with racing(match="written by"), torch.npu.Stream():
+        result.clone()
 
 
 def test_an_event_covers_only_the_work_before_it():

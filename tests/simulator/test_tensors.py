@@ -154,6 +154,13 @@ def test_a_moved_module_keeps_its_parameters_and_their_hooks(npu):
         layer.npu().weight.data = torch.ones(1, 2, device="meta")
 
 
+def test_a_parameter_takes_data_that_was_made_in_inference_mode(npu):
+    weight = nn.Parameter(torch.ones(2, device=npu))
+    with torch.inference_mode():
+        weight.data = weight * 3
+    assert weight.tolist() == [3, 3]
+
+
 def test_backward_in_another_thread(npu):
     leaf = torch.ones(2, device=npu, requires_grad=True)
     thread = threading.Thread(target=(leaf * 3).sum().backward)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from npu_testkit._base.operands import map_tensors, tensors_in
 from npu_testkit._sim import machine, usage
@@ -16,11 +14,16 @@ _WIDEST = 16  # bytes
 
 def require_room(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Work out the size of the results on meta tensors, if the arguments could make them too large at all."""
-    leaves = pytree.tree_leaves((args, kwargs))
-    devices = (each.device if isinstance(each, torch.Tensor) else each for each in reversed(leaves))
-    device = next((each for each in devices if isinstance(each, torch.device) and each.type == "npu"), None)
-    sizes = (each.numel() if isinstance(each, torch.Tensor) else each for each in leaves)
-    bound = math.prod(max(abs(each), 1) for each in sizes if isinstance(each, int))
+    device, bound = None, 1
+    for argument in (*args, *kwargs.values()):
+        for each in argument if isinstance(argument, (list, tuple)) else (argument,):
+            if isinstance(each, int):
+                bound *= abs(each) or 1
+            elif isinstance(each, torch.Tensor):
+                bound *= each.numel() or 1
+                device = each.device if each.device.type == "npu" else device
+            elif isinstance(each, torch.device) and each.type == "npu":
+                device = each
     if device is None or (card := usage.of_card[machine.card_of(device)]).has_room(bound * _WIDEST):
         return
     try:

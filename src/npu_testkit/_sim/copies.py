@@ -9,7 +9,7 @@ import torch
 
 from npu_testkit._base import user_code
 from npu_testkit._layout.ids import BASE_OF, Format
-from npu_testkit._sim import memory, nested, state
+from npu_testkit._sim import memory, nested, queue, state
 from npu_testkit._sim.memory import Memory
 from npu_testkit._sim.ordering import races, timelines
 from npu_testkit._sim.patches import storages
@@ -57,7 +57,8 @@ def _copy_(target: torch.Tensor, source: torch.Tensor | complex, non_blocking: b
     values = transfer.read(source) if isinstance(source, torch.Tensor) else source
     if isinstance(values, torch.Tensor) and state.switches.saturate and values.dtype != target.dtype:
         values = values if target.is_cpu else precision.narrow(values, target.dtype)
-    transfer.write(target).copy_(values)  # type: ignore[arg-type]
+    alias = None if target.is_cpu or not queue.is_dense(target) else memory.plain_alias(target)
+    (transfer.write(target) if alias is None else alias).copy_(values)  # type: ignore[arg-type]
     transfer.finish()
     return target
 
@@ -119,9 +120,9 @@ def _zero_tensor(size: Sequence[int], **options: Any) -> torch.Tensor:
 
 
 def can_share_parameter(tensor: torch.Tensor, other: torch.Tensor) -> bool:
-    """Let `.data =` cross between host and device, so that a moved module keeps its parameters and their hooks."""
+    """As on a card, `.data =` may cross between host and device, and between inference and normal tensors."""
     plain = not any(torch._C._dispatch_keys(t).has(torch._C.DispatchKey.Python) for t in (tensor, other))
-    if plain and tensor.layout == other.layout and {tensor.device.type, other.device.type} == {"npu", "cpu"}:
+    if plain and tensor.layout == other.layout and {tensor.device.type, other.device.type} <= {"npu", "cpu"}:
         return True
     return bool(aten._has_compatible_shallow_copy_type.default.decompose(tensor, other))
 

@@ -10,7 +10,20 @@ from typing import Any
 import torch
 
 from npu_testkit._base import settings, user_code
-from npu_testkit._sim import capacity, copies, kernel, memory, nested, queue, shortcut, sparse, state, tracing, usage
+from npu_testkit._sim import (
+    capacity,
+    copies,
+    kernel,
+    memory,
+    nested,
+    one_stream,
+    queue,
+    shortcut,
+    sparse,
+    state,
+    tracing,
+    usage,
+)
 from npu_testkit._sim.kernel import Body
 from npu_testkit._sim.limits import guard, wheel
 from npu_testkit._sim.limits.torch_operators import HIGHEST_RANK
@@ -66,6 +79,7 @@ def _build(qualified_name: str, build: Callable[[Signature], Body]) -> Body:
     check, body = guard.check_for(signature), build(signature)
     only_allocates = not signature.moves_data and "empty" in signature.name
     makes_any_size = signature.moves_data and "size" in signature.names
+    submit = one_stream.submit if build is kernel.for_cpu_operator or body in copies.KERNELS.values() else queue.submit
 
     def run(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -80,7 +94,10 @@ def _build(qualified_name: str, build: Callable[[Signature], Body]) -> Body:
             check(args, kwargs)
         if makes_any_size:
             capacity.require_room(signature.operator, args, kwargs)
-        result = queue.submit_operator(signature, run, args, kwargs) if signature.moves_data else run(*args, **kwargs)
+        if signature.moves_data:
+            result = submit(queue.operator_work(signature, run, args, kwargs))
+        else:
+            result = run(*args, **kwargs)
         if only_allocates and queue.is_dense(result) and result.device.type == "npu":
             held = memory.memory_of(result.untyped_storage())
             races.allocate_unwritten(held, usage.of_card[held.card].freed_at)
@@ -92,7 +109,9 @@ def _build(qualified_name: str, build: Callable[[Signature], Body]) -> Body:
     if build is kernel.for_cpu_operator and shortcut.applies_to(signature):
         entry = shortcut.build(signature, kernel.by_ascend_s_rules(signature), check, general, run)
     elif qualified_name == "aten::_to_copy":
-        entry = shortcut.build_cast(signature, check, general, run)
+        entry = shortcut.build_copy(signature, check, general, run)
+    elif qualified_name == "aten::_local_scalar_dense":
+        entry = shortcut.build_item(general)
     tracing.hide(entry)
     _entries[qualified_name].__setstate__((entry, (), {}, None))  # type: ignore[attr-defined]
     return entry
@@ -147,7 +166,7 @@ def _fall_back(operator: torch._ops.OpOverload[..., Any], *args: Any, **kwargs: 
             stacklevel=user_code.caller()[1],
         )
     queue.synchronize(f"{operator.name()}, which falls back to the CPU,", timeline := streams.timeline_of(None))
-    result = queue.submit_operator(signature, run, args, kwargs)
+    result = queue.submit(queue.operator_work(signature, run, args, kwargs))
     queue.synchronize(operator.name(), timeline)
     return result
 

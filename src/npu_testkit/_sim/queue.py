@@ -77,14 +77,16 @@ class Work:
         if self.signature is None:
             return False
         if direction := self.copy_direction():
-            if direction[0].type == direction[1].type:
+            kinds = direction[0].type, direction[1].type
+            if kinds[0] == kinds[1]:
                 return direction[1].index not in (None, direction[0].index)
             if (node := torch._C._current_autograd_node()) and OF_A_STAND_IN in node.metadata:  # type: ignore[operator]
                 return False
             # A card can reach the host's memory later only if that is pinned, and in one piece.
-            hosts = (each for each in tensors_in(self.args) if each.is_cpu)
-            is_late = self.arguments.get("non_blocking") and all(x.is_pinned() and x.is_contiguous() for x in hosts)
-            return "meta" not in (direction[0].type, direction[1].type) and not is_late
+            is_late = self.arguments.get("non_blocking") and all(
+                each.is_pinned() and each.is_contiguous() for each in tensors_in(self.args) if each.is_cpu
+            )
+            return "meta" not in kinds and not is_late
         if rule := _SHAPE_DEPENDS_ON_VALUES.get(self.name):
             return rule(self.arguments)
         return self.signature.depends_on_values
@@ -242,9 +244,9 @@ def submit(work: Work) -> Any:
     return result
 
 
-def submit_operator(signature: Signature, kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: Arguments) -> Any:
+def operator_work(signature: Signature, kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: Arguments) -> Work:
     written = tensors_in(*map(signature.bind(args, kwargs).get, signature.written)) if signature.written else ()
-    return submit(Work(signature.name, kernel, args, kwargs, written, signature.positional, signature))
+    return Work(signature.name, kernel, args, kwargs, written, signature.positional, signature)
 
 
 def synchronize(caller: str, *targets: Timeline | Mark) -> None:

@@ -9,24 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_testkit._base.operands import HALVES, map_tensors, tensors_in
-from npu_testkit._sim import memory, queue, state
+from npu_testkit._base.operands import HALVES, map_tensors
+from npu_testkit._sim import memory, one_stream, state
 from npu_testkit._sim.kernel import Body
 from npu_testkit._sim.limits import guard
-from npu_testkit._sim.limits.kinds import ALL_DTYPES
+from npu_testkit._sim.limits.kinds import ALL_DTYPES, breaks
 from npu_testkit._sim.limits.torch_operators import HIGHEST_RANK
 from npu_testkit._sim.ordering import footprints, races, timelines
 from npu_testkit._sim.rules import formats, precision, results
 from npu_testkit._sim.signature import Signature, Step
 from npu_testkit._sim.transfer import Transfer
 
-_NO_LIMITS = None, {None, *ALL_DTYPES}, 1 << 30, None
+_NO_LIMITS = None, {None, *ALL_DTYPES}, 1 << 30, None, ()
+_NOT_TENSORS = frozenset({int, float, bool, type(None)})
 # torch's function takes the operator's arguments, and gives one plain tensor of no higher rank than its operands.
 _SIMPLE = ("_softmax", "addmm", "amax", "bmm", "cat", "mean", "mm", "sum")
 
 
 def applies_to(signature: Signature) -> bool:
-    may_reshape = signature.written and not (signature.pointwise and signature.written == ["self"])
+    keeps_shape = signature.pointwise or signature.name in ("fill_", "zero_")
+    may_reshape = signature.written and not (keeps_shape and signature.written == ["self"])
     all_positional = signature.tensors and set(signature.tensors) <= set(signature.positional)
     needs_steps = may_reshape or signature.random or not {"device", "running_mean"}.isdisjoint(signature.names)
     has_rules = (
@@ -79,12 +81,17 @@ def build(signature: Signature, step: Step, check: Any, general: Body, unchecked
     plan = check.plan if check else None
     places_among = [[each for each in positions if each < count] for count in range(len(signature.positional) + 1)]
 
+    def adopt(result: Tensor, card: int, at: races.Stamp) -> Tensor:
+        if result.layout is not torch.strided or result.is_quantized or result.is_nested:
+            return Transfer().to_device(result, card)
+        return memory.adopt(result.contiguous() if packs else result, card, at)
+
     def run(*args: Any, **kwargs: Any) -> Any:
         if crowded or switches.jit_compile or (is_indexed and timelines.has_had_streams()):
             return general(*args, **kwargs)
         if not is_one_loop and any_autocast() and torch.is_autocast_enabled("cpu"):
             return general(*args, **kwargs)
-        chip, _, safe_dtypes, safe_rank, _ = plan or (state.chip, *_NO_LIMITS)
+        chip, _, safe_dtypes, safe_rank, _, conditions = plan or (state.chip, *_NO_LIMITS)
         needs_check = chip is not state.chip or None not in safe_dtypes
         if kwargs:
             if "memory_format" in kwargs:
@@ -99,6 +106,8 @@ def build(signature: Signature, step: Step, check: Any, general: Body, unchecked
             operands, places = hosts, places_among[len(args)]
         for position in places:
             value = operands[position]
+            if type(value) in _NOT_TENSORS:
+                continue
             try:
                 held = value.untyped_storage()._npu_memory
             except AttributeError:
@@ -133,6 +142,8 @@ def build(signature: Signature, step: Step, check: Any, general: Body, unchecked
         if card is None:
             return general(*args, **kwargs)
         defaults[card].latest = at
+        if conditions and not needs_check:
+            needs_check = any(breaks(each, signature.bind(args, kwargs)) for each in conditions)
         if needs_check and check is not None:
             check(args, kwargs)
         try:
@@ -147,31 +158,43 @@ def build(signature: Signature, step: Step, check: Any, general: Body, unchecked
                 return args[0]
             if gives_plain and type(result) is Tensor and result.is_contiguous():
                 return adopt_packed(result, card, at)
-            if packs and not (type(result) is Tensor and result.layout is torch.strided and result.is_contiguous()):
-                result = map_tensors(results.packed, result)
-            if (
-                type(result) is Tensor
-                and result.layout is torch.strided
-                and not (result.is_quantized or result.is_nested)
-            ):
-                if check and result.dim() > HIGHEST_RANK:
-                    guard.check_result(signature, args, result)
-                return memory.adopt(result, card, at)
-            result = Transfer().results_to_device(result, card)
-            for tensor in filter(queue.is_dense, tensors_in(result)):
-                memory.memory_of(tensor.untyped_storage()).write = at
-            return result
+            if type(result) is not Tensor:
+                return map_tensors(lambda each: adopt(each, card, at), result)
+            if check and result.dim() > HIGHEST_RANK:
+                guard.check_result(signature, args, result)
+            return adopt(result, card, at)
         return unchecked(*args, **kwargs)  # Ascend may accept what the CPU refused; if not, this raises it again
 
     return run
 
 
-def build_cast(signature: Signature, check: Any, general: Body, unchecked: Body) -> Body:
-    """Return an entry for `_to_copy`. Only a cast on one card can take the fast path, and a card has no float64."""
+def build_copy(signature: Signature, check: Any, general: Body, unchecked: Body) -> Body:
+    """Return an entry for `_to_copy`. A cast on one card and a blocking copy to the host take the fast path."""
     cast = build(signature, lambda call: precision.narrow(call["self"], call["dtype"]), check, general, unchecked)
+    copy = signature.operator._op
 
     def run(tensor: Tensor, **options: Any) -> Any:
-        is_cast = len(options) == 1 and options.get("dtype") not in (None, tensor.dtype, torch.float64)
-        return (cast if is_cast else general)(tensor, **options)
+        if len(options) == 1 and options.get("dtype") not in (None, tensor.dtype, torch.float64):  # a card has no fp64
+            return cast(tensor, **options)
+        blocks = options.get("device") == memory.HOST and not (options.get("non_blocking") or options.get("pin_memory"))
+        if blocks and not torch._C._current_autograd_node() and (host := _read_back(tensor)) is not None:
+            return copy(host, **options)
+        return general(tensor, **options)
 
     return run
+
+
+def build_item(general: Body) -> Body:
+    def run(tensor: Tensor) -> Any:
+        host = _read_back(tensor)
+        return general(tensor) if host is None else torch.ops.aten._local_scalar_dense.default._op(host)
+
+    return run
+
+
+def _read_back(tensor: Tensor) -> Tensor | None:
+    """Wait for a device tensor and return its host alias, if the fast path can."""
+    host = memory.plain_alias(tensor) if one_stream.holds() else None
+    if host is not None:
+        one_stream.wait()
+    return host

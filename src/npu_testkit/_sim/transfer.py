@@ -53,6 +53,8 @@ class Transfer:
                 sparse.assign(tensor, sparse.to_device(alias, tensor.get_device()))
 
     def results_to_device(self, results: Any, card: int) -> Any:
+        if isinstance(results, torch.Tensor):
+            return self.to_device(results, card)
         return map_tensors(lambda result: self.to_device(result, card), results)
 
     def to_device(self, result: torch.Tensor, card: int) -> torch.Tensor:

@@ -77,7 +77,8 @@ class Usage:
         self._calm_up_to = 0
 
     def has_room(self, size: int) -> bool:
-        return self.allocated().current + size <= self.limit
+        self.settle()
+        return self._bytes.current + size <= self.limit
 
     def require_room(self, size: int) -> None:
         """Raise in the words of torch_npu, which programs match."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -44,14 +43,14 @@ def check_for(signature: Signature) -> Check | None:
     alias = next((result.alias_info for result in signature.operator._schema.returns), None)
     if signature.family in torch_operators.WITHOUT_KERNEL or (alias is not None and not alias.is_write):
         return None
-    # A chip and its limits; then the dtypes and the rank that cannot break one, and whether formats can.
-    plan: list[Any] = [None, None, (), 0, False]
+    # A chip and its limits; then the dtypes and the rank that cannot break one, whether formats can, and the
+    # conditions that any call can break.
+    plan: list[Any] = [None, None, (), 0, False, ()]
 
     def check_fully(args: tuple[Any, ...], kwargs: Arguments) -> None:
         if plan[0] is not state.chip:
             limits = limits_of(signature, state.chip)
-            always = any(not condition.on_internal_format for condition in limits.conditions)
-            dtypes = set() if always else {None, *(ALL_DTYPES - limits.by_dtype.keys())}
+            dtypes = {None, *(ALL_DTYPES - limits.by_dtype.keys())}
             if not signature.inputs and torch.float32 not in dtypes:
                 dtypes.discard(None)
             plan[:] = (
@@ -60,6 +59,7 @@ def check_for(signature: Signature) -> Check | None:
                 dtypes,
                 limits.highest_rank,
                 bool(limits.on_internal_format or limits.conditions),
+                [condition for condition in limits.conditions if not condition.on_internal_format],
             )
         call = signature.bind(args, kwargs)
         if signature.family in torch_operators.COPIES:
@@ -69,8 +69,8 @@ def check_for(signature: Signature) -> Check | None:
             plan[1].check(call, outs)
 
     def check(args: tuple[Any, ...], kwargs: Arguments) -> None:
-        chip, _, dtypes, rank, formats = plan
-        if chip is not state.chip or kwargs.get("dtype") not in dtypes or signature.outs:
+        chip, _, dtypes, rank, formats, conditions = plan
+        if chip is not state.chip or conditions or kwargs.get("dtype") not in dtypes or signature.outs:
             return check_fully(args, kwargs)
         if formats and state.switches.jit_compile:
             return check_fully(args, kwargs)
@@ -116,16 +116,19 @@ def _as_allocated(result: Tensor) -> Tensor:
 
 def _whole(qualified_name: str, hides_parts: bool) -> Callable[..., Any]:
     @functools.cache
-    def built() -> tuple[Any, Any]:
-        operator = find_operator(qualified_name)
-        return operator, check_for(Signature(operator))
+    def built() -> tuple[Any, Any, bool]:
+        signature = Signature(find_operator(qualified_name))
+        return signature.operator._op_dk, check_for(signature), not signature.written
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        operator, check = built()
+        run, check, allocates = built()
         check(args, kwargs)
-        with reporting.collect_findings() if hides_parts else contextlib.nullcontext():
-            result = operator._op_dk(_COMPOSITE, *args, **kwargs)
-        return _as_allocated(result) if type(result) is Tensor and not operator._schema.is_mutable else result
+        if hides_parts:
+            with reporting.collect_findings():
+                result = run(_COMPOSITE, *args, **kwargs)
+        else:
+            result = run(_COMPOSITE, *args, **kwargs)
+        return _as_allocated(result) if allocates and type(result) is Tensor else result
 
     return kernel
 

@@ -90,7 +90,8 @@ class Timeline:
 
     def times(self) -> Times:
         """Return how far everything has come once the work so far has ended."""
-        reached = {other: time for other, time in list(self.seen.items()) if time > other.done} | {self: clock.now}
+        reached = {other: time for other, time in list(self.seen.items()) if time > other.done} if self.seen else {}
+        reached[self] = clock.now
         clock.now += 1
         return reached
 
@@ -213,7 +214,11 @@ def host_waits(caller: str, mark: Mark) -> None:
                 f"{caller} would hang a card: it waits for {mark.timeline.name}, which is stopped at "
                 f"{mark.timeline.stopped_at}."
             )
-    for timeline, time in (mark.times or {}).items():
+    host_has_seen(mark.times or {})
+
+
+def host_has_seen(times: Times) -> None:
+    for timeline, time in times.items():
         timeline.done = max(timeline.done, time)
         if crowded and timeline.last <= time and not timeline.backlog:
             crowded.pop(timeline, None)

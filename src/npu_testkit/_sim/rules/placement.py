@@ -22,6 +22,9 @@ def runs_on_host(signature: Signature, arguments: Arguments) -> bool:
 
 def common_card(signature: Signature, arguments: Arguments) -> int | None:
     """Return the operands' card. Refuse a second one, and host tensors except as scalars and as indices."""
+    cards = {tensor.get_device() for tensor in tensors_in(*map(arguments.get, signature.tensors))}
+    if len(cards) < 2 and -1 not in cards:
+        return cards.pop() if cards else None
     found: list[tuple[str, torch.device]] = []
     for name in signature.tensors:
         any_host_tensor = name in _HOST_BY_DESIGN or (name == "indices" and signature.family in _INDEXING)
