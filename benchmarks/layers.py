@@ -1,8 +1,9 @@
 """Time and peak memory of compare_layers, beside one CPU training step plus one device step, at 12 and 120 layers.
 
 Each of the three is measured in a process of its own, and "steps" is the sum of the two steps. Time is CPU time,
-the better of two runs. Memory is the growth of the peak resident size from before the model is built to the end of the
-first run. So it is meaningful where the device's memory is the host's: on the simulator, under Linux.
+the best of at least two runs and two seconds. Memory is the growth of the peak resident size from before the model is
+built to the end of the first run. So it is meaningful where the device's memory is the host's: on the simulator, under
+Linux.
 """
 
 from __future__ import annotations
@@ -71,7 +72,7 @@ def measure(model, depth, work):
     before = resident_bytes("VmRSS")
     run = prepare(*MODELS[model](int(depth)))
     seconds, peaks = [], []
-    for _ in range(2):
+    while len(seconds) < 2 or sum(seconds) < 2:
         start = time.process_time()
         run()
         seconds.append(time.process_time() - start)
