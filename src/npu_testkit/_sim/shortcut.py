@@ -13,17 +13,17 @@ from npu_testkit._base.operands import HALVES, map_tensors
 from npu_testkit._sim import memory, one_stream, state
 from npu_testkit._sim.kernel import Body
 from npu_testkit._sim.limits import guard
-from npu_testkit._sim.limits.kinds import ALL_DTYPES, breaks
+from npu_testkit._sim.limits.kinds import ALL_DTYPES, Condition, breaks
 from npu_testkit._sim.limits.torch_operators import HIGHEST_RANK
 from npu_testkit._sim.ordering import footprints, races, timelines
 from npu_testkit._sim.rules import formats, precision, results
-from npu_testkit._sim.signature import Signature, Step
+from npu_testkit._sim.signature import Arguments, Signature, Step
 from npu_testkit._sim.transfer import Transfer
 
 _NO_LIMITS = None, {None, *ALL_DTYPES}, 1 << 30, None, ()
 _NOT_TENSORS = frozenset({int, float, bool, type(None)})
 # torch's function takes the operator's arguments, and gives one plain tensor of no higher rank than its operands.
-_SIMPLE = ("_softmax", "addmm", "amax", "bmm", "cat", "mean", "mm", "sum")
+_SIMPLE = ("_softmax", "addmm", "amax", "argmax", "bmm", "cat", "cumsum", "index_select", "mean", "mm", "sum")
 
 
 def applies_to(signature: Signature) -> bool:
@@ -49,7 +49,8 @@ def _quickest_binding(signature: Signature) -> Callable[..., Any]:
         and operator.namespace == "aten"
         and operator._overloadname in ("default", "Tensor", "dim", "dim_IntList")
     ):
-        return getattr(torch._C._VariableFunctions, signature.name, operator._op)
+        bindings = torch._C.TensorBase if signature.written else torch._C._VariableFunctions
+        return getattr(bindings, signature.name, operator._op)
     return operator._op
 
 
@@ -81,7 +82,11 @@ def build(signature: Signature, step: Step, check: Any, general: Body, unchecked
     plan = check.plan if check else None
     places_among = [[each for each in positions if each < count] for count in range(len(signature.positional) + 1)]
 
-    def adopt(result: Tensor, card: int, at: races.Stamp) -> Tensor:
+    # These two stand apart, since a closure inside `run` would slow every call of it.
+    def breaks_one(conditions: Iterable[Condition], call: Arguments) -> bool:
+        return any(breaks(each, call) for each in conditions)
+
+    def adopt(card: int, at: races.Stamp, result: Tensor) -> Tensor:
         if result.layout is not torch.strided or result.is_quantized or result.is_nested:
             return Transfer().to_device(result, card)
         return memory.adopt(result.contiguous() if packs else result, card, at)
@@ -106,7 +111,7 @@ def build(signature: Signature, step: Step, check: Any, general: Body, unchecked
             operands, places = hosts, places_among[len(args)]
         for position in places:
             value = operands[position]
-            if type(value) in _NOT_TENSORS:
+            if position and type(value) in _NOT_TENSORS:
                 continue
             try:
                 held = value.untyped_storage()._npu_memory
@@ -143,7 +148,7 @@ def build(signature: Signature, step: Step, check: Any, general: Body, unchecked
             return general(*args, **kwargs)
         defaults[card].latest = at
         if conditions and not needs_check:
-            needs_check = any(breaks(each, signature.bind(args, kwargs)) for each in conditions)
+            needs_check = breaks_one(conditions, signature.bind(args, kwargs))
         if needs_check and check is not None:
             check(args, kwargs)
         try:
@@ -159,10 +164,10 @@ def build(signature: Signature, step: Step, check: Any, general: Body, unchecked
             if gives_plain and type(result) is Tensor and result.is_contiguous():
                 return adopt_packed(result, card, at)
             if type(result) is not Tensor:
-                return map_tensors(lambda each: adopt(each, card, at), result)
+                return map_tensors(functools.partial(adopt, card, at), result)
             if check and result.dim() > HIGHEST_RANK:
                 guard.check_result(signature, args, result)
-            return adopt(result, card, at)
+            return adopt(card, at, result)
         return unchecked(*args, **kwargs)  # Ascend may accept what the CPU refused; if not, this raises it again
 
     return run
