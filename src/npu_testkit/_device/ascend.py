@@ -95,6 +95,11 @@ class AscendBackend(Backend):
 
 
 class SimulatedBackend(AscendBackend):
+    def allocations(self) -> int:
+        from npu_testkit._sim import machine, usage
+
+        return usage.of_card[machine.chosen.card].blocks().allocated
+
     def synchronize(self) -> None:
         from npu_testkit._sim.ordering import timelines
 

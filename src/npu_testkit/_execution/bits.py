@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,8 @@ def same_bits(first: torch.Tensor, second: torch.Tensor, *, any_nan: bool = Fals
     if ours.shape == theirs.shape and _are_equal(ours, theirs):
         return True
     if not (any_nan and first.is_floating_point() and ours.shape == theirs.shape):
+        return False
+    if not math.isnan(on_host(first).flatten()[int((ours != theirs).argmax())].item()):
         return False
     return bool(((ours == theirs) | (on_host(first).isnan() & on_host(second).isnan()).numpy()).all())
 

@@ -60,12 +60,9 @@ def _promote(operator: Any, proceed: Proceed, args: list[Any], kwargs: dict[str,
     return proceed(*map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, args), **kwargs)
 
 
-@contextlib.contextmanager
-def computing_in(dtypes: Dtypes) -> Iterator[None]:
-    """Set the CPU up for a run with these conversions. With none, it autocasts as the device does."""
-    with contextlib.ExitStack() as stack:
-        if dtype := autocast_dtype():
-            stack.enter_context(torch.autocast("cpu", dtype, enabled=not dtypes))
-        if dtypes is PROMOTING:
-            stack.enter_context(Interceptor(_promote))
-        yield
+def computing_in(dtypes: Dtypes) -> Iterator[contextlib.AbstractContextManager[object]]:
+    """Yield the contexts that set the CPU up for these conversions. With none, it autocasts as the device does."""
+    if dtype := autocast_dtype():
+        yield torch.autocast("cpu", dtype, enabled=not dtypes)
+    if dtypes is PROMOTING:
+        yield Interceptor(_promote)

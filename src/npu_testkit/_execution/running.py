@@ -233,20 +233,28 @@ class Run:
     def entered(self) -> Iterator[None]:
         """Put in place what the copy needs while its code runs."""
         with leaving_no_mode(), contextlib.ExitStack() as stack:
-            stack.enter_context(running_as(on_device=self._on_device))
-            stack.enter_context(self.holding())
-            if self._on_device:
-                stack.enter_context(self._case.port())
-            else:
-                stack.enter_context(refuse_collectives("reference"))
-                stack.enter_context(computing_in(self._setting.dtypes))
-            if self._case.is_test and self._setting.dtypes:
-                stack.enter_context(Widening(self._setting, self.record.widened))
-            stack.enter_context(caches.private(self._case.reach[self._on_device], self._cached))
-            stack.enter_context(self._setting.context())
+            for context in self._contexts():
+                if type(context) is not contextlib.nullcontext:
+                    stack.enter_context(context)
             yield
         if self._on_device:
             backend().synchronize()
+
+    def _contexts(self) -> Iterator[contextlib.AbstractContextManager[object]]:
+        """Each is made once those before it are entered."""
+        yield running_as(on_device=self._on_device)
+        if self._captured:
+            yield self.holding()
+        if self._on_device:
+            yield self._case.port()
+        else:
+            yield refuse_collectives("reference")
+            yield from computing_in(self._setting.dtypes)
+        if self._case.is_test and self._setting.dtypes:
+            yield Widening(self._setting, self.record.widened)
+        if (reach := self._case.reach[self._on_device]).places:
+            yield caches.private(reach, self._cached)
+        yield self._setting.context()
 
     def _note_undefined(self, label: str, tensor: torch.Tensor) -> None:
         if not self._on_device and (mask := mask_of(tensor)) is not None:

@@ -7,7 +7,8 @@ import torch
 
 def sample(tensor: torch.Tensor, size: int) -> torch.Tensor:
     """Return about `size` evenly spaced values. The step is odd, so as not to fall in line with rows or blocks."""
-    return tensor.flatten()[:: tensor.numel() // size | 1]
+    step = tensor.numel() // size | 1
+    return tensor.flatten()[::step] if step > 1 else tensor.flatten()
 
 
 def typical_size(tensor: torch.Tensor) -> float:

@@ -142,7 +142,8 @@ class Search:
         if self.subject.launches.kernels and not selection.names("formats"):
             chosen = [(probe, _unless_blocked(probe, variant)) for probe, variant in chosen]
         # Crossed variants come last: they add nothing if either half fails by itself.
-        self._run(sorted(chosen, key=lambda pair: bool(pair[1].crossed)))
+        if chosen:
+            self._run(sorted(chosen, key=lambda pair: bool(pair[1].crossed)))
 
     def _run(self, variants: Sequence[tuple[str, Variant]]) -> None:
         with contextlib.closing(Progress("probes", len(variants), shown=len(variants) > 1)) as progress:

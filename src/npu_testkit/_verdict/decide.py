@@ -12,7 +12,6 @@ from npu_testkit._compare.pairs import Pairing
 from npu_testkit._compare.result import LeafComparison, Weakness
 from npu_testkit._compare.standard import Standard
 from npu_testkit._compare.standards.linear import Default, Exact
-from npu_testkit._execution.bits import same_bits
 from npu_testkit._execution.case import Rules
 from npu_testkit._verdict import distributions, glance, measures, thresholds
 from npu_testkit._verdict.errors import Errors
@@ -105,10 +104,10 @@ def _agrees(value: Value, expected: torch.Tensor | None, standard: Standard, *, 
 
 
 def _by_values(evidence: Evidence, standard: Standard, rules: Rules) -> Verdict:
-    value, cpu = evidence.value, evidence.value.cpu
+    value = evidence.value
     # At the device's dtype the comparison is of bits, and so the cheapest.
     by_noise = is_default(value, standard)
-    is_cpus = by_noise and cpu is not None and (cpu is value.actual or same_bits(cpu, value.actual))
+    is_cpus = by_noise and value.has_cpus_bits
     # Flipped steps may each be on an edge, and yet all fall on one side.
     if evidence.unflipped is None and _agrees(value, value.truth, standard, only_rounded=is_cpus):
         return Verdict(True, evidence.steered_by)

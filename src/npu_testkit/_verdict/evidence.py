@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 
 from npu_testkit._base.walker import map_leaves
 from npu_testkit._compare.result import Weakness
-from npu_testkit._execution.bits import on_host
+from npu_testkit._compare.scale import lower_quantile
+from npu_testkit._execution.bits import on_host, same_bits
 from npu_testkit._execution.copying import is_dense
 from npu_testkit._execution.sampling import sample
 from npu_testkit._verdict import measures
@@ -61,6 +64,10 @@ class Value:
     is_cpus_own: bool = False
     usual: float = 0.0
 
+    @cached_property
+    def has_cpus_bits(self) -> bool:
+        return self.cpu is not None and (self.cpu is self.actual or same_bits(self.cpu, self.actual))
+
     def against(self, expected: torch.Tensor | None) -> torch.Tensor:
         """Return a reference's result in a dtype that holds the device's, with what is undefined filled in."""
         assert expected is not None
@@ -80,10 +87,11 @@ def updated_input(result: torch.Tensor, inputs: Iterable[torch.Tensor]) -> torch
     """Return the input that a result is a small update of, as an optimizer's new parameters are of the old ones."""
     alike = (each for each in inputs if is_dense(each) and each.is_floating_point() and each.shape == result.shape)
     for given in alike if result.is_floating_point() and result.numel() >= FEWEST else ():
-        new, old = (sample(each.detach(), 256).cpu().double() for each in (result, given))
-        changes = measures.finite(new - old).abs()
-        if 2 * changes.count_nonzero() > len(new) and changes.mean() < UPDATE * measures.finite(old).abs().median():
-            return on_host(given)
+        new, old = (sample(each.detach(), 256).cpu().double().numpy() for each in (result, given))
+        with np.errstate(all="ignore"):
+            changes, sizes = (np.where(np.isfinite(each), np.abs(each), 0) for each in (new - old, old))
+            if 2 * np.count_nonzero(changes) > len(new) and changes.mean() < UPDATE * lower_quantile(sizes, 1 / 2):
+                return on_host(given)
     return None
 
 

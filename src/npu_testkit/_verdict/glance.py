@@ -23,11 +23,10 @@ _HEAVIEST = 2.0  # times the typical value: a heavier line may hold masks, which
 
 def is_rounded(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     """No result can be better. A sample nearly always says no, and one of zeros may hide an underflow."""
-    got, wanted = sample(actual, 1024), sample(expected, 1024)
-    if not same_bits(got, wanted.to(got.dtype), any_nan=True):
-        return False
-    is_same = same_bits(actual, expected.to(actual.dtype), any_nan=True)
-    return is_same and bool((got != 0).any() or (actual != 0).any() or not (expected != 0).any())
+    pairs = [(sample(actual, 1024), sample(expected, 1024))] if actual.numel() > _SAMPLE else []
+    pairs.append((actual, expected))
+    is_same = all(same_bits(got, wanted.to(got.dtype), any_nan=True) for got, wanted in pairs)
+    return is_same and (any((got != 0).any() for got, _ in pairs) or not (expected != 0).any())
 
 
 def is_near(actual: torch.Tensor, expected: torch.Tensor, slack: float = 1.0) -> bool:
@@ -44,47 +43,56 @@ def is_near(actual: torch.Tensor, expected: torch.Tensor, slack: float = 1.0) ->
     got, wanted = (sample(each, _SAMPLE).double().numpy() / scale for each in (actual, expected))
     with np.errstate(all="ignore"):
         is_even = least * deviation < _COARSEST and _is_even(got - wanted, wanted, deviation, least + cancelling, slack)
-    return is_even and _is_small(as_rows(actual), as_rows(expected), scale, deviation * slack, least)
+        return is_even and _is_small(as_rows(actual), as_rows(expected), scale, deviation * slack, least)
 
 
 def _is_even(errors: Values, wanted: Values, deviation: float, least: float, slack: float) -> bool:
     """Small values may take errors from large neighbours, but only as many as cancel by chance."""
     sizes, outwards = np.abs(wanted), errors * np.copysign(1, wanted)
-    relative = np.nan_to_num(outwards / (sizes + least)).clip(-1 / 4, 1 / 4)
-    leaning = np.nansum(outwards * (sizes > 0) / (sizes.clip(min=max(least, 1 / 2)) * deviation)) / len(errors)
-    lost = np.sign(relative[(np.abs(relative) > 1 / 8) & (sizes > 0)])  # as in a tail that is cut off
-    is_spread = np.abs(relative).mean() <= thresholds.SPREAD * deviation * slack**2
-    is_lost = abs(lost.sum()) > thresholds.REPEATED * math.sqrt(len(lost))
-    return bool(is_spread and not is_lost and abs(leaning) <= 1 / 2 + 2 / math.sqrt(len(errors)))
+    relative, leaning = outwards / (sizes + least), outwards / np.maximum(sizes, max(least, 1 / 2))
+    spread, counts = np.minimum(np.abs(relative), 1 / 4), (sizes > 0) & ~np.isnan(leaning)
+    lost = np.sign(relative[(spread > 1 / 8) & counts])  # as in a tail that is cut off
+    return bool(
+        spread[spread > 0].sum() <= thresholds.SPREAD * deviation * slack**2 * len(errors)
+        and abs(lost.sum()) <= thresholds.REPEATED * math.sqrt(len(lost))
+        and abs(leaning[counts].sum()) / deviation <= len(errors) / 2 + 2 * math.sqrt(len(errors))
+    )
 
 
-def _in_its_units(squares: torch.Tensor, scale: float, dtype: torch.dtype) -> torch.Tensor:
+def _in_its_units(squares: Values, scale: float, dtype: torch.dtype) -> Values:
     """In fp32 a light line may be what is left of typical terms, unless it is in other units."""
-    lost = (squares * thresholds.UNITS_APART**2).clamp(max=(scale / 2) ** 2)
-    return squares.maximum(lost) if dtype.itemsize > 2 else squares
+    lost = np.minimum(squares * thresholds.UNITS_APART**2, (scale / 2) ** 2)
+    return np.maximum(squares, lost) if dtype.itemsize > 2 else squares
 
 
 def _is_small(actual: torch.Tensor, expected: torch.Tensor, scale: float, deviation: float, least: float) -> bool:
+    """numpy costs less for each call than torch, and its `einsum` sums faster than its `sum`."""
     (rows, columns), form, dtype = actual.shape, actual.dtype, torch.promote_types(actual.dtype, torch.float32)
     if not 1e-6 < scale < 1e9:  # squares would leave the range of fp32
         actual, expected, scale = actual.to(dtype) / scale, expected / scale, 1
     floor, heaviest = max(least**2, 1e-24) * scale**2, (_HEAVIEST * scale) ** 2
-    by_column = torch.full((), heaviest * (columns >= SHORTEST_LINE), dtype=dtype, device="cpu")
+    some = np.square(expected[:: rows // 64 | 1].to(dtype).numpy())
+    by_column = np.full(1, heaviest * (columns >= SHORTEST_LINE), some.dtype)
     if rows >= SHORTEST_LINE:
-        by_column = expected[:: rows // 64 | 1].to(dtype).square().nan_to_num_(0, 0).mean(0).clamp(max=heaviest)
+        some[~np.isfinite(some)] = 0
+        by_column = np.minimum(np.einsum("rc->c", some) / len(some), heaviest)
     in_row, in_column = ((deviation * (GLANCE.element if n < FEWEST else GLANCE.line)) ** 2 for n in (columns, rows))
-    at_once, column_sums = max(_BLOCK // columns, 1), torch.zeros(columns, device="cpu")
+    at_once, column_sums = max(_BLOCK // columns, 1), np.zeros(columns, some.dtype)
     by_column = _in_its_units(by_column + floor, scale, form)
-    for got, wanted in zip(actual.split(at_once), (part.to(dtype) for part in expected.split(at_once)), strict=True):
-        shares, sizes = (wanted - got).square_(), wanted.square()
-        if not math.isfinite((by_row := sizes.mean(1, True)).sum()):
-            agreed = (got == wanted) | (got.isnan() & wanted.isnan())
-            shares = shares.masked_fill_(sizes.isinf(), math.nan).masked_fill_(agreed, 0)
-            by_row = sizes.masked_fill_(agreed, 0).mean(1, True)
-        by_row = _in_its_units(by_row + floor, scale, form)
-        shares /= sizes.add_(by_row.minimum(by_column) if columns >= SHORTEST_LINE else by_column)
-        if not (float(shares.amax()) <= (GLANCE.element * deviation) ** 2 and float(shares.mean(1).amax()) <= in_row):
+    for start in range(0, rows, at_once):
+        got, wanted = (each[start : start + at_once].to(dtype).numpy() for each in (actual, expected))
+        shares, sizes = wanted - got, np.square(wanted)
+        shares *= shares
+        if not math.isfinite((row_sums := np.einsum("rc->r", sizes)).sum()):
+            agreed = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
+            shares[np.isinf(sizes)] = math.nan
+            shares[agreed] = sizes[agreed] = 0
+            row_sums = np.einsum("rc->r", sizes)
+        by_row = _in_its_units(row_sums[:, None] / columns + floor, scale, form)
+        sizes += np.minimum(by_row, by_column) if columns >= SHORTEST_LINE else by_column
+        shares /= sizes
+        worst_row = np.einsum("rc->r", shares).max() / columns
+        if not (shares.max() <= (GLANCE.element * deviation) ** 2 and worst_row <= in_row):
             return False
-        column_sums += shares.sum(0)
-    means = column_sums / rows
-    return float(means.mean()) <= (GLANCE.whole * deviation) ** 2 and float(means.max()) <= in_column
+        column_sums += np.einsum("rc->c", shares)
+    return bool(column_sums.mean() / rows <= (GLANCE.whole * deviation) ** 2 and column_sums.max() / rows <= in_column)

@@ -31,9 +31,9 @@ def look(value: Value, rules: Rules, *, trusted: bool = False) -> LeafComparison
 
     A `trusted` truth needs no test of whether it is the same function as the reference at the device's dtype.
     """
-    if value.truth is None or (not trusted and is_suspect(value)):
+    if value.truth is None or not (verdict := decide(Evidence(value), rules)).passed:
         return None
-    return _leaf(value, value, verdict, rules) if (verdict := decide(Evidence(value), rules)).passed else None
+    return _leaf(value, value, verdict, rules) if trusted or not is_suspect(value, verdict) else None
 
 
 def judge(values: Mapping[K, Value], subject: Subject, rules: Rules) -> dict[K, LeafComparison]:

@@ -18,7 +18,7 @@ from npu_testkit._execution.sampling import sample
 from npu_testkit._execution.setting import Perturbation, Setting
 from npu_testkit._verdict.choices import Choice, Decide, choosing
 from npu_testkit._verdict.decide import hold
-from npu_testkit._verdict.evidence import Value
+from npu_testkit._verdict.evidence import Value, Verdict
 from npu_testkit._verdict.same_function import Casts, DtypeUse
 from npu_testkit._verdict.subject import Results, Subject
 from npu_testkit._verdict.thresholds import ROUNDING, rounding
@@ -37,11 +37,13 @@ def find_truth(conversions: Iterable[Dtypes], run: Callable[[Dtypes], T | None])
     return None, {}
 
 
-def is_suspect(value: Value) -> bool:
+def is_suspect(value: Value, passing: Verdict) -> bool:
     """Tell whether the truth may have overflowed, or be another function than the reference at the device's dtype."""
     if value.truth is not None and value.truth.dtype == torch.float16:
         return True
-    return value.cpu is not value.actual and _is_apart(value)
+    # A result with the CPU's bits that needed no allowance has shown that the CPU is near the truth.
+    is_shown = value.has_cpus_bits and (value.cpu is value.actual or not passing.allowance)
+    return not is_shown and _is_apart(value)
 
 
 def _is_apart(value: Value) -> bool:

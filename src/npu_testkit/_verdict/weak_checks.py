@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 from collections.abc import Iterator
 
 import torch
@@ -18,7 +19,7 @@ from npu_testkit._execution.record import Record
 from npu_testkit._execution.running import watch
 from npu_testkit._execution.tensor_hooks import unrun_hooks
 from npu_testkit._verdict.contract import is_opaque
-from npu_testkit._verdict.measures import is_inexact, real
+from npu_testkit._verdict.measures import is_inexact
 from npu_testkit._verdict.reference import Reference
 from npu_testkit._verdict.trial import Outcome
 
@@ -68,7 +69,7 @@ def ran_same_operators(case: Case) -> bool:
 
 def lacks_numbers(value: torch.Tensor) -> str:
     """Return what to say of a result that is all NaN or infinite, which most wrong kernels would give too."""
-    if not is_inexact(value) or not value.numel() or real(value[(0,) * value.dim()]).isfinite().all():
+    if not is_inexact(value) or not value.numel() or cmath.isfinite(value[(0,) * value.dim()].item()):
         return ""
     kind = "NaN" if value.isnan().all() else "infinite or NaN"
     has_numbers = (value if value.is_complex() else value.double()).isfinite().any()
