@@ -111,7 +111,7 @@ def _build(qualified_name: str, build: Callable[[Signature], Body]) -> Body:
     elif qualified_name == "aten::_to_copy":
         entry = shortcut.build_copy(signature, check, general, run)
     elif qualified_name == "aten::_local_scalar_dense":
-        entry = shortcut.build_item(general)
+        entry = shortcut.build_item(signature, general)
     tracing.hide(entry)
     _entries[qualified_name].__setstate__((entry, (), {}, None))  # type: ignore[attr-defined]
     return entry

@@ -13,14 +13,13 @@ from npu_testkit._base.operands import HALVES, map_tensors
 from npu_testkit._sim import memory, one_stream, state
 from npu_testkit._sim.kernel import Body
 from npu_testkit._sim.limits import guard
-from npu_testkit._sim.limits.kinds import ALL_DTYPES, Condition, breaks
+from npu_testkit._sim.limits.kinds import Condition, breaks
 from npu_testkit._sim.limits.torch_operators import HIGHEST_RANK
 from npu_testkit._sim.ordering import footprints, races, timelines
 from npu_testkit._sim.rules import formats, precision, results
 from npu_testkit._sim.signature import Arguments, Signature, Step
 from npu_testkit._sim.transfer import Transfer
 
-_NO_LIMITS = None, {None, *ALL_DTYPES}, 1 << 30, None, ()
 _NOT_TENSORS = frozenset({int, float, bool, type(None)})
 # torch's function takes the operator's arguments, and gives one plain tensor of no higher rank than its operands.
 _SIMPLE = ("_softmax", "addmm", "amax", "argmax", "bmm", "cat", "cumsum", "index_select", "mean", "mm", "sum")
@@ -79,7 +78,7 @@ def build(signature: Signature, step: Step, check: Any, general: Body, unchecked
     gives_plain = is_one_loop or signature.name in _SIMPLE
     packs = results.are_contiguous(signature)
     any_autocast, adopt_packed = torch._C._is_any_autocast_enabled, memory.adopt_packed
-    plan = check.plan if check else None
+    plan = check.plan if check else guard.Plan()
     places_among = [[each for each in positions if each < count] for count in range(len(signature.positional) + 1)]
 
     # These two stand apart, since a closure inside `run` would slow every call of it.
@@ -96,12 +95,12 @@ def build(signature: Signature, step: Step, check: Any, general: Body, unchecked
             return general(*args, **kwargs)
         if not is_one_loop and any_autocast() and torch.is_autocast_enabled("cpu"):
             return general(*args, **kwargs)
-        chip, _, safe_dtypes, safe_rank, _, conditions = plan or (state.chip, *_NO_LIMITS)
-        needs_check = chip is not state.chip or None not in safe_dtypes
+        is_stale, safe_dtypes, safe_rank = check and plan.chip is not state.chip, plan.safe_dtypes, plan.safe_rank
+        needs_check = is_stale or None not in safe_dtypes
         if kwargs:
             if "memory_format" in kwargs:
                 return general(*args, **kwargs)
-            needs_check = chip is not state.chip or kwargs.get("dtype") not in safe_dtypes
+            needs_check = is_stale or kwargs.get("dtype") not in safe_dtypes
         card: Any = None
         hosts, last_dtype, has_halves, at = [*args], None, False, stamp(label, 2)
         if is_list:
@@ -147,8 +146,8 @@ def build(signature: Signature, step: Step, check: Any, general: Body, unchecked
         if card is None:
             return general(*args, **kwargs)
         defaults[card].latest = at
-        if conditions and not needs_check:
-            needs_check = breaks_one(conditions, signature.bind(args, kwargs))
+        if plan.conditions and not needs_check:
+            needs_check = breaks_one(plan.conditions, signature.bind(args, kwargs))
         if needs_check and check is not None:
             check(args, kwargs)
         try:
@@ -189,10 +188,12 @@ def build_copy(signature: Signature, check: Any, general: Body, unchecked: Body)
     return run
 
 
-def build_item(general: Body) -> Body:
+def build_item(signature: Signature, general: Body) -> Body:
+    item = signature.operator._op
+
     def run(tensor: Tensor) -> Any:
         host = _read_back(tensor)
-        return general(tensor) if host is None else torch.ops.aten._local_scalar_dense.default._op(host)
+        return general(tensor) if host is None else item(host)
 
     return run
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from npu_testkit._base.chips import Chip
 from npu_testkit._base.operands import tensors_in
 from npu_testkit._sim import memory, state, tracing
 from npu_testkit._sim.limits import operator_limits, reporting, torch_operators
-from npu_testkit._sim.limits.kinds import ALL_DTYPES
+from npu_testkit._sim.limits.kinds import ALL_DTYPES, Condition
 from npu_testkit._sim.limits.operator_limits import OperatorLimits, in_internal_format
 from npu_testkit._sim.signature import Arguments, Signature, find_operator
 
@@ -38,39 +39,53 @@ def limits_of(signature: Signature, chip: Chip) -> OperatorLimits:
     )
 
 
+class Plan:
+    """What cannot break an operator's limits on `chip`. Until it is made for one, it has no limits.
+
+    Attributes:
+        safe_dtypes: None stands for a call with no `dtype=`.
+        minds_formats: An operand in an internal format may break a limit.
+        conditions: Those that any call may break.
+    """
+
+    limits: OperatorLimits
+
+    def __init__(self) -> None:
+        self.chip: Chip | None = None
+        self.safe_dtypes, self.safe_rank, self.minds_formats = {None, *ALL_DTYPES}, sys.maxsize, False
+        self.conditions: list[Condition] = []
+
+    def make(self, signature: Signature, chip: Chip) -> None:
+        limits = self.limits = limits_of(signature, chip)
+        dtypes = {None, *(ALL_DTYPES - limits.by_dtype.keys())}
+        if not signature.inputs and torch.float32 not in dtypes:
+            dtypes.discard(None)
+        self.safe_dtypes, self.safe_rank = dtypes, limits.highest_rank
+        self.minds_formats = bool(limits.on_internal_format or limits.conditions)
+        self.conditions = [condition for condition in limits.conditions if not condition.on_internal_format]
+        self.chip = chip  # last, so that no other thread uses half a plan
+
+
 def check_for(signature: Signature) -> Check | None:
     """Return what a device kernel calls first, with its own arguments; None for an operator that has no limits."""
     alias = next((result.alias_info for result in signature.operator._schema.returns), None)
     if signature.family in torch_operators.WITHOUT_KERNEL or (alias is not None and not alias.is_write):
         return None
-    # A chip and its limits; then the dtypes and the rank that cannot break one, whether formats can, and the
-    # conditions that any call can break.
-    plan: list[Any] = [None, None, (), 0, False, ()]
+    plan = Plan()
 
     def check_fully(args: tuple[Any, ...], kwargs: Arguments) -> None:
-        if plan[0] is not state.chip:
-            limits = limits_of(signature, state.chip)
-            dtypes = {None, *(ALL_DTYPES - limits.by_dtype.keys())}
-            if not signature.inputs and torch.float32 not in dtypes:
-                dtypes.discard(None)
-            plan[:] = (
-                state.chip,
-                limits,
-                dtypes,
-                limits.highest_rank,
-                bool(limits.on_internal_format or limits.conditions),
-                [condition for condition in limits.conditions if not condition.on_internal_format],
-            )
+        if plan.chip is not state.chip:
+            plan.make(signature, state.chip)
         call = signature.bind(args, kwargs)
         if signature.family in torch_operators.COPIES:
-            _check_copy(plan[1], call)
+            _check_copy(plan.limits, call)
         else:
             outs = tensors_in(*(call.pop(name, None) for name in signature.outs))
-            plan[1].check(call, outs)
+            plan.limits.check(call, outs)
 
     def check(args: tuple[Any, ...], kwargs: Arguments) -> None:
-        chip, _, dtypes, rank, formats, conditions = plan
-        if chip is not state.chip or conditions or kwargs.get("dtype") not in dtypes or signature.outs:
+        dtypes, rank, formats = plan.safe_dtypes, plan.safe_rank, plan.minds_formats
+        if plan.chip is not state.chip or plan.conditions or kwargs.get("dtype") not in dtypes or signature.outs:
             return check_fully(args, kwargs)
         if formats and state.switches.jit_compile:
             return check_fully(args, kwargs)
