@@ -335,6 +335,13 @@ def unstable_softmax(broken, x):
     return powers / powers.sum(-1, keepdim=True)
 
 
+@plant(lambda x: F.layer_norm(x, x.shape[-1:]), ROWS, "values", "only with a large mean in argument 0")
+def variance_from_the_sum_of_squares(broken, x):
+    mean = x.mean(-1, keepdim=True)
+    squares = x.square() - mean.square() if broken else (x - mean).square()
+    return (x - mean) * (squares.mean(-1, keepdim=True) + 1e-5).rsqrt()
+
+
 @plant(rms_norm, HALF_ROWS, "values", "only with large values")
 def squares_overflow_in_fp16(broken, x):
     squares = x.square().float() if broken else x.float().square()

@@ -23,7 +23,7 @@ from npu_testkit._probes.safety import (
     refuse_racing_writes,
 )
 from npu_testkit._probes.variant import Subject, Variant
-from npu_testkit._verdict.thresholds import ROUNDING
+from npu_testkit._verdict.thresholds import FEWEST, ROUNDING
 
 _OFFSETS = {"2^24": 2**24 + 1, "2^31": 2**31 + 1, "2^53": 2**53 + 1}
 _ONE_BY_ONE = 4
@@ -60,6 +60,11 @@ _SPECIAL = {
 }
 
 
+def _extreme(case: Case, values: dict[str, torch.Tensor], **changes: Any) -> Case:
+    undefined = _undefined_once_overflowed if case.is_test else _undefined_beyond_the_truth  # a test has no wide run
+    return case.with_values(values, extreme=True, undefined=undefined, **changes)
+
+
 def _scaled(case: Case, names: list[str], fp16_peak: float, peak: float, **changes: Any) -> Case:
     """Return the case with each of these tensors scaled so that its largest magnitude is the peak."""
     values = {}
@@ -68,8 +73,15 @@ def _scaled(case: Case, names: list[str], fp16_peak: float, peak: float, **chang
         largest = float(given.abs().nan_to_num(0, 0, 0).max()) or 1.0
         factor = (fp16_peak if given.dtype == torch.float16 else peak) / largest
         values[name] = (given.double() * factor).to(given.dtype)
-    undefined = _undefined_once_overflowed if case.is_test else _undefined_beyond_the_truth  # a test has no wide run
-    return case.with_values(values, extreme=True, undefined=undefined, **changes)
+    return _extreme(case, values, **changes)
+
+
+def _with_large_mean(case: Case, name: str) -> Case:
+    """Rounding the input then loses a third of its bits, and a variance from the sum of squares two thirds."""
+    given = on_host(case.inputs[name])
+    spread = given.double().nan_to_num(0, 0, 0).std()
+    shifted = (given.double() + spread / ROUNDING[given.dtype] ** (1 / 3)).to(given.dtype)
+    return _extreme(case, {name: shifted}, gradients=False)
 
 
 def _with_special(tensor: torch.Tensor, special: float) -> torch.Tensor:
@@ -100,6 +112,9 @@ def _magnitudes(case: Case, names: list[str]) -> Iterator[Variant]:
         small = [name for name in members if name in may_be_tiny]
         skipped = "" if small else "log-probabilities are never all tiny"
         yield Variant("tiny", f"tiny values in {target}", _scaled(case, small, 1 / large, large**-3), skipped=skipped)
+    for name in names[:_ONE_BY_ONE]:
+        if name in may_be_tiny and case.inputs[name].numel() >= FEWEST:
+            yield Variant("large", f"a large mean in {name}", _with_large_mean(case, name))
 
 
 def _specials(case: Case, names: list[str]) -> Iterator[Variant]:
