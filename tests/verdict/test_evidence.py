@@ -205,3 +205,17 @@ def test_a_step_that_cannot_flip_costs_a_hopeless_fault_no_runs():
         return len(calls)
 
     assert runs(lambda x: torch.ones_like(x) > 0) == runs(torch.ones_like)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_logits_may_be_stored_between_operators(seed):
+    def reference(a, b):
+        return -(12 * functional.normalize(a) @ functional.normalize(b).T).log_softmax(1).diagonal()
+
+    def kernel(a, b):
+        a, b = (each / each.norm(dim=1, keepdim=True) for each in (a, b))
+        return -(a @ b.T * 12).log_softmax(1).diagonal()
+
+    torch.manual_seed(seed)
+    common = draw(64, 256) * 0.6
+    assert parity(kernel, *((common + draw(64, 256)).half() for _ in range(2)), reference=reference) == "passes"

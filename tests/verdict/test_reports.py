@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import npu_testkit as nt
@@ -86,3 +87,18 @@ def test_a_torch_without_a_name_that_the_simulator_needs():
                 print(error)
     """
     assert run_code(code).stdout.count("needs torch._C._construct_storage_from_data_pointer, which torch") == 2
+
+
+def test_a_failure_within_the_standard_shows_its_worst_element():
+    x = torch.randn(16, 128).half()
+    with pytest.raises(nt.MismatchError, match="also when the kernel is given fp32") as failure:
+        nt.assert_parity(lambda x: F.gelu(x, approximate="tanh"), (x,), reference=F.gelu)
+    (leaf,) = failure.value.comparison.leaves
+    assert leaf.worst_actual == F.gelu(x, approximate="tanh")[leaf.worst_index] != leaf.worst_expected
+    assert f"worst at index {leaf.worst_index}" in str(failure.value) and "times the limit" not in str(failure.value)
+
+
+def test_a_parity_failure_advises_no_keyword_that_the_check_lacks():
+    with pytest.raises(nt.MismatchError) as failure:
+        nt.assert_parity(lambda x: x * 0.1, (torch.randn(16),), reference=lambda x: x * 0)
+    assert "give atol" not in str(failure.value)

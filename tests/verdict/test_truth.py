@@ -137,6 +137,17 @@ def test_a_wider_result_is_held_to_its_own_dtype(dtype):
     assert parity(lambda x: (x.float() * 0.3).sum(-1) + 1e-3, x, **options) == "fails"
 
 
+@HALVES
+@pytest.mark.parametrize(("rounded", "outcome"), [("terms", "passes"), ("sum", "fails")])
+def test_a_wider_result_must_be_better_than_a_narrow_one(dtype, rounded, outcome):
+    def kernel(x):
+        terms = x.float().exp()
+        return terms.to(dtype).float().sum(-1).log() if rounded == "terms" else terms.sum(-1).log().to(dtype).float()
+
+    inputs = [(torch.rand(32, 300) * 4).to(dtype) for _ in range(6)]
+    assert {parity(kernel, x, reference=lambda x: x.float().logsumexp(-1)) for x in inputs} == {outcome}
+
+
 def test_a_leaf_keeps_its_real_error_and_names_its_allowance():
     x = torch.tensor([-1.0, 0, 2], requires_grad=True)
     result = heard(nt.assert_parity, lambda x: torch.where(x >= 0, x, 0), (x,), reference=torch.relu)

@@ -23,9 +23,10 @@ class Engine:
 
     Attributes:
         audit: Whether the verdict goes to a user. Then a weak check is looked for, a standard for an output that does
-            not exist is an error, and a failure of the default names the published rules that it would meet.
+            not exist is an error, and a failure says which other rules to try.
         measure: Whether to find the share of the limit that a pass used, even at the cost of another pass.
         explain: Whether to survey a failure.
+        objection: A problem that was found elsewhere. A pair that meets the standard fails with it.
     """
 
     standard: Standard
@@ -33,6 +34,7 @@ class Engine:
     audit: bool = False
     measure: bool = True
     explain: bool = True
+    objection: str = ""
 
     def run(self, first: object, second: object, baseline: object = None, path: str = "") -> tuple[LeafComparison, ...]:
         with np.errstate(all="ignore"):
@@ -63,10 +65,13 @@ class Engine:
         if not verdict.passed and pair.baseline and pair.dtype.inexact and not standard._needs_baseline:
             verdict = baseline.judge(pair, verdict)
             facts["allowance"] = "baseline" if verdict.passed else None
+        if verdict.passed and self.objection:
+            leaf = LeafComparison(pair.path, False, rule=verdict.rule, **facts, **_explanation(pair, verdict))
+            return dataclasses.replace(leaf, problem=self.objection, pattern=None, reading="")
         if not verdict.passed:
             explanation = _explanation(pair, verdict) if self.explain else {}
             facts["_missed_default"] = missed_default = pair.dtype.inexact and isinstance(standard, linear.Default)
-            notes = verdict.notes + (published_rules.note(pair) if missed_default and self.audit else ())
+            notes = verdict.notes + (published_rules.note(pair) if missed_default else ()) if self.audit else ()
             if parsing.is_project_default(standard):
                 notes += (f"this rule is the project's default, from npu_standard or {settings.STANDARD_VARIABLE}",)
             return LeafComparison(pair.path, False, rule=verdict.rule, notes=notes, **facts, **explanation)

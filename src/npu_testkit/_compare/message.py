@@ -97,7 +97,7 @@ def _worst(leaf: Any) -> str:
 def _details(leaf: Any, indent: str) -> list[str]:
     lines = []
     if leaf.worst_index is not None:
-        over = leaf.limit_used is not None and 1 < leaf.limit_used < math.inf
+        over = leaf.mismatched != 0 and leaf.limit_used is not None and 1 < leaf.limit_used < math.inf
         lines.append(f"worst{_worst(leaf)}" + (f" ({leaf.limit_used:.3g} times the limit)" if over else ""))
     if leaf.reading:
         lines.append(f"pattern: {leaf.reading}")

@@ -21,9 +21,11 @@ _SIDES = Pairing(("device", "reference"))
 _FAILED = Verdict(False)
 
 
-def hold(value: Value, expected: torch.Tensor | None, standard: Standard, *, explain: bool = False) -> LeafComparison:
+def hold(
+    value: Value, expected: torch.Tensor | None, standard: Standard, *, explain: bool = False, objection: str = ""
+) -> LeafComparison:
     """Hold a value to a standard alone. Without `explain`, the leaf holds only the outcome."""
-    engine = Engine(standard, _SIDES, measure=explain, explain=explain)
+    engine = Engine(standard, _SIDES, measure=explain, explain=explain, objection=objection)
     baseline = value.cpu if standard._needs_baseline else None
     return engine.run(value.actual, value.against(expected), baseline, value.label)[0]
 
@@ -160,6 +162,8 @@ def _by_noise(errors: Errors, evidence: Evidence, standard: Standard, rules: Rul
     is_precise = is_wider and not _cpu_misses(evidence, standard)
     if not evidence.noise.inputs or (is_precise and evidence.in_fp32 is None):
         return _FAILED
+    if is_precise and not value.is_gradient and errors.is_as_if_narrow:
+        return Verdict(False, problem="it is only as exact as a 16-bit value, also when the kernel is given fp32")
     if rules.allows("conditioning") and errors.objection(operators=False).excess <= 1:
         return Verdict(True, "conditioning")
     return Verdict(True, "operator_rounding") if rules.allows("operator_rounding") and not is_precise else _FAILED

@@ -103,6 +103,12 @@ class Errors:
         whole, worst_row = self.distance(errors) if is_open else (0, 0)
         return whole > thresholds.GROSS or worst_row > thresholds.GROSS_IN_A_ROW
 
+    @property
+    def is_as_if_narrow(self) -> bool:
+        """The result errs as if it were stored in the inputs' dtype, and fp32 inputs do not cure that."""
+        is_coarse = rms(self.unproved / self.pooled(self._stored_narrow)) > thresholds.AS_IF_NARROW
+        return is_coarse and not self._vanishes_in_fp32.all()
+
     @cached_property
     def _change(self) -> torch.Tensor | None:
         before = self._value.before
@@ -151,6 +157,10 @@ class Errors:
         least = max(form.tiny * form.eps / 2, 1e-150)
         sizes = self._sizes.clamp(min=thresholds.TERMS * self._value.usual)
         return (DEVIATION * rounding(self._dtype) * sizes).hypot(self._cancelling) + least
+
+    @property
+    def _stored_narrow(self) -> torch.Tensor:
+        return self._stored.maximum(DEVIATION * rounding(self._runs.dtype) * self._sizes)
 
     @cached_property
     def _from_inputs(self) -> torch.Tensor:
@@ -238,8 +248,7 @@ class Errors:
         runs = self._evidence.cpu_runs.values()
         if runs and self._runs.inputs and errors.numel() >= thresholds.FEWEST and not self._value.usual:
             own = measures.deviation([errors_of(self._value.against(run), self.expected) for run in runs])
-            stored = self._stored.maximum(DEVIATION * rounding(self._runs.dtype) * self._sizes)
-            unit = self.pooled(stored.hypot(measures.deviation(self._runs.tables)))
+            unit = self.pooled(self._stored_narrow.hypot(measures.deviation(self._runs.tables)))
             shares = errors.abs() / unit.maximum(self._around(own) * _RMS_OF_NORMAL)
             times = rms(shares.clamp(max=thresholds.MASK))
             text = f"the error is {times:.3g} times that of the reference in the same dtype"

@@ -47,6 +47,12 @@ MEASURED = Limits(1.5, 2.8, 10.0, 8)
 LESS_EXACT = 4.0
 """In 16 bits, times the reference's own error or one rounding of the result. Unfused attention has 2.7."""
 
+AS_IF_NARROW = 0.5
+"""In roundings of 16 bits: an fp32 result that errs more is hardly better than a 16-bit one.
+
+Rounding the terms of a sum gives less, as 0.2 for the logits of a cross entropy. Rounding the sum gives 1 or more.
+"""
+
 SHARED = 3.0
 """A part whose errors are one error counts as a single element, and thrice so: its noise is one draw too."""
 
@@ -68,11 +74,13 @@ CANCELLING = 2.0**-23
 UNITS_APART = 2.0**12
 """A row or column this far below the typical value is in other units, and takes no noise from the rest."""
 
-OPERATOR_NOISE = {"narrow": 1.5, "wide": 32.0}
+OPERATOR_NOISE = {"narrow": 2.0, "wide": 32.0}
 """The most that the reference's own operators add, as a multiple of the noise from the inputs.
 
-More comes from how the reference is written. The wide limit is for fp32, where the order of a sum of 2^18 terms counts,
-and for gradients: attention over 1024 keys reads a saved output, whose error a whole row shares.
+More comes from how the reference is written. The narrow limit is for products that are stored between operators, as
+logits are: a long sum averages the inputs' noise, and a contrastive loss then errs 3 times as much. The wide limit is
+for fp32, where the order of a sum of 2^18 terms counts, and for gradients: attention over 1024 keys reads a saved
+output, whose error a whole row shares.
 """
 
 CANCELLED = {2: 2.0**-4, 4: 2.0**-20}

@@ -119,8 +119,8 @@ def _noise(found: Survey, actual: Values, expected: Values) -> Iterator[Reading]
     if steps <= _NOISE_STEPS.get(pair.dtype.mantissa_bits, 1):
         yield "noise", f"plain rounding noise: at most {math.ceil(steps)} rounding steps at the data's scale"
     elif pair.dtype.eps == dtypes.FLOAT32.eps and relative <= _NARROW_NOISE and found.count >= _BLOCK:
-        causes = "is HF32 on (torch.npu.conv.allow_hf32, matmul.allow_hf32), or a step done in float16?"
-        yield "noise", f"rounding noise, but of about 11 bits, not 24: {causes}"
+        causes = "a constant such as eps, a step in float16, or HF32 (torch.npu.conv.allow_hf32, matmul.allow_hf32)"
+        yield "noise", f"about 11 of the 24 bits are right; look for {causes}"
 
 
 def _where(found: Survey) -> Iterator[Reading]:
