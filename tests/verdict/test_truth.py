@@ -142,10 +142,11 @@ def test_a_wider_result_is_held_to_its_own_dtype(dtype):
 def test_a_wider_result_must_be_better_than_a_narrow_one(dtype, rounded, outcome):
     def kernel(x):
         terms = x.float().exp()
-        return terms.to(dtype).float().sum(-1).log() if rounded == "terms" else terms.sum(-1).log().to(dtype).float()
+        total = terms.to(dtype).float().sum(-1).log() if rounded == "terms" else terms.sum(-1).log().to(dtype).float()
+        return total - x[:, 0]
 
     inputs = [(torch.rand(32, 300) * 4).to(dtype) for _ in range(6)]
-    assert {parity(kernel, x, reference=lambda x: x.float().logsumexp(-1)) for x in inputs} == {outcome}
+    assert {parity(kernel, x, reference=lambda x: x.float().logsumexp(-1) - x[:, 0]) for x in inputs} == {outcome}
 
 
 def test_a_leaf_keeps_its_real_error_and_names_its_allowance():
