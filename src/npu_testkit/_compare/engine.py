@@ -26,7 +26,7 @@ class Engine:
             not exist is an error, and a failure says which other rules to try.
         measure: Whether to find the share of the limit that a pass used, even at the cost of another pass.
         explain: Whether to survey a failure.
-        objection: A problem that was found elsewhere. A pair that meets the standard fails with it.
+        locate: Whether to find the worst element of a pass, for a caller that fails it on other grounds.
     """
 
     standard: Standard
@@ -34,7 +34,7 @@ class Engine:
     audit: bool = False
     measure: bool = True
     explain: bool = True
-    objection: str = ""
+    locate: bool = False
 
     def run(self, first: object, second: object, baseline: object = None, path: str = "") -> tuple[LeafComparison, ...]:
         with np.errstate(all="ignore"):
@@ -65,9 +65,9 @@ class Engine:
         if not verdict.passed and pair.baseline and pair.dtype.inexact and not standard._needs_baseline:
             verdict = baseline.judge(pair, verdict)
             facts["allowance"] = "baseline" if verdict.passed else None
-        if verdict.passed and self.objection:
-            leaf = LeafComparison(pair.path, False, rule=verdict.rule, **facts, **_explanation(pair, verdict))
-            return dataclasses.replace(leaf, problem=self.objection, pattern=None, reading="")
+        if verdict.passed and self.locate:
+            leaf = LeafComparison(pair.path, True, rule=verdict.rule, **facts, **_explanation(pair, verdict))
+            return dataclasses.replace(leaf, problem="", pattern=None, reading="")
         if not verdict.passed:
             explanation = _explanation(pair, verdict) if self.explain else {}
             facts["_missed_default"] = missed_default = pair.dtype.inexact and isinstance(standard, linear.Default)

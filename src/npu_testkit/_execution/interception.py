@@ -38,7 +38,6 @@ class _EagerStance:
     def __init__(self) -> None:
         self._lock, self._depths = threading.Lock(), dict[int, int]()
         self._undo, self._is_eager = contextlib.ExitStack(), False
-        self._flags: dict[str, bool] | None = None
 
     @property
     def depth(self) -> int:
@@ -46,14 +45,12 @@ class _EagerStance:
 
     def set_depth(self, depth: int) -> None:
         with self._lock:
-            if depth and self._flags is None:
-                self._flags = {name: getattr(_python_dispatch, name) for name in _MODE_FLAGS}
+            if depth and not any(self._depths.values()):
+                self._undo.callback(_restore, {name: getattr(_python_dispatch, name) for name in _MODE_FLAGS})
             self._depths[threading.get_ident()] = depth
-            if self._flags is not None and not any(self._depths.values()):
+            if not any(self._depths.values()):
                 self._is_eager = False
                 self._undo.close()
-                _restore(self._flags)
-                self._flags = None
             elif depth and not self._is_eager and "torch._dynamo" in sys.modules:
                 self._undo.enter_context(torch.compiler.set_stance("force_eager"))
                 self._is_eager = True

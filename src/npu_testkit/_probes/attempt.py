@@ -6,12 +6,12 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-import numpy as np
 import torch
 
 from npu_testkit._base.current_run import Finding
 from npu_testkit._base.errors import RaceError
 from npu_testkit._compare.api import evaluate
+from npu_testkit._compare.scale import lower_quantile
 from npu_testkit._compare.standards.linear import Exact
 from npu_testkit._device.selection import backend
 from npu_testkit._execution.bits import same_bits
@@ -188,7 +188,7 @@ def _stray_write(variant: Variant, reference: Reference) -> str:
 
 
 def _lower_quartile(sizes: torch.Tensor) -> float:
-    return float(np.partition(sizes.flatten().numpy(), at := (sizes.numel() - 1) // 4)[at])  # torch's would sort
+    return lower_quantile(sizes.flatten().numpy(), 1 / 4)  # torch's would sort
 
 
 def _usual_sizes(truths: Values, plain: Reference, variant: Variant) -> Iterator[tuple[str, float]]:

@@ -141,8 +141,8 @@ class Search:
             chosen += [pair for pair in tuning if not selection.skips(*pair)]
         if self.subject.launches.kernels and not selection.names("formats"):
             chosen = [(probe, _unless_blocked(probe, variant)) for probe, variant in chosen]
-        # Crossed variants come last: they add nothing if either half fails by itself.
-        if chosen:
+        if chosen:  # even a hidden progress bar is costly for a plain check
+            # Crossed variants come last: they add nothing if either half fails by itself.
             self._run(sorted(chosen, key=lambda pair: bool(pair[1].crossed)))
 
     def _run(self, variants: Sequence[tuple[str, Variant]]) -> None:

@@ -22,10 +22,10 @@ _FAILED = Verdict(False)
 
 
 def hold(
-    value: Value, expected: torch.Tensor | None, standard: Standard, *, explain: bool = False, objection: str = ""
+    value: Value, expected: torch.Tensor | None, standard: Standard, *, explain: bool = False, locate: bool = False
 ) -> LeafComparison:
     """Hold a value to a standard alone. Without `explain`, the leaf holds only the outcome."""
-    engine = Engine(standard, _SIDES, measure=explain, explain=explain, objection=objection)
+    engine = Engine(standard, _SIDES, measure=explain, explain=explain, locate=locate)
     baseline = value.cpu if standard._needs_baseline else None
     return engine.run(value.actual, value.against(expected), baseline, value.label)[0]
 

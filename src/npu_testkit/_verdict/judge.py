@@ -159,17 +159,16 @@ def _leaf(first: Value, last: Value, verdict: Verdict, rules: Rules, obstacle: s
     expected = stated_against(last, standard)
     was_steered = verdict.passed and verdict.allowance and first.truth is not None
     shown = first.cpu if first.is_cpus_own and verdict.passed else first.truth if was_steered else expected
-    problem = verdict.problem or "it differs from the reference by more than rounding explains"
-    leaf = hold(last, shown, standard, explain=True, objection="" if verdict.passed else problem)
+    leaf = hold(last, shown, standard, explain=True, locate=not verdict.passed)
     if verdict.passed:
         allowance = None if leaf.passed else verdict.allowance
         cleared = {"problem": "", "pattern": None, "reading": "", "notes": (), "_error_map": None, "_histogram": None}
         return dataclasses.replace(leaf, passed=True, allowance=allowance, weaknesses=verdict.weaknesses, **cleared)  # type: ignore[arg-type]
-    meets_standard = leaf.passed or leaf.problem == problem
-    notes = [] if meets_standard or not verdict.problem else [verdict.problem]
+    notes = [] if leaf.passed or not verdict.problem else [verdict.problem]
     if obstacle:
         notes.append(f"{obstacle}; so the allowances that need further runs were not tried")
-    if meets_standard:
+    if leaf.passed:
+        problem = verdict.problem or "it differs from the reference by more than rounding explains"
         leaf = dataclasses.replace(leaf, passed=False, problem=problem, limit_used=verdict.excess or None)
     if verdict.pattern:
         leaf = dataclasses.replace(leaf, pattern=verdict.pattern, reading="")

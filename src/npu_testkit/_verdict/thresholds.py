@@ -50,7 +50,7 @@ LESS_EXACT = 4.0
 AS_IF_NARROW = 0.5
 """In roundings of 16 bits: an fp32 result that errs more is hardly better than a 16-bit one.
 
-Rounding the terms of a sum gives less, as 0.2 for the logits of a cross entropy. Rounding the sum gives 1 or more.
+Rounding the terms of a sum gives less, as 0.3 for the logits of a cross entropy. Rounding the sum gives 1.
 """
 
 SHARED = 3.0
